@@ -1,0 +1,1 @@
+"""The mmproj file format: reading, describing and comparing files."""

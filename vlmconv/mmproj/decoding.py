@@ -1,0 +1,28 @@
+"""Stored bytes of any tensor type back to float32."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmconv.errors import FormatError
+from vlmconv.mmproj.types import TensorType
+from vlmconv.tensor import FLOAT_STORAGE, Floats, widen
+
+
+def decode(data: NDArray[np.uint8], type_: TensorType) -> Floats:
+    """Whole blocks of bytes as a flat array."""
+    flat = data.reshape(-1)
+    dtype = type_.name.upper()
+    if dtype in FLOAT_STORAGE:
+        return widen(flat.view(FLOAT_STORAGE[dtype]), dtype)
+    if dtype in ("I8", "I16", "I32", "I64", "F64"):
+        return flat.view(f"<{dtype[0].lower()}{type_.block_bytes}").astype(np.float32)
+    if not flat.size:
+        return np.empty(0, np.float32)
+    from gguf import GGMLQuantizationType, quants
+
+    try:
+        with np.errstate(all="ignore"):
+            values = quants.dequantize(flat.reshape(-1, type_.block_bytes), GGMLQuantizationType(type_.id))
+    except NotImplementedError:
+        raise FormatError(f"tensors of type {type_} cannot be decoded") from None
+    return np.asarray(values, np.float32).reshape(-1)

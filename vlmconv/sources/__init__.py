@@ -1,0 +1,1 @@
+"""Configs and lazy tensors from a folder, the hub, a pickle or memory."""

@@ -1,0 +1,90 @@
+"""What converters and references see of a checkpoint, wherever it lies and however it was saved."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+from vlmconv.config import Document
+from vlmconv.findings import Findings
+from vlmconv.tensor import Tensor
+
+ProcessorKind = Literal["image", "audio", "video"]
+
+
+class Checkpoint(ABC):
+    """Settings and lazy tensors. Holds no open file between reads, and knows no family."""
+
+    #: Names the checkpoint in messages: the path or hub id as given.
+    label: str
+    #: A short name for the default output file. Never goes into the file.
+    name: str
+
+    @property
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Tensors by canonical name; `Tensor.origin` keeps the stored name.
+
+        A canonical name has lost the wrappers that vary between saves: any leading run of `model.`,
+        `language_model.`, `thinker.`, `module.`, `base_model.`, `vlm.`, `transformer.` and the like, `_orig_mod.`
+        anywhere, a doubled first part, and a `vision_model.` that directly follows the first part. So
+        `model.vision_tower.vision_model.encoder.x` is `vision_tower.encoder.x`, and the text model's table is
+        `embed_tokens.weight`.
+
+        Listing names is cheap. Looking one up may read a header, and raises SourceError if two stored tensors
+        have that canonical name, or if the tensor is stored in a form that cannot be turned into floats.
+        """
+
+    @abstractmethod
+    def config(self) -> Document:
+        """The model's settings (`config.json`, else Mistral's `params.json`), with `--base` and `--set` applied."""
+
+    @abstractmethod
+    def processor(self, kind: ProcessorKind) -> Document:
+        """One preprocessor's settings, flat, from whichever file holds them, with `--base` and `--set` applied.
+
+        Top-level settings of `processor_config.json` fill in below them.
+        """
+
+    @abstractmethod
+    def document(self, file: str) -> Document:
+        """Any other JSON file of the checkpoint."""
+
+    @abstractmethod
+    def token_id(self, token: str) -> int | None:
+        """The id of a whole token, from whichever tokenizer file knows it."""
+
+    @abstractmethod
+    def with_tower(self, source: str) -> "Checkpoint":
+        """This checkpoint with the one that its config names filling in absent tensors and files.
+
+        Does what `--base source` would, and nothing if `--base` was given. The result's `base` is set.
+        """
+
+    @property
+    def base(self) -> "Checkpoint | None":
+        """The checkpoint that fills in what this one lacks, for a family that needs its own config too."""
+        return None
+
+    @property
+    def commits(self) -> Mapping[str, str]:
+        """The commit that each hub repository in use was resolved to, by id."""
+        return {}
+
+    @property
+    def connections(self) -> int:
+        """How many reads are worth running at once beyond one per core; 0 for local files."""
+        return 0
+
+    def local_inputs(self) -> list[Path]:
+        """The local files that were consulted so far, for a build system to watch."""
+        return []
+
+    def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:  # noqa: B027
+        """Report on the tensors that a conversion takes: merged adapters, dequantized weights, foreign layouts.
+
+        `used` holds their canonical names and `roots` the first name parts of the tower and the projector.
+        """
+
+    def expect(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
+        """Learn that these tensors (see `Tensor.leaves`) are about to be read, in this order."""
