@@ -1,1 +1,7 @@
 """Configs and lazy tensors from a folder, the hub, a pickle or memory."""
+
+from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.sources.locate import is_hub_id
+from vlmconv.sources.opening import open_checkpoint
+
+__all__ = ["Checkpoint", "is_hub_id", "open_checkpoint"]

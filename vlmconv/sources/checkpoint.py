@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from vlmconv.config import Document
+from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.tensor import Tensor
+from vlmconv.text import printable, quoted
 
 ProcessorKind = Literal["image", "audio", "video"]
 
@@ -54,12 +56,12 @@ class Checkpoint(ABC):
     def token_id(self, token: str) -> int | None:
         """The id of a whole token, from whichever tokenizer file knows it."""
 
-    @abstractmethod
     def with_tower(self, source: str) -> "Checkpoint":
         """This checkpoint with the one that its config names filling in absent tensors and files.
 
         Does what `--base source` would, and nothing if `--base` was given. The result's `base` is set.
         """
+        raise SourceError(f"the tower of {printable(self.label)} is in {quoted(source)}. Name it with --base")
 
     @property
     def base(self) -> "Checkpoint | None":
@@ -87,4 +89,8 @@ class Checkpoint(ABC):
         """
 
     def expect(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
-        """Learn that these tensors (see `Tensor.leaves`) are about to be read, in this order."""
+        """Learn that these tensors (see `Tensor.leaves`) are about to be read, in this order.
+
+        A remote source then fetches ahead on connections of its own. Each call replaces the last, so `expect(())`
+        stops those fetches, fails the reads that wait for them, and frees their memory.
+        """
