@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 _NEARLY_HALF = np.nextafter(np.float32(0.5), np.float32(0))
-
-
-def widen(values: NDArray[Any], dtype: str) -> NDArray[np.float32]:
-    """Values in storage form as float32, which is exact."""
-    if dtype == "BF16":
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-    return values.astype(np.float32, copy=False)
 
 
 def peak(values: NDArray[np.float32]) -> float:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.quant import _fallback
-
-if TYPE_CHECKING:
-    from vlmconv.mmproj.types import TensorType
+from vlmconv.mmproj.types import Q8_0, TensorType
+from vlmconv.quant import _fallback, blocks, ggml
+from vlmconv.tensor import FLOAT_STORAGE, Floats, widen
 
 try:
     from vlmconv.quant import _native
@@ -22,9 +21,10 @@ else:
     _COMPILED = True
 
 _FORMATS = {"f32": 0, "f16": 1, "bf16": 2, "q8_0": 3}
-_STORAGE = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 # The least magnitude that rounds to infinity; in Q8_0 it is the block's F16 scale that does.
 _LIMITS = {"f32": math.inf, "f16": 65520.0, "bf16": 2.0**128 - 2.0**119, "q8_0": 65520.0 * 127}
+# No smaller type reaches this far. Below it, ggml's arithmetic stays finite, and its scales tell of an overflow.
+_GGML_LIMIT = 1e9
 
 
 class NotFinite(Exception):
@@ -48,14 +48,16 @@ def encode(values: NDArray[Any], dtype: str, type: TensorType) -> NDArray[np.uin
 
     The result shares memory with `values` when the type does not change. Raises NotFinite or Overflow.
     """
-    if values.dtype != _STORAGE[dtype]:
+    if values.dtype != FLOAT_STORAGE[dtype]:
         raise TypeError(f"{dtype} values are not stored as {values.dtype}")
     if values.shape[-1] % type.block:
         raise ValueError(f"rows of {values.shape[-1]} values do not divide into {type.name} blocks")
     flat = np.ascontiguousarray(values).reshape(-1)
+    if needs_ggml(type):
+        return encode_blocks(widen(flat, dtype).reshape(-1, values.shape[-1]), type).reshape(-1)
     path = backend()
     if path == "numpy":
-        wide = _fallback.widen(flat, dtype)
+        wide = widen(flat, dtype)
         _check(_fallback.peak(wide), type)
         return flat.view(np.uint8) if dtype.lower() == type.name else _fallback.narrow(wide, type.name).reshape(-1)
     source, target = _FORMATS[dtype.lower()], _FORMATS[type.name]
@@ -64,8 +66,25 @@ def encode(values: NDArray[Any], dtype: str, type: TensorType) -> NDArray[np.uin
     return flat.view(np.uint8) if source == target else out
 
 
+def needs_ggml(type: TensorType) -> bool:
+    """Whether the bytes of this type come from `ggml.version()`."""
+    return type.name not in _FORMATS
+
+
+def encode_blocks(rows: Floats, type: TensorType, importance: Floats | None = None) -> NDArray[np.uint8]:
+    """Rows in a block type, shaped (blocks, bytes), with scales that favour the columns of greater `importance`."""
+    if type == Q8_0:
+        return encode(rows, "F32", type).reshape(-1, type.block_bytes)
+    _check(_fallback.peak(rows), type)
+    # Given any importance, even an equal one, ggml searches for better scales than it otherwise does.
+    data = ggml.quantize(rows, type, np.ones(rows.shape[1], np.float32) if importance is None else importance)
+    if not blocks.scales_are_finite(data, type):
+        raise Overflow(f"a block's scale does not fit {type.name}")
+    return data
+
+
 def _check(peak: float, type: TensorType) -> None:
     if not math.isfinite(peak):
         raise NotFinite("NaN or infinity")
-    if peak >= _LIMITS[type.name]:
+    if peak >= _LIMITS.get(type.name, _GGML_LIMIT):
         raise Overflow(f"a value of magnitude {peak:.6g} does not fit {type.name}")
