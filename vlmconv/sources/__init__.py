@@ -2,6 +2,6 @@
 
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.locate import is_hub_id
-from vlmconv.sources.opening import open_checkpoint
+from vlmconv.sources.opening import Source, open_checkpoint
 
-__all__ = ["Checkpoint", "is_hub_id", "open_checkpoint"]
+__all__ = ["Checkpoint", "Source", "is_hub_id", "open_checkpoint"]

@@ -8,7 +8,7 @@ from typing import Any
 from vlmconv.config import Document
 from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
-from vlmconv.sources.names import root
+from vlmconv.sources.names import root, sounds_like_encoder
 from vlmconv.sources.table import Table
 from vlmconv.sources.wrapper import Wrapper
 from vlmconv.tensor import Tensor
@@ -69,6 +69,16 @@ class Filled(Wrapper):
             is_mixed = not set(map(root, own)).isdisjoint(map(root, supplied))
             say = findings.warn if is_mixed else findings.note
             say(f"took {counted(len(supplied), 'tensor')} from {printable(self._base.label)}: {some(modules)}")
+            self._review_bypassed(roots, findings)
+
+    def _review_bypassed(self, roots: Collection[str], findings: Findings) -> None:
+        """The checkpoint's own, trained tower must not be passed over for the base's because of its name."""
+        unknown = set(map(root, self.inner.tensors)).difference(roots, map(root, self._base.tensors))
+        if towers := sorted(filter(sounds_like_encoder, unknown)):
+            findings.problem(
+                f"there are two candidate towers: {some(towers)} in {printable(self.label)}, under names that this "
+                f"family does not use, and the one in {printable(self._base.label)}. Name a base of the same layout"
+            )
 
     def _fill(self, own: Document, theirs: Document) -> Document:
         if not theirs.data:

@@ -5,7 +5,7 @@ The safetensors library reads only local files, maps them whole, and has no BF16
 
 from collections.abc import Iterator, Mapping
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -113,7 +113,7 @@ def _entry(name: str, fields: Any, where: str) -> _Entry:
     return _Entry(start, stop, name, printable(dtype[:40]), shape)
 
 
-def _are_counts(values: Any) -> bool:
+def _are_counts(values: Any) -> TypeGuard[list[int]]:
     return type(values) is list and all(type(value) is int and 0 <= value < 1 << 62 for value in values)
 
 

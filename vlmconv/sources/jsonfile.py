@@ -10,7 +10,14 @@ from vlmconv.text import quoted
 
 
 def parse_object(raw: bytes, where: str, limit: limits.JsonLimit, *, unique: bool = False) -> dict[str, Any]:
-    """The JSON object in `raw`. A repeated key takes its last value, as in transformers, unless keys are `unique`."""
+    data = parse_json(raw, where, limit, unique=unique)
+    if not isinstance(data, dict):
+        raise SourceError(f"{where} must hold a JSON object, but holds {quoted(data, 40)}")
+    return data
+
+
+def parse_json(raw: bytes, where: str, limit: limits.JsonLimit, *, unique: bool = False) -> Any:
+    """A repeated key takes its last value, as in transformers, unless keys must be `unique`."""
     if len(raw) > limit.values and sum(map(raw.count, b",[{")) > limit.values:
         raise SourceError(f"{where} holds more than {limit.values:,} values, which is the limit")
     too_deep = SourceError(f"{where} nests more than {limits.NESTING} levels deep, which is the limit")
@@ -25,9 +32,7 @@ def parse_object(raw: bytes, where: str, limit: limits.JsonLimit, *, unique: boo
         raise SourceError(f"{where} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8") from None
     except ValueError as error:
         raise SourceError(f"{where} is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise SourceError(f"{where} must hold a JSON object, but holds {quoted(data, 40)}")
-    if _nests_deeper(data, limits.NESTING):
+    if _nests_deeper([data], limits.NESTING):
         raise too_deep
     return data
 
@@ -40,9 +45,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return data
 
 
-def _nests_deeper(data: dict[str, Any], depth: int) -> bool:
-    level: list[Any] = [data]
-    for _ in range(depth):
+def _nests_deeper(values: list[Any], depth: int) -> bool:
+    level: list[Any] = [values]
+    for _ in range(depth + 1):
         level = [
             value
             for container in level

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.sources.files import Files, Folder
-from vlmconv.text import printable, quoted
+from vlmconv.text import natural_key, printable, quoted, some
 
 Location = str | os.PathLike[str]
 
@@ -63,3 +63,19 @@ def follow(reference: str, origin: Files, what: str, revision: str | None, pins:
                 f"{what} is {quoted(reference)}: {error}. A local copy can be named with --base"
             ) from None
     raise SourceError(f"{what} is {quoted(reference)}, which is not a folder here or a hub id. Name it with --base")
+
+
+def no_checkpoint(files: Files) -> SourceError:
+    """Says what the place holds instead of weights."""
+    start = f"{printable(files.label)} has no weights (*.safetensors or pytorch_model.bin)"
+    if ggufs := sorted(name for name in files.names if name.endswith(".gguf")):
+        return SourceError(f"{start}, only GGUF files ({some(ggufs, 2)}). The original checkpoint is needed")
+    if isinstance(files, Folder):
+        inner = [
+            path.parent for pattern in ("*/", "snapshots/*/") for path in files.folder.glob(f"{pattern}*config.json")
+        ]
+        if folders := sorted({str(path.relative_to(files.folder)) for path in inner}, key=natural_key):
+            return SourceError(f"{start}. Name one of the folders in it: {some(folders)}")
+    if files.has("adapter_model.safetensors") or files.has("adapter_model.bin"):
+        return SourceError(f"{start}, only an adapter whose adapter_config.json is missing")
+    return SourceError(f"{start}. If they are those of another model, name it with --base")

@@ -25,3 +25,8 @@ def canonical(name: str) -> str:
 
 def root(name: str) -> str:
     return name.partition(".")[0]
+
+
+def sounds_like_encoder(name: str) -> bool:
+    """Whether a name that no family has claimed probably belongs to a tower or a projector. Only raises alarms."""
+    return bool(re.search(r"vision|visual|image|audio|video|projector|connector|resampler|merger|vpm|mlp1", root(name)))

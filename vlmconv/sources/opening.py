@@ -1,58 +1,156 @@
-"""Putting the layers together: files, dequantizing, the base, adapters, settings."""
+"""Putting the layers together, from the inside out: files, dequantizing, the base, adapters, settings."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from vlmconv.config import Document
-from vlmconv.errors import SourceError
+from vlmconv.errors import UsageError
+from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
 from vlmconv.sources.discovery import discover
 from vlmconv.sources.files import Files
 from vlmconv.sources.filled import Filled
-from vlmconv.sources.locate import Location, follow, locate
+from vlmconv.sources.locate import Location, follow, locate, no_checkpoint
+from vlmconv.sources.lora import ADAPTER_CONFIG, Adapter, Merged, open_adapter
+from vlmconv.sources.lora.adapter import is_adapter_tensor
+from vlmconv.sources.names import root
+from vlmconv.sources.quantized import Dequantized
 from vlmconv.sources.saved import Saved
 from vlmconv.sources.settings import apply_settings, check_settings
 from vlmconv.sources.wrapper import Wrapper
+from vlmconv.tensor import Tensor
+from vlmconv.text import printable, some
+
+
+class Model(Protocol):
+    """A transformers or PEFT model."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+
+Source = Location | Mapping[str, Any] | Model
 
 
 def open_checkpoint(
-    source: Location,
+    source: Source,
     *,
     revision: str | None = None,
     base: Location | None = None,
     lora: Sequence[Location] = (),
     settings: Mapping[str, Any] | None = None,
     pins: Mapping[str, str] | None = None,
+    config: object = None,
+    processor: object = None,
 ) -> Checkpoint:
-    """Open a folder, a file in it, or a hub id. `settings` maps dotted keys to JSON values."""
-    if lora:
-        raise SourceError("adapters cannot be merged yet")
-    settings, pinned = dict(settings or {}), pins or {}
+    """Open a folder, a file in it, a hub id, a state dict or a model. Reads no weights.
+
+    `settings` maps dotted keys to JSON values. `pins` maps hub ids to the commits to use, as `Checkpoint.commits`
+    gave them. `config` and `processor`, dicts or transformers objects, go with a source in memory.
+    """
+    settings, pins = dict(settings or {}), dict(pins or {})
     check_settings(settings)
-    files, chosen = locate(source, revision, pinned)
-    main: Checkpoint = _saved(files, chosen)
+    if isinstance(source, str | os.PathLike):
+        if config is not None or processor is not None:
+            raise UsageError("`config` and `processor` go with a source in memory. For files, use `base` or settings")
+        files, chosen = locate(source, revision, pins)
+        saved, adapters = Saved(files, discover(files, chosen)), list[Adapter]()
+    else:
+        from vlmconv.sources.memory import hold
+
+        if revision is not None:
+            raise UsageError("`revision` applies to a hub id, but the source is in memory")
+        saved, adapters = hold(source, config, processor)
+    layers = _Layers(saved.files, Dequantized(saved), None, tuple(adapters), settings, pins)
     if base is not None:
-        main = Filled(main, _saved(*locate(base, None, pinned)))
-    return _Opened(main, settings, lambda name: _saved(follow(name, files, "the tower", None, pinned)))
+        layers = replace(layers, base=_model(*locate(base, None, pins)))
+    if saved.files.has(ADAPTER_CONFIG):
+        layers = _with_own_adapter(layers, saved)
+    for each in [lora] if isinstance(lora, str | os.PathLike) else lora:
+        layers = replace(layers, adapters=(*layers.adapters, open_adapter(locate(each, None, pins)[0])))
+    return _Opened(layers)
 
 
-def _saved(files: Files, chosen: str | None = None) -> Saved:
-    return Saved(files, discover(files, chosen))
+@dataclass(frozen=True)
+class _Layers:
+    files: Files
+    main: Checkpoint
+    base: Checkpoint | None
+    adapters: tuple[Adapter, ...]
+    settings: Mapping[str, Any]
+    pins: Mapping[str, str]
+    #: The source holds an adapter beside full weights, which may or may not include it.
+    has_idle_adapter: bool = False
+
+
+def _model(files: Files, chosen: str | None = None) -> Checkpoint:
+    model = Dequantized(Saved(files, discover(files, chosen)))
+    if not model.config().found and not model.processor("image").found and not model.tensors:
+        raise no_checkpoint(files)
+    return model
+
+
+def _with_own_adapter(layers: _Layers, saved: Saved) -> _Layers:
+    """The source is an adapter, or a model that was saved with one in it or beside it."""
+    if any(map(is_adapter_tensor, saved.tensors)):
+        return replace(layers, adapters=(Adapter(saved, layers.files.json(ADAPTER_CONFIG), within_model=True),))
+    if saved.tensors:
+        return replace(layers, has_idle_adapter=True)
+    adapter = open_adapter(layers.files)
+    model = layers.base
+    if model is None:
+        name, revision = (adapter.config.get(key) for key in ("base_model_name_or_path", "revision"))
+        what = f"{layers.files.where(ADAPTER_CONFIG)}: base_model_name_or_path"
+        model = _model(follow(str(name or ""), layers.files, what, str(revision) if revision else None, layers.pins))
+    # Whatever configs were saved with the adapter are those that it was trained with.
+    return replace(layers, main=Filled(layers.main, model), base=None, adapters=(adapter,))
 
 
 class _Opened(Wrapper):
-    def __init__(self, main: Checkpoint, settings: Mapping[str, Any], open_named: Callable[[str], Checkpoint]) -> None:
-        super().__init__(main)
-        self._settings = settings
-        self._open_named = open_named
+    def __init__(self, layers: _Layers) -> None:
+        stack = layers.main if layers.base is None else Filled(layers.main, layers.base)
+        for adapter in layers.adapters:
+            stack = Merged(stack, adapter)
+        super().__init__(stack)
+        self._layers = layers
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        if not self.inner.tensors:
+            raise no_checkpoint(self._layers.files)
+        return self.inner.tensors
+
+    @property
+    def base(self) -> Checkpoint | None:
+        return self._layers.base
 
     def config(self) -> Document:
-        return apply_settings(self.inner.config(), self._settings)
+        document = self.inner.config()
+        if not document.found and not self.inner.tensors:
+            raise no_checkpoint(self._layers.files)
+        return apply_settings(document, self._layers.settings)
 
     def processor(self, kind: ProcessorKind) -> Document:
-        return apply_settings(self.inner.processor(kind), self._settings)
+        return apply_settings(self.inner.processor(kind), self._layers.settings)
 
     def with_tower(self, source: str) -> Checkpoint:
-        if self.base is not None:
+        layers = self._layers
+        if layers.base is not None:
             return self
-        return _Opened(Filled(self.inner, self._open_named(source)), self._settings, self._open_named)
+        files = follow(source, layers.files, f"the tower of {printable(self.label)}", None, layers.pins)
+        return _Opened(replace(layers, base=_model(files)))
+
+    def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
+        self.inner.review(used, roots, findings)
+        label = printable(self.label)
+        if self._layers.has_idle_adapter and not self._layers.adapters:
+            findings.warn(
+                f"{label} holds an adapter beside full weights, and the weights were taken as they are. "
+                f"If it is not yet merged into them, add --lora {label}"
+            )
+        if unmerged := [name for name in self.inner.tensors if is_adapter_tensor(name) and root(name) in roots]:
+            findings.problem(
+                f"{label} holds LoRA tensors ({some(unmerged, 2)}) but no {ADAPTER_CONFIG}, which has their scale. "
+                "Merge them with peft first"
+            )

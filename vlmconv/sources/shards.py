@@ -98,12 +98,13 @@ class Shards(Mapping[str, Tensor]):
         homes: dict[str, str] = {}
         for shard in shards:
             for name in self.open(shard):
-                if name in homes and (chosen := (index or {}).get(name)) in shards and name in self.open(chosen):
-                    homes[name] = chosen
+                if homes.setdefault(name, shard) == shard:
                     continue
-                if name in homes:
-                    self._twice[name] = homes[name]
-                homes[name] = shard
+                chosen = (index or {}).get(name, "")
+                if chosen in shards and name in self.open(chosen):
+                    homes[name] = chosen
+                else:
+                    self._twice[name], homes[name] = homes[name], shard
             if len(homes) > limits.TENSORS:
                 raise SourceError(f"{printable(self.files.label)} has more than {limits.TENSORS:,} tensors, the limit")
         return homes

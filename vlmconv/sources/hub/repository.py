@@ -1,0 +1,160 @@
+"""One commit of a hub repository as files: from huggingface_hub's cache where it has them, else by byte range."""
+
+import os
+import re
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+
+from vlmconv.errors import SourceError
+from vlmconv.findings import Findings
+from vlmconv.sources import limits
+from vlmconv.sources.files import Bytes, Files, Folder, Range
+from vlmconv.sources.hub.readahead import ReadAhead
+from vlmconv.sources.hub.transfer import Client, UnreachableError
+from vlmconv.sources.jsonfile import parse_json, parse_object
+from vlmconv.text import printable, quoted
+
+_COMMIT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
+_MOST_PAGES = 200
+#: The cache can only be asked for a file, and every checkpoint has one of these.
+_LANDMARKS = ("config.json", "params.json", "adapter_config.json", "model.safetensors")
+
+
+def open_repository(repository: str, revision: str | None) -> "Repository":
+    """Resolve the revision once. Every later request names the commit, so a branch that moves does no harm."""
+    revision = revision or "main"
+    if not revision.isprintable() or ".." in revision or revision.startswith(("/", "\\")):
+        raise SourceError(f"{quoted(revision)} is not the name of a branch, a tag or a commit")
+    try:
+        hf_hub_url(repository, "config.json")
+    except errors.HFValidationError:
+        raise SourceError(f"{quoted(repository)} is neither a folder that exists nor a valid hub id") from None
+    client = Client(repository, revision)
+    if constants.is_offline_mode():
+        if cached := _from_cache(client, repository, revision):
+            return cached
+        raise SourceError(
+            f"{repository} is not a folder here and is not in the hub's cache at {printable(revision)}, and "
+            f"HF_HUB_OFFLINE is set. Unset it, or run `hf download {repository}` while online"
+        )
+    try:
+        return Repository(client, repository, *_listing(client, repository, revision))
+    except UnreachableError as error:
+        if not (cached := _from_cache(client, repository, revision)):
+            raise
+        cached.warnings.append(f"{error}. Took the cached commit {cached.commit[:12]}")
+        return cached
+
+
+class Repository(Files):
+    def __init__(self, client: Client, repository: str, commit: str, sizes: Mapping[str, int]) -> None:
+        self.label, self.name = repository, repository.rpartition("/")[2]
+        self.commit = commit
+        self.warnings: list[str] = []
+        self._client = client
+        self._sizes = sizes
+        self._cached: dict[str, Folder | None] = {}
+        self._ahead = ReadAhead(self._fetch, ())
+
+    @property
+    def names(self) -> Collection[str]:
+        return [file for file in self._sizes if "/" not in file and not file.startswith(".")]
+
+    def has(self, file: str) -> bool:
+        return file in self._sizes
+
+    def size(self, file: str) -> int:
+        if file not in self._sizes:
+            raise SourceError(f"{self.where(file)} is missing from the repository at commit {self.commit[:12]}")
+        return self._sizes[file]
+
+    def is_local(self, file: str) -> bool:
+        return self._cache(file) is not None
+
+    def read(self, file: str, start: int, stop: int) -> Bytes:
+        if folder := self._cache(file):
+            return folder.read(file.rpartition("/")[2], start, stop)
+        return self._ahead.read(file, start, stop)
+
+    def path(self, file: str) -> Path:
+        from tqdm import tqdm
+
+        class Silent(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: object, **options: object) -> None:
+                super().__init__(disable=True)
+
+        self.size(file)
+        try:
+            return Path(hf_hub_download(self.label, file, revision=self.commit, tqdm_class=Silent))
+        except (OSError, ValueError, httpx.HTTPError) as error:
+            raise SourceError(
+                f"cannot download {self.where(file)} ({type(error).__name__}). "
+                f"`hf download {self.label} {printable(file)}` shows why"
+            ) from None
+
+    @property
+    def commits(self) -> Mapping[str, str]:
+        return {self.label: self.commit}
+
+    def review(self, findings: Findings) -> None:
+        for warning in self.warnings:
+            findings.warn(warning)
+
+    def expect(self, ranges: Iterable[Range]) -> None:
+        self._ahead.cancel()
+        self._ahead = ReadAhead(self._fetch, (each for each in ranges if not self.is_local(each[0])))
+
+    def _fetch(self, file: str, start: int, stop: int, cancel: threading.Event) -> Bytes:
+        url = hf_hub_url(self.label, file, revision=self.commit, endpoint=constants.ENDPOINT)
+        return self._client.range(url, self.where(file), start, stop, self.size(file), cancel)
+
+    def _cache(self, file: str) -> Folder | None:
+        """The folder that holds a whole copy of the file."""
+        if file not in self._cached:
+            path = try_to_load_from_cache(self.label, file, revision=self.commit) if self.has(file) else None
+            is_whole = isinstance(path, str) and os.path.getsize(path) == self._sizes[file]
+            self._cached[file] = Folder(Path(str(path)).parent) if is_whole else None
+        return self._cached[file]
+
+
+def _listing(client: Client, repository: str, revision: str) -> tuple[str, dict[str, int]]:
+    """The commit, and its files with their sizes."""
+    api, what = f"{constants.ENDPOINT}/api/models/{repository}", f"the list of files of {repository}"
+    body, _ = client.page(f"{api}/revision/{quote(revision, safe='')}", what)
+    commit = parse_object(body, what, limits.CONFIG).get("sha")
+    if not isinstance(commit, str) or not _COMMIT.fullmatch(commit):
+        raise SourceError(f"the hub names no commit for {repository}. Check HF_ENDPOINT")
+    sizes: dict[str, int] = {}
+    query = "recursive=true"
+    for _ in range(_MOST_PAGES):
+        body, query = client.page(f"{api}/tree/{commit}?{query}", what)
+        entries = parse_json(body, what, limits.CONFIG)
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise SourceError(f"{what} is not a list of files. Check HF_ENDPOINT")
+        files = ((entry.get("path"), entry.get("size")) for entry in entries if entry.get("type") == "file")
+        sizes.update((path, size) for path, size in files if type(path) is str and type(size) is int and size >= 0)
+        if not query:
+            return commit, sizes
+    raise SourceError(f"{what} has more than {_MOST_PAGES} pages, which is the limit")
+
+
+def _from_cache(client: Client, repository: str, revision: str) -> Repository | None:
+    paths = (try_to_load_from_cache(repository, file, revision=revision) for file in _LANDMARKS)
+    snapshot = next((Path(path).parent for path in paths if isinstance(path, str)), None)
+    if snapshot is None:
+        return None
+    try:
+        # With the full list, a file that is needed and not cached is an error, and is not taken for an absent one.
+        sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=snapshot.name)}
+        return Repository(client, repository, snapshot.name, sizes)
+    except errors.CachedRepoTreeNotFoundError:
+        files = (path for path in snapshot.rglob("*") if path.is_file())
+        sizes = {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
+        cached = Repository(client, repository, snapshot.name, sizes)
+        cached.warnings.append(f"the cache has no list of the files of {repository}; any that it lacks count as absent")
+        return cached

@@ -1,0 +1,78 @@
+"""A source with one adapter merged in."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from vlmconv.findings import Findings
+from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.sources.derived import Recent
+from vlmconv.sources.lora.adapter import Adapter, is_adapter_tensor
+from vlmconv.sources.lora.merge import merge
+from vlmconv.sources.names import root, sounds_like_encoder
+from vlmconv.sources.table import Table
+from vlmconv.sources.wrapper import Wrapper
+from vlmconv.tensor import Tensor
+from vlmconv.text import counted, printable, some, suggestion
+
+_SUGGESTED = 2000
+
+
+class Merged(Wrapper):
+    def __init__(self, inner: Checkpoint, adapter: Adapter) -> None:
+        super().__init__(inner, [adapter.checkpoint])
+        self._adapter = adapter
+        self._recent = Recent()
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        names = [name for name in self.inner.tensors if not is_adapter_tensor(name)]
+        # A module that was saved whole needs no counterpart: LLaVA's projector is trained beside a text-only base.
+        added = [name for name, parts in self._adapter.changes.items() if parts.keys() == {"whole"}]
+        return Table(dict.fromkeys(names + added), self._tensor)
+
+    def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
+        adapter = self._adapter
+        self.inner.review([name for name in used if name in self.inner.tensors], roots, findings)
+        adapter.checkpoint.review((), (), findings)
+        self._review_strays(roots, findings)
+        changed = [name for name in used if name in adapter.changes]
+        if not changed and used:
+            findings.warn(
+                f"{adapter.label} changes no tensor of the tower or the projector, so it does not alter the mmproj. "
+                "Merge it into the text model"
+            )
+        elif changed and not any(map(self._has_effect, changed)):
+            findings.warn(f"{adapter.label} changes no tensor: its lora_B for the tower is all zeros, as if untrained")
+        elif changed:
+            findings.note(f"merged {adapter.label}: {counted(len(changed), 'tensor')} changed")
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._adapter.changes:
+            return self.inner.tensors[name]
+        parts = self._adapter.parts(name)
+        base = self.inner.tensors[name] if name in self.inner.tensors else parts["whole"]
+        return merge(base, parts, self._adapter, self._recent)
+
+    def _has_effect(self, name: str) -> bool:
+        parts = self._adapter.parts(name)
+        return parts.keys() != {"A", "B"} or bool(np.any(parts["B"].numpy()))
+
+    def _review_strays(self, roots: Collection[str], findings: Findings) -> None:
+        """An update that is meant for the tower and lands nowhere would quietly lose the training."""
+        base = self.inner.tensors
+        known = set(map(root, base))
+        strays = [
+            name
+            for name in sorted(self._adapter.changes)
+            if (name not in self.tensors and root(name) in roots)
+            or (root(name) not in known and root(name) not in roots and sounds_like_encoder(name))
+        ]
+        if strays:
+            names = [next(iter(self._adapter.changes[name].values())) for name in strays]
+            near = suggestion(strays[0], [name for name in base if root(name) in roots][:_SUGGESTED])
+            findings.problem(
+                f"{self._adapter.label} has tensors for the tower that match nothing in {printable(self.label)}: "
+                f"{some(names, 3)}.{near}"
+            )

@@ -1,0 +1,129 @@
+"""A state dict, a transformers model or a PEFT model, presented as the folder that saving it would give."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from vlmconv.errors import UsageError
+from vlmconv.sources.discovery import CONFIG, Discovery
+from vlmconv.sources.documents import NESTED, SHARED
+from vlmconv.sources.files import Bytes, Files
+from vlmconv.sources.lora import Adapter
+from vlmconv.sources.lora.adapter import is_adapter_tensor
+from vlmconv.sources.saved import Saved
+from vlmconv.sources.torch_tensor import held_tensors
+from vlmconv.text import quoted
+
+
+class _HeldFiles(Files):
+    """Settings go through JSON, so that they are read exactly as from disk."""
+
+    def __init__(self, label: str, documents: Mapping[str, Any]) -> None:
+        self.label, self.name = label, "model"
+        self._contents = {file: json.dumps(data, default=_plain).encode() for file, data in documents.items()}
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._contents
+
+    def size(self, file: str) -> int:
+        return len(self._contents[file])
+
+    def read(self, file: str, start: int, stop: int) -> Bytes:
+        return np.frombuffer(self._contents[file][start:stop], np.uint8)
+
+
+def hold(source: Any, config: Any, processor: Any) -> tuple[Saved, list[Adapter]]:
+    """The checkpoint, and the adapters that are active in it and not yet merged. Nothing is copied or changed."""
+    adapters: list[Adapter] = []
+    documents = _processor_documents(processor)
+    if config is not None:
+        documents[CONFIG] = _settings(config, "config")
+    if isinstance(source, Mapping):
+        label, state = "the state dict", source
+    elif callable(getattr(source, "state_dict", None)):
+        model = _unwrapped(source)
+        adapters = _adapters(model)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        label, state = f"the {type(model).__name__} in memory", _base_state(model)
+        if config is None and hasattr(model, "config"):
+            documents[CONFIG] = _settings(model.config, "the model's config")
+            documents[CONFIG]["architectures"] = documents[CONFIG].get("architectures") or [type(model).__name__]
+    else:
+        raise UsageError(f"the source must be a path, a hub id, a state dict or a model, not {quoted(type(source))}")
+    return Saved(_HeldFiles(label, documents), Discovery(), held_tensors(state, label)), adapters
+
+
+def _unwrapped(model: Any) -> Any:
+    """Without the shells of torch.compile and of data-parallel training."""
+    while len(children := getattr(model, "_modules", {})) == 1 and children.keys() & {"_orig_mod", "module"}:
+        [model] = children.values()
+    return model
+
+
+def _base_state(model: Any) -> Mapping[str, Any]:
+    state = model.state_dict()
+    if getattr(model, "peft_config", None):
+        state = {
+            name.replace(".base_layer.", ".").replace(".original_module.", "."): values
+            for name, values in state.items()
+            if not is_adapter_tensor(name)
+        }
+    if not hasattr(model, "save_pretrained"):
+        return dict(state)
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, state))  # Some models rename or fuse tensors as they load.
+
+
+def _adapters(model: Any) -> list[Adapter]:
+    if not getattr(model, "peft_config", None):
+        return []
+    from peft import get_peft_model_state_dict
+
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    merged = {name for module in model.modules() for name in vars(module).get("merged_adapters", ())}
+    adapters = []
+    for name in active:
+        label = f"the adapter {quoted(name)}"
+        state = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+        if name in merged:  # Its sum is in the base weights, but the modules that it holds whole are not.
+            state = {key: values for key, values in state.items() if not is_adapter_tensor(key)}
+        if state:
+            held = Saved(_HeldFiles(label, {}), Discovery(), held_tensors(state, label))
+            adapters.append(Adapter(held, model.peft_config[name].to_dict()))
+    return adapters
+
+
+def _processor_documents(processor: Any) -> dict[str, Any]:
+    if processor is None:
+        return {}
+    settings = _settings(processor, "processor")
+    is_nested = any(
+        key.endswith(("_processor", "_extractor")) and isinstance(settings[key], Mapping) for key in settings
+    )
+    documents = {NESTED if is_nested else SHARED: settings}
+    if hasattr(tokenizer := getattr(processor, "tokenizer", None), "get_vocab"):
+        documents["vocab.json"] = tokenizer.get_vocab()  # type: ignore[union-attr]
+    return documents
+
+
+def _settings(value: Any, what: str) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not callable(getattr(value, "to_dict", None)):
+        raise UsageError(f"{what} must be a dict or a transformers object, not {quoted(type(value))}")
+    return dict(value.to_dict())
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no form for: arrays, nested configs, sets and dtypes."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    if isinstance(value, Mapping):
+        return dict(value)
+    return sorted(value) if isinstance(value, set) else str(value).removeprefix("torch.")
