@@ -1,0 +1,122 @@
+"""The description of a projector type."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeVar
+
+from vlmconv.errors import UsageError
+from vlmconv.mmproj.graphs.header import Header
+from vlmconv.mmproj.types import Role
+
+#: A length; a name, which must mean one length wherever it stands; or None for any.
+Dimension = int | str | None
+
+#: The name of the projector's output width.
+OUT = "output width"
+
+
+class Slot(NamedTuple):
+    """A tensor that the graph reads. `required` means that results are wrong without it, whether or not it loads."""
+
+    name: str
+    shape: tuple[Dimension, ...]
+    role: Role = Role.ELEMENTWISE
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one input becomes: marker text (strings) and runs of embedding rows (counts), in order."""
+
+    parts: tuple[str | int, ...]
+    #: Width and height after resizing; for tiles, of the whole canvas.
+    size: tuple[int, int] | None = None
+    #: Columns and rows of tiles.
+    grid: tuple[int, int] | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(part for part in self.parts if isinstance(part, int))
+
+
+class Graph(Header):
+    """One encoder of one file, as the runtime will treat it. Subclasses state the facts of a projector type."""
+
+    #: The models that use this type, for people.
+    title: ClassVar[str] = ""
+    #: Keys beyond the common ones, with their GGUF types.
+    required_keys: ClassVar[Mapping[str, str]] = {}
+    optional_keys: ClassVar[Mapping[str, str]] = {}
+    #: Tokens that the runtime puts around the embeddings, which the text model's vocabulary must hold.
+    markers: tuple[str, ...] = ()
+    #: The model's own placeholders for one input in a prompt, beside `<image>`, `<audio>` and `<video>`.
+    placeholders: ClassVar[tuple[str, ...]] = ()
+    #: The loader exchanges `ffn_up` and `ffn_down` when the latter's input is as wide as the tower.
+    swaps_ffn: ClassVar[bool] = False
+    #: Zero rows and columns added to a block's FFN leave the result as it is.
+    pads_ffn: ClassVar[bool] = True
+    #: False for the types that only `vlmconv.load_encoder` runs.
+    in_llama_cpp: ClassVar[bool] = True
+    #: False where `slots` lists only a part of the tensors.
+    complete: ClassVar[bool] = True
+    sample_rate: ClassVar[int] = 16_000
+
+    @property
+    def family(self) -> str:
+        """The family that vlmconv recorded, else the models that use this projector type."""
+        recorded = self.metadata.get(f"vlmconv.{self.modality}.family")
+        return str(recorded.value) if recorded else self.title or self.projector
+
+    def slots(self) -> Iterable[Slot]:
+        """Every tensor that the graph reads. One of them names the output width `OUT`."""
+        raise NotImplementedError
+
+    def faults(self) -> Iterable[str]:
+        """Combinations of values that the runtime refuses or gets wrong."""
+        return ()
+
+    def row_width(self, output_width: int) -> int:
+        """The width of an embedding row, which the text model's input must match."""
+        return output_width
+
+    def image(self, width: int, height: int) -> Layout:
+        """What the runtime makes of an image."""
+        raise self._cannot_count("images")
+
+    def audio(self, samples: int) -> Layout:
+        raise self._cannot_count("sound")
+
+    def video(self, width: int, height: int, frames: int) -> Layout:
+        frame = self.image(width, height)
+        return Layout(frame.parts * frames, frame.size, frame.grid)
+
+    def trained_image(self, width: int, height: int) -> int | None:
+        """The embedding rows that the model's own processor gives, or None if the file does not tell.
+
+        Settings that only this needs are kept under `vlmconv.processor.*`.
+        """
+        return None
+
+    def trained_audio(self, samples: int) -> int | None:
+        return None
+
+    def trained_video(self, width: int, height: int, frames: int) -> int | None:
+        return None
+
+    def _cannot_count(self, what: str) -> UsageError:
+        return UsageError(f"vlmconv cannot count tokens of {what} for projector type {self.projector!r}")
+
+
+G = TypeVar("G", bound=type[Graph])
+
+GRAPHS: dict[tuple[str, str], type[Graph]] = {}
+
+
+def graph(*projectors: str, modality: str = "vision") -> Callable[[G], G]:
+    """Register a description under its projector types."""
+
+    def add(cls: G) -> G:
+        GRAPHS.update({(projector, modality): cls for projector in projectors})
+        return cls
+
+    return add

@@ -1,0 +1,71 @@
+"""SigLIP, a pixel shuffle and one linear layer, run on tiles and an overview."""
+
+from collections.abc import Iterator
+
+from vlmconv.errors import UsageError
+from vlmconv.mmproj.graphs import parts
+from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.geometry import Size, ceil_div
+
+_AROUND = "<fake_token_around_image>"
+_PROCESSOR_LIMIT = 4096
+
+
+@graph("idefics3")
+class Idefics3(Graph):
+    title = "SmolVLM, Idefics3"
+    required_keys = {"projector.scale_factor": "UINT32"}
+    optional_keys = {"preproc_image_size": "UINT32"}
+    markers = (_AROUND, "<global-img>", "\n", "\n\n")
+    swaps_ffn = True
+
+    @property
+    def scale(self) -> int:
+        return self.integer("projector.scale_factor", minimum=2)
+
+    @property
+    def rows_per_view(self) -> int:
+        return (self.side // self.scale) ** 2
+
+    def slots(self) -> Iterator[Slot]:
+        yield from parts.siglip(self)
+        yield from parts.linear("mm.model.fc", OUT, self.width * self.scale**2, bias=False)
+
+    def faults(self) -> Iterator[str]:
+        if self.side % self.scale:
+            yield f"a side of {self.side} patches cannot be merged in groups of {self.scale}"
+
+    def image(self, width: int, height: int) -> Layout:
+        if not self.has("preproc_image_size"):
+            raise UsageError(
+                "this file lacks clip.vision.preproc_image_size, which decides the tiles; convert it again"
+            )
+        columns, rows = self._grid(_stretch(width, height, self.integer("preproc_image_size", maximum=65_536)))
+        sequence: list[str | int] = []
+        for row in range(rows if columns else 0):
+            for column in range(columns):
+                sequence += [f"{_AROUND}<row_{row + 1}_col_{column + 1}>", self.rows_per_view]
+            sequence += ["\n"] if row < rows - 1 else []
+        sequence += [f"\n\n{_AROUND}<global-img>", self.rows_per_view, _AROUND]
+        return Layout(tuple(sequence), (columns * self.image_size, rows * self.image_size), (columns, rows))
+
+    def trained_image(self, width: int, height: int) -> int:
+        if not self.flag("vlmconv.processor.do_image_splitting", True):
+            return self.rows_per_view
+        sides = _stretch(width, height, self.integer("preproc_image_size"))
+        shrink = min(1.0, _PROCESSOR_LIMIT / max(sides))
+        columns, rows = self._grid((max(int(sides[0] * shrink), 1), max(int(sides[1] * shrink), 1)))
+        return self.rows_per_view * (columns * rows + (columns * rows > 1))
+
+    def trained_video(self, width: int, height: int, frames: int) -> int:
+        return self.rows_per_view * frames
+
+    def _grid(self, size: Size) -> Size:
+        return ceil_div(size[0], self.image_size), ceil_div(size[1], self.image_size)
+
+
+def _stretch(width: int, height: int, longest: int) -> Size:
+    """Scale the longer side to `longest`, and make the shorter one even."""
+    short = int(longest / (width / height) if width >= height else longest * (width / height))
+    short += short % 2
+    return (longest, short) if width >= height else (short, longest)

@@ -1,0 +1,75 @@
+"""InternViT with a class token and layer scales, a pixel shuffle and an MLP, run on tiles and a thumbnail."""
+
+from collections.abc import Iterator
+
+from vlmconv.mmproj.graphs import parts
+from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.geometry import MAX_TILES, Size, best_fit, closest_grid, tile_grids
+
+#: No key selects the norm: the runtime uses RMS norm for exactly this width and depth, those of InternViT-6B.
+RMS_WIDTH = 3200
+RMS_BLOCKS = 45
+
+
+@graph("internvl")
+class InternVL(Graph):
+    title = "InternVL, Intern-S1"
+    required_keys = {"projector.scale_factor": "UINT32"}
+    optional_keys = {"preproc_min_tiles": "UINT32", "preproc_max_tiles": "UINT32"}
+    markers = ("<img>", "</img>")
+    placeholders = ("<IMG_CONTEXT>",)
+
+    @property
+    def scale(self) -> int:
+        return self.integer("projector.scale_factor")
+
+    @property
+    def rows_per_view(self) -> int:
+        return (self.side // self.scale) ** 2
+
+    @property
+    def tile_limits(self) -> tuple[int, int]:
+        return self.integer("preproc_min_tiles", 1), self.integer("preproc_max_tiles", 12, maximum=MAX_TILES)
+
+    def slots(self) -> Iterator[Slot]:
+        width, merged = self.width, self.width * self.scale**2
+        layer_norm = (width, self.blocks) != (RMS_WIDTH, RMS_BLOCKS)
+        yield from parts.patch_embedding(self)
+        yield Slot("v.class_embd", (width,))
+        yield Slot("v.position_embd.weight", (self.side**2 + 1, width))
+        yield from parts.blocks(self, norm_bias=layer_norm, attention_bias=None)
+        for block in parts.block_names(self):
+            yield from (Slot(f"{block}.ls{index}.weight", (width,)) for index in (1, 2))
+            yield from (Slot(f"{block}.attn_{part}_norm.weight", (width,), required=False) for part in "qk")
+        yield from parts.norm("v.post_ln", width, bias=layer_norm, required=False)
+        yield from parts.norm("mm.model.mlp.0", merged)
+        yield from parts.linear("mm.model.mlp.1", "projector width", merged)
+        yield from parts.linear("mm.model.mlp.3", OUT, "projector width")
+
+    def faults(self) -> Iterator[str]:
+        if self.side % self.scale:
+            yield f"a side of {self.side} patches cannot be merged in groups of {self.scale}"
+        if not self._grids():
+            yield "llama.cpp imposes preproc_min_tiles on each side, and preproc_max_tiles leaves no such grid"
+
+    def image(self, width: int, height: int) -> Layout:
+        tile = self.image_size
+        if max(width, height) <= tile:
+            return Layout(("<img>", self.rows_per_view, "</img>"), (tile, tile))
+        canvas = best_fit(width, height, [(columns * tile, rows * tile) for columns, rows in self._grids()])
+        columns, rows = canvas[0] // tile, canvas[1] // tile
+        return Layout(("<img>", self.rows_per_view * (columns * rows + 1), "</img>"), canvas, (columns, rows))
+
+    def trained_image(self, width: int, height: int) -> int:
+        least, most = self.tile_limits
+        least = self.integer("vlmconv.processor.min_tiles", least)
+        columns, rows = closest_grid(width, height, self.image_size, tile_grids(least, most))
+        thumbnail = columns * rows > 1 and self.flag("vlmconv.processor.use_thumbnail", True)
+        return self.rows_per_view * (columns * rows + thumbnail)
+
+    def trained_video(self, width: int, height: int, frames: int) -> int:
+        return self.rows_per_view * frames
+
+    def _grids(self) -> list[Size]:
+        least, most = self.tile_limits
+        return sorted(grid for grid in tile_grids(least, most) if min(grid) >= least)

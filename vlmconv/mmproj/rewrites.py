@@ -1,0 +1,33 @@
+"""Changes to an mmproj's tensors that leave its results as they are."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from vlmconv.mmproj.conformance import swapped_blocks
+from vlmconv.mmproj.graphs import graphs_of
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.tensor import Tensor
+
+T = TypeVar("T", bound=Tensor)
+
+
+def pad_ffn(tensors: Mapping[str, Tensor], block: str, width: int) -> dict[str, Tensor]:
+    """The tensors of a block's FFN, widened with zeros. Exact, since the new columns of `ffn_down` are zero."""
+    rising = [f"{block}.ffn_{layer}.{part}" for layer in ("up", "gate") for part in ("weight", "bias")]
+    padded = {name: tensors[name].pad_first(width) for name in rising if name in tensors}
+    return {**padded, f"{block}.ffn_down.weight": tensors[f"{block}.ffn_down.weight"].pad_last(width)}
+
+
+def as_loaded(metadata: Metadata, tensors: Mapping[str, T]) -> dict[str, T]:
+    """Tensors by the names that the loader takes them for. Early files have `ffn_up` and `ffn_down` reversed."""
+    named = dict(tensors)
+    for graph in graphs_of(metadata, tensors):
+        for block in swapped_blocks(graph) if graph.has("embedding_length") else ():
+            if graph.shape(f"{block}.ffn_down.weight", 2)[0] == graph.width:
+                continue  # Square, so nothing tells which way round it was meant.
+            for part in ("weight", "bias"):
+                up, down = f"{block}.ffn_up.{part}", f"{block}.ffn_down.{part}"
+                named.pop(up, None)
+                named.pop(down, None)
+                named |= {new: tensors[old] for old, new in ((up, down), (down, up)) if old in tensors}
+    return named
