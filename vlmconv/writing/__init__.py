@@ -1,0 +1,1 @@
+"""From typed contents to bytes: in parallel, into a file or a digest. Nothing here decides what is written."""

@@ -1,0 +1,161 @@
+"""Encodes a file's tensors in pieces on several threads, in memory that does not grow with the model."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmconv.errors import SourceError, UsageError
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.reader import aligned
+from vlmconv.quant.encoding import NotFinite, Overflow, encode
+from vlmconv.text import printable
+
+#: Values in a piece: 1 MiB of 16-bit weights, which stays in a core's cache between reading and writing.
+_PIECE_VALUES = 1 << 19
+#: Beyond this, a disk or memory is the limit, and each thread only adds its buffers.
+_MAX_DEFAULT_THREADS = 16
+_POLL_SECONDS = 0.1
+
+Bytes = NDArray[np.uint8]
+
+
+class Piece(NamedTuple):
+    """Rows `first` to `last` of an entry, which belong at `offset` in the file."""
+
+    entry: Entry
+    first: int
+    last: int
+    offset: int
+
+
+class Overflowed(Exception):
+    """These tensors hold values beyond their type's range, so what was written is void."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        super().__init__(names)
+        self.names = names
+
+
+def worker_count(threads: int | None, connections: int = 0) -> int:
+    if threads is not None:
+        if threads < 1:
+            raise UsageError(f"--threads is {threads}, but must be at least 1")
+        return min(threads, 256)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cores, _MAX_DEFAULT_THREADS), connections)
+
+
+def stream(
+    contents: Contents,
+    sink: Callable[[Piece, Bytes], None],
+    *,
+    threads: int,
+    ordered: bool,
+    report: Callable[[int], None],
+) -> None:
+    """Hand every piece to `sink`, from worker threads; if `ordered`, one at a time and in file order.
+
+    `report` gets the bytes done so far, on the calling thread. No worker touches the sink after this call.
+    """
+    run = _Run(_pieces(contents), sink, ordered)
+    workers = [threading.Thread(target=run.work, name="vlmconv-writer", daemon=True) for _ in range(threads)]
+    try:
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            while worker.is_alive():
+                report(run.done)
+                worker.join(_POLL_SECONDS)
+    finally:
+        run.stop()
+    if run.errors:
+        raise run.errors[min(run.errors)]
+    if run.overflowed:
+        raise Overflowed(frozenset(run.overflowed))
+
+
+def _pieces(contents: Contents) -> Iterator[Piece]:
+    offset = len(contents.header())
+    for entry in contents.entries:
+        width = entry.shape[-1]
+        rows, row_bytes = entry.tensor.size // width, entry.type.nbytes((width,))
+        step = max(_PIECE_VALUES // width, 1) if entry.tensor.streams else rows
+        for first in range(0, rows, step):
+            yield Piece(entry, first, min(first + step, rows), offset + first * row_bytes)
+        offset += aligned(entry.nbytes)
+
+
+def _encode(piece: Piece) -> Bytes:
+    entry, tensor, width = piece.entry, piece.entry.tensor, piece.entry.shape[-1]
+    try:
+        if entry.encoder:
+            return entry.encoder(piece.first, piece.last)
+        return encode(tensor.read(piece.first * width, piece.last * width).reshape(-1, width), tensor.dtype, entry.type)
+    except NotFinite:
+        raise SourceError(
+            f"tensor {printable(entry.origin)} (for {printable(entry.name)}) holds NaN or infinity. The weights are "
+            "damaged, or training diverged; use an earlier checkpoint"
+        ) from None
+
+
+class _Run:
+    def __init__(self, pieces: Iterator[Piece], sink: Callable[[Piece, Bytes], None], ordered: bool) -> None:
+        self.done = 0
+        self.errors: dict[int, BaseException] = {}
+        self.overflowed: set[str] = set()
+        self._pieces = enumerate(pieces)
+        self._sink = sink
+        self._ordered = ordered
+        self._changed = threading.Condition()
+        self._finished = 0
+        self._sinking = 0
+        self._stopped = False
+
+    def work(self) -> None:
+        index = -1
+        try:
+            while True:
+                with self._changed:
+                    job = None if self._stopped else next(self._pieces, None)
+                if job is None:
+                    return
+                index, piece = job
+                self._process(index, piece)
+        except BaseException as error:
+            with self._changed:
+                self.errors[index] = error
+                self._stopped = True
+                self._changed.notify_all()
+
+    def stop(self) -> None:
+        """Return once no worker can touch the sink again. One that waits on the network is left to end by itself."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._sinking)
+
+    def _process(self, index: int, piece: Piece) -> None:
+        try:
+            data = _encode(piece)
+        except Overflow:
+            # Going on finds all such tensors, so that one more pass is enough.
+            self.overflowed.add(piece.entry.name)
+            data = np.empty(0, np.uint8)
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or not self._ordered or self._finished == index)
+            if self._stopped:
+                return
+            self._sinking += 1
+        try:
+            if not self.overflowed:
+                self._sink(piece, data)
+        finally:
+            with self._changed:
+                self._sinking -= 1
+                self._finished += 1
+                self.done += data.size
+                self._changed.notify_all()
