@@ -58,6 +58,9 @@ class Config:
         """Attach the values that the model's own code takes for absent keys."""
         return replace(self, defaults={**self.defaults, **defaults})
 
+    def without_defaults(self) -> Config:
+        return replace(self, defaults={})
+
     def has(self, *keys: str) -> bool:
         return self.get(*keys) is not None
 
@@ -65,9 +68,9 @@ class Config:
         """The value as stored, unchecked and without defaults, or None."""
         return self._lookup(keys)[1]
 
-    def integer(self, *keys: str, default: int | None = None, minimum: int = 1) -> int:
-        expected = "a whole number" if minimum < 0 else f"a whole number of at least {minimum}"
-        return self._read(keys, default, lambda value: _integer(value, minimum), expected, max(minimum, 1))
+    def integer(self, *keys: str, default: int | None = None, minimum: int = 1, maximum: int = _LARGEST) -> int:
+        expected = f"a whole number from {minimum} to {maximum}"
+        return self._read(keys, default, lambda value: _integer(value, minimum, maximum), expected, max(minimum, 1))
 
     def index(self, *keys: str, default: int | None = None) -> int:
         """A whole number of either sign."""
@@ -170,9 +173,9 @@ def _positive(value: Any) -> float | None:
     return number if number is not None and number > 0 else None
 
 
-def _integer(value: Any, minimum: int) -> int | None:
+def _integer(value: Any, minimum: int, maximum: int = _LARGEST) -> int | None:
     number = _finite(value)
-    return int(number) if number is not None and number.is_integer() and minimum <= number <= _LARGEST else None
+    return int(number) if number is not None and number.is_integer() and minimum <= number <= maximum else None
 
 
 def _reciprocal(value: Any) -> int | None:

@@ -1,0 +1,143 @@
+"""The settings of one encoder, and the GGUF keys that carry them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Self
+
+from vlmconv.config import Config
+from vlmconv.mmproj.graphs.header import MAX_BLOCKS, full_key
+from vlmconv.mmproj.metadata import Value, boolean, f32, f32s, u32
+
+
+class Activation(Enum):
+    """The FFN activations that a key can select, each with that key."""
+
+    GELU = "clip.use_gelu"
+    SILU = "clip.use_silu"
+    QUICK_GELU = None
+
+
+#: By transformers' names. The runtime's GELU is the tanh form, which lies within 5e-4 of the erf form.
+ACTIVATIONS = {
+    **dict.fromkeys(("gelu", "gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python"), Activation.GELU),
+    **dict.fromkeys(("silu", "swish"), Activation.SILU),
+    "quick_gelu": Activation.QUICK_GELU,
+}
+GELUS = tuple(name for name, activation in ACTIVATIONS.items() if activation is Activation.GELU)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hparams:
+    width: int
+    heads: int
+    #: The blocks that are written.
+    blocks: int
+    ffn: int
+    eps: float
+    #: None where the graph fixes the activation.
+    activation: Activation | None = None
+    #: The blocks that the checkpoint holds, if later ones are left out.
+    stored_blocks: int | None = None
+    #: The text model's width, if the config states it. It is checked against the projector.
+    output_width: int | None = None
+    #: The family's own keys, without `clip.vision.` or `clip.audio.` unless they lie elsewhere.
+    keys: Mapping[str, Value] = field(default_factory=dict)
+
+    def metadata(self, modality: str) -> dict[str, Value]:
+        values = {**self._common(), **self.keys}
+        return {full_key(modality, key): value for key, value in values.items()}
+
+    def _common(self) -> dict[str, Value]:
+        flag = self.activation.value if self.activation else None
+        return {
+            "embedding_length": u32(self.width),
+            "attention.head_count": u32(self.heads),
+            "block_count": u32(self.blocks),
+            "feed_forward_length": u32(self.ffn),
+            "projection_dim": u32(self.output_width or 0),
+            "attention.layer_norm_epsilon": f32(self.eps),
+            **({flag: boolean(True)} if flag else {}),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audio(Hparams):
+    mel_bins: int
+
+    def _common(self) -> dict[str, Value]:
+        return {**super()._common(), "num_mel_bins": u32(self.mel_bins)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vision(Hparams):
+    image_size: int
+    patch_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def from_config(cls, tower: Config, processor: Config, **given: Any) -> Self:
+        """Read the fields that are not `given` under the names that most of transformers' vision configs use."""
+        tower.require("num_channels", 3)
+        readers = {
+            "width": lambda: tower.integer("hidden_size"),
+            "heads": lambda: tower.integer("num_attention_heads", "num_heads"),
+            "blocks": lambda: depth(tower, "num_hidden_layers", "depth"),
+            "ffn": lambda: tower.integer("intermediate_size"),
+            "eps": lambda: tower.number("layer_norm_eps"),
+            "activation": lambda: tower.choice("hidden_act", ACTIVATIONS),
+            "image_size": lambda: tower.side("image_size"),
+            "patch_size": lambda: tower.side("patch_size"),
+        }
+        values: dict[str, Any] = {name: read() for name, read in readers.items() if name not in given}
+        if "mean" not in given:
+            values["mean"], values["std"] = pixel_statistics(processor)
+        return cls(**values, **given)
+
+    def _common(self) -> dict[str, Value]:
+        return {
+            **super()._common(),
+            "image_size": u32(self.image_size),
+            "patch_size": u32(self.patch_size),
+            "image_mean": f32s(self.mean),
+            "image_std": f32s(self.std),
+        }
+
+
+def depth(config: Config, *keys: str) -> int:
+    """A number of blocks, within the limit that keeps a wrong config from costing time and memory."""
+    return config.integer(*keys, maximum=MAX_BLOCKS)
+
+
+def blocks_up_to(config: Config, key: str, layer: int, stored: int) -> int:
+    """How many blocks yield `hidden_states[layer]`, where `layer` was read from `key`."""
+    kept = layer if layer >= 0 else stored + layer + 1
+    if not 0 < kept <= stored:
+        config.refuse(key, f"the tower has {stored} blocks, of which at least one must run")
+        return stored
+    return kept
+
+
+def text_width(config: Config, *sections: str) -> int | None:
+    """The text model's width. Saves omit it when it is the text model's default; the projector then tells."""
+    text = config.section(*sections or ("text_config", "llm_config"))
+    return text.integer("hidden_size") if text.has("hidden_size") else None
+
+
+def pixel_statistics(processor: Config) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and std that give the processor's values after the runtime's fixed division by 255.
+
+    A family's defaults fill gaps in a processor file, but do not stand in for a missing one.
+    """
+    if processor.get("do_normalize") is False:
+        mean, std = (0.0,) * 3, (1.0,) * 3
+    else:
+        source = processor if processor.document.found else processor.without_defaults()
+        mean, std = source.channels("image_mean"), source.channels("image_std")
+    rescale = processor.number("rescale_factor") if processor.has("rescale_factor") else 1 / 255
+    gain = 255.0 if processor.get("do_rescale") is False else 255 * rescale
+    if math.isclose(gain, 1, rel_tol=1e-5):
+        return mean, std
+    return tuple(value / gain for value in mean), tuple(value / gain for value in std)

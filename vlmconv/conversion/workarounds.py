@@ -1,0 +1,39 @@
+"""Named changes that make up for a fault of the runtime. A file lists its own under `vlmconv.workarounds`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmconv.mmproj.conformance import swapped_blocks
+from vlmconv.mmproj.graphs import Graph
+from vlmconv.mmproj.rewrites import pad_ffn
+from vlmconv.tensor import Tensor, compute
+
+RUNTIMES = ("current", "legacy", "plain")
+
+
+@dataclass(frozen=True)
+class Workaround:
+    name: str
+    #: Shown as a warning if the file is then right only in runtimes that have the fault, else as a note.
+    effect: str
+    needs_the_fault: bool = False
+
+
+FFN_PADDED = Workaround(
+    "ffn-padded-against-swap",
+    "padded the FFN with zeros, because llama.cpp swaps the layers of an FFN that is as wide as its tower",
+)
+
+
+def pad_against_swap(graph: Graph, tensors: dict[str, Tensor]) -> bool:
+    """Widen each FFN that the loader would swap; exact in any runtime. Says whether there was one."""
+    blocks = swapped_blocks(graph)
+    for block in blocks:
+        tensors.update(pad_ffn(tensors, block, graph.width + 32))
+    return bool(blocks)
+
+
+def class_row_last(table: Tensor) -> Tensor:
+    """A position table for a graph that appends the class token, which the model puts first."""
+    return compute(lambda rows: np.roll(rows, -1, axis=-2), table.shape, f"{table.origin}, row 0 last", table)

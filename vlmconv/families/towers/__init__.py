@@ -1,0 +1,1 @@
+"""Name tables and settings of the towers that several families share."""
