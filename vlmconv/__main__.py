@@ -1,0 +1,3 @@
+from vlmconv.cli import run
+
+run()

@@ -1,0 +1,1 @@
+"""The public functions, one module each. They return typed results, and never print or exit."""

@@ -1,0 +1,86 @@
+"""`convert`: a checkpoint to an mmproj file."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
+
+from vlmconv.api.opening import Source
+from vlmconv.api.options import Location, Options
+from vlmconv.api.outputs import guard_inputs, output_path, write_depfile
+from vlmconv.api.plan import prepare
+from vlmconv.api.recipe import Plan, Recipe
+from vlmconv.extras import require_extra
+from vlmconv.findings import ProgressCallback
+from vlmconv.writing.atomic import guard_output, replacing
+
+if TYPE_CHECKING:
+    from vlmconv.api.verify import VerifyResult
+
+
+@dataclass(frozen=True)
+class ConvertResult:
+    path: Path
+    plan: Plan
+    #: False after a dry run, and if verification failed.
+    written: bool
+    seconds: float
+    #: One result for each encoder, if verification was asked for.
+    verification: tuple[VerifyResult, ...] = ()
+
+
+class _Rejected(Exception):
+    """Leaves the block that would give the file its name."""
+
+
+def convert(
+    source: Source,
+    outfile: Location | None = None,
+    *,
+    threads: int | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    verify: bool = False,
+    depfile: Location | None = None,
+    progress: ProgressCallback | None = None,
+    **options: Unpack[Options],
+) -> ConvertResult:
+    """Write the mmproj of a folder, a hub id, or a model or state dict in memory.
+
+    An earlier file is replaced only by a complete new one; with `verify`, only by one that has passed.
+    """
+    start = time.perf_counter()
+    if verify:
+        require_extra("verify", "--verify")
+    recipe = prepare(source, options, progress)
+    assert recipe.checkpoint is not None
+    plan = recipe.plan()
+    path = output_path(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype)
+    if dry_run:
+        return ConvertResult(path, plan, False, time.perf_counter() - start)
+    for output in (path, *([Path(depfile)] if depfile else [])):
+        guard_inputs(output, recipe.local_inputs())
+    guard_output(path, force)
+    verification: tuple[VerifyResult, ...] = ()
+    try:
+        with replacing(path) as temporary:
+            plan, _ = recipe.produce(plan, temporary, threads=threads, progress=progress)
+            if verify:
+                verification = verify_encoders(temporary, path, recipe, plan, options)
+            if not all(result.passed for result in verification):
+                raise _Rejected
+            if depfile:
+                write_depfile(Path(depfile), path, recipe.local_inputs())
+    except _Rejected:
+        return ConvertResult(path, plan, False, time.perf_counter() - start, verification)
+    return ConvertResult(path, plan, True, time.perf_counter() - start, verification)
+
+
+def verify_encoders(file: Path, name: Path, recipe: Recipe, plan: Plan, options: Options) -> tuple[VerifyResult, ...]:
+    """Verify each encoder of a file that is to be called `name`."""
+    from vlmconv.api.verify import verify
+
+    encoders = [options["only"]] if options.get("only") else list(plan.projectors)
+    return tuple(replace(verify(file, recipe.checkpoint, only=encoder), file=name) for encoder in encoders)

@@ -1,0 +1,98 @@
+"""`diff`: compare two mmproj files."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlmconv.api.options import Location
+from vlmconv.findings import Progress, ProgressCallback
+from vlmconv.mmproj.metadata import Value
+from vlmconv.mmproj.reader import StoredTensor, read_mmproj
+from vlmconv.text import natural_key
+
+_PIECE = 1 << 19
+
+
+@dataclass(frozen=True)
+class KeyDifference:
+    """A value and its GGUF type in each file; both are None where the key is absent."""
+
+    key: str
+    a: Any
+    b: Any
+    type_a: str | None
+    type_b: str | None
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    name: str
+    type_a: str
+    type_b: str
+    shape_a: tuple[int, ...]
+    shape_b: tuple[int, ...]
+    #: The norm of the difference over the norm of A's values; None if the shapes differ.
+    relative_error: float | None
+
+
+@dataclass(frozen=True)
+class DiffResult:
+    a: Path
+    b: Path
+    same: bool
+    keys: tuple[KeyDifference, ...]
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    tensors: tuple[TensorDifference, ...]
+    #: How many tensors are equal in type, shape and bytes.
+    equal_tensors: int
+
+
+def diff(a: Location, b: Location, *, progress: ProgressCallback | None = None) -> DiffResult:
+    """Compare keys and tensors, whatever their order and types. Tensors are streamed."""
+    first, second = read_mmproj(a), read_mmproj(b)
+    keys = [
+        _key_difference(key, first.metadata.get(key), second.metadata.get(key))
+        for key in sorted({*first.metadata, *second.metadata})
+        if repr(first.metadata.get(key)) != repr(second.metadata.get(key))  # As text, so that NaN equals itself.
+    ]
+    shared = sorted(first.tensors.keys() & second.tensors.keys(), key=natural_key)
+    total, done = sum(first.tensors[name].nbytes for name in shared), 0
+    tensors = []
+    for name in shared:
+        if difference := _compare(name, first.tensors[name], second.tensors[name]):
+            tensors.append(difference)
+        done += first.tensors[name].nbytes
+        if progress:
+            progress(Progress("comparing", done, total))
+    only_a, only_b = (tuple(sorted(file.tensors.keys() - set(shared), key=natural_key)) for file in (first, second))
+    same = not (keys or tensors or only_a or only_b)
+    return DiffResult(
+        first.path, second.path, same, tuple(keys), only_a, only_b, tuple(tensors), len(shared) - len(tensors)
+    )
+
+
+def _key_difference(key: str, a: Value | None, b: Value | None) -> KeyDifference:
+    return KeyDifference(key, a and a.plain(), b and b.plain(), a.type_name if a else None, b.type_name if b else None)
+
+
+def _compare(name: str, a: StoredTensor, b: StoredTensor) -> TensorDifference | None:
+    pieces = [(start, min(start + _PIECE, a.size)) for start in range(0, a.size, _PIECE)]
+    comparable = ((1,) * 4 + a.shape)[-4:] == ((1,) * 4 + b.shape)[-4:]
+    if comparable and a.type == b.type and all(np.array_equal(a.raw(*piece), b.raw(*piece)) for piece in pieces):
+        return None
+    error = _relative_error(a, b, pieces) if comparable else None
+    return TensorDifference(name, a.type.name, b.type.name, a.shape, b.shape, error)
+
+
+def _relative_error(a: StoredTensor, b: StoredTensor, pieces: list[tuple[int, int]]) -> float:
+    gap = scale = 0.0
+    with np.errstate(all="ignore"):
+        for piece in pieces:
+            values = a.floats(*piece).astype(np.float64)
+            gap += float(np.square(values - b.floats(*piece)).sum())
+            scale += float(np.square(values).sum())
+    return math.sqrt(gap / scale) if scale else math.inf if gap else 0.0

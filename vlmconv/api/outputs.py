@@ -1,0 +1,37 @@
+"""Where a result goes."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from vlmconv.api.options import Location
+from vlmconv.errors import OutputError
+from vlmconv.writing.atomic import write_text
+
+
+def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
+    """Resolve `--outfile` as llama.cpp's converter does: a folder gets the default name, and `{ftype}` is filled in."""
+    given = os.fspath(outfile or ".")
+    path = Path(given).expanduser()
+    if given.endswith(("/", os.sep)) or os.path.isdir(path):
+        plain = re.sub(r"[^\w.+-]+", "-", name).strip("-.")[:60] or "model"
+        return path / f"mmproj-{plain}-{outtype}.gguf"
+    filled = re.sub(r"\{(ftype|outtype|)\}", outtype, path.name)
+    return path.with_name(re.sub(r"\{(FTYPE|OUTTYPE)\}", outtype.upper(), filled))
+
+
+def guard_inputs(output: Path, inputs: Iterable[Path]) -> None:
+    """Not even `--force` may replace a file of the checkpoint."""
+    if os.path.realpath(output) in {os.path.realpath(path) for path in inputs}:
+        raise OutputError(f"{output} is an input of this conversion; choose another output")
+
+
+def write_depfile(path: Path, target: Path, inputs: Iterable[Path]) -> None:
+    """A Make rule, as Ninja and CMake read it, saying that `target` depends on `inputs`."""
+    lines = [f"{_escaped(target)}:", *(_escaped(Path(os.path.abspath(file))) for file in inputs)]
+    write_text(path, " \\\n  ".join(lines) + "\n")
+
+
+def _escaped(path: Path) -> str:
+    return re.sub(r"([ #])", r"\\\1", path.as_posix()).replace("$", "$$")

@@ -1,0 +1,64 @@
+"""`plan`: all that a conversion will write, from headers and configs alone."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Unpack
+
+from vlmconv.api.opening import Source, open_source
+from vlmconv.api.options import Options, check_options, settings
+from vlmconv.api.policies import policy_of, prepare_typing
+from vlmconv.api.recipe import Plan, Recipe
+from vlmconv.config import Reading
+from vlmconv.conversion.authorship import authorship
+from vlmconv.conversion.converter import Job
+from vlmconv.conversion.drafting import draft_file
+from vlmconv.conversion.registry import converters_for, select
+from vlmconv.errors import PlanError, SourceError
+from vlmconv.findings import Findings, ProgressCallback
+from vlmconv.mmproj.contents import Draft
+from vlmconv.text import quoted, suggestion
+
+
+def plan(source: Source, *, progress: ProgressCallback | None = None, **options: Unpack[Options]) -> Plan:
+    """What `convert` would write with these options. Raises PlanError with every problem found."""
+    return prepare(source, options, progress).plan()
+
+
+def prepare(
+    source: Source, options: Options, progress: ProgressCallback | None = None, pins: Mapping[str, str] | None = None
+) -> Recipe:
+    check_options(options)
+    policy = policy_of(options)
+    draft, job = draft_source(source, options, pins)
+    metadata = options.get("metadata")
+    others = () if metadata is None or isinstance(metadata, Mapping) else (Path(metadata),)
+    typing = prepare_typing(draft, policy, progress)
+    return Recipe(job.checkpoint.label, typing, job.reading.findings, job.checkpoint, others)
+
+
+def draft_source(source: Source, options: Options, pins: Mapping[str, str] | None = None) -> tuple[Draft, Job]:
+    """The checked keys and tensors of a source, before any has a type."""
+    findings = Findings()
+    extra = authorship(options.get("model_name"), options.get("metadata"), findings)
+    checkpoint = open_source(source, options, pins)
+    job = Job(checkpoint, Reading(findings), options.get("runtime") or "current", bool(options.get("exact_clip")))
+    config = job.config
+    try:
+        converters = converters_for(config)
+    except SourceError as error:
+        raise PlanError(checkpoint.label, [str(error)]) from None
+    draft = draft_file(select(converters, options.get("only")), job)
+    if not findings.problems:
+        _report_unused(options, job)
+    if findings.problems:
+        raise PlanError(checkpoint.label, findings.problems)
+    return Draft({**draft.metadata, **extra}, draft.tensors), job
+
+
+def _report_unused(options: Options, job: Job) -> None:
+    asked = job.reading.asked
+    for key in settings(options.get("set")):
+        if not any(f"{key}.".startswith(f"{known}.") or known.startswith(f"{key}.") for known in asked):
+            job.reading.findings.problem(
+                f"--set {quoted(key)} is no setting that this family reads.{suggestion(key, asked)}"
+            )

@@ -1,0 +1,128 @@
+"""`tokens`: what images, sounds and videos cost in context."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+from vlmconv.api.opening import Source
+from vlmconv.api.options import Location, Options, SourceOptions, check_options
+from vlmconv.api.plan import draft_source
+from vlmconv.errors import FormatError, UsageError
+from vlmconv.mmproj.graphs import Graph, Layout, graphs_of
+from vlmconv.mmproj.media_sizes import image_size, sound_seconds, video_size
+from vlmconv.mmproj.prompts import expand_prompt
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.text import printable
+
+Image = Location | tuple[int, int]
+Sound = Location | float
+Video = str | tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Cost:
+    kind: str
+    input: str
+    #: Width and height after resizing, and columns and rows of tiles, where they apply.
+    resized: tuple[int, int] | None
+    grid: tuple[int, int] | None
+    #: The embedding rows that the runtime produces. Marker tokens come on top.
+    tokens: int
+    #: The rows that the model's own processor produces; None if that is not known.
+    training_tokens: int | None
+    differs: bool
+
+
+@dataclass(frozen=True)
+class TokensResult:
+    file: Path
+    inputs: tuple[Cost, ...]
+    #: The sums over all inputs.
+    tokens: int
+    training_tokens: int | None
+    #: The prompt with its placeholders expanded, and the ids of the markers in it if a source was given.
+    prompt: str | None
+    marker_ids: Mapping[str, int | None]
+
+
+def tokens(
+    file: Location,
+    *,
+    image: Image | Sequence[Image] = (),
+    audio: Sound | Sequence[Sound] = (),
+    video: Video | Sequence[Video] = (),
+    prompt: str | None = None,
+    source: Source = None,
+    **options: Unpack[SourceOptions],
+) -> TokensResult:
+    """Count embedding rows from the file's header.
+
+    An image is "WxH", (width, height) or a path; a sound is seconds or a WAV file; a video is "WxH:FRAMES" or
+    (width, height, frames). With `source`, training counts follow that checkpoint's settings, not the file's.
+    """
+    check_options(options)
+    mmproj = read_mmproj(file, whole=False)
+    graphs = {graph.modality: graph for graph in graphs_of(mmproj.metadata, mmproj.tensors)}
+    requests = [
+        *(("image", item, image_size(item)) for item in _several(image, 2)),
+        *(("audio", item, (sound_seconds(item),)) for item in _several(audio, 0)),
+        *(("video", item, video_size(item)) for item in _several(video, 3)),
+    ]
+    if not requests and prompt is None:
+        raise UsageError("name at least one input: --image WxH, --audio SECONDS or --video WxH:FRAMES")
+    trained, checkpoint = graphs, None
+    if source is not None:
+        chosen: Options = {**options, "only": next(iter(graphs)) if len(graphs) == 1 else None}
+        draft, job = draft_source(source, chosen)
+        trained = {graph.modality: graph for graph in graphs_of(draft.metadata, draft.tensors)}
+        checkpoint = job.checkpoint
+    costs, layouts = [], []
+    for kind, item, measures in requests:
+        modality = "audio" if kind == "audio" else "vision"
+        if modality not in graphs:
+            raise UsageError(f"{mmproj.path} has no {modality} encoder, so it takes no {kind}")
+        try:
+            layout, training = _count(graphs[modality], trained.get(modality, graphs[modality]), kind, measures)
+        except (FormatError, ArithmeticError) as error:
+            raise FormatError(f"cannot count with {mmproj.path}: {error}. `vlmconv inspect` checks the file") from None
+        label = "x".join(map(str, item)) if isinstance(item, tuple) else printable(str(item))
+        differs = training not in (None, layout.tokens)
+        costs.append(Cost(kind, label, layout.size, layout.grid, layout.tokens, training, differs))
+        layouts.append((kind, layout))
+    known = [cost.training_tokens for cost in costs if cost.training_tokens is not None]
+    expanded = None if prompt is None else expand_prompt(prompt, layouts, list(graphs.values()))
+    markers = _markers(layouts, list(graphs.values())) if checkpoint else []
+    return TokensResult(
+        file=mmproj.path,
+        inputs=tuple(costs),
+        tokens=sum(cost.tokens for cost in costs),
+        training_tokens=sum(known) if len(known) == len(costs) else None,
+        prompt=expanded,
+        marker_ids={marker: checkpoint.token_id(marker) for marker in markers} if checkpoint else {},
+    )
+
+
+def _several(value: Any, numbers: int) -> list[Any]:
+    """One input or many, where a tuple of that many `numbers` is one."""
+    if value is None:
+        return []
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return [value]
+    return [tuple(value)] if numbers and value and all(isinstance(item, int) for item in value) else list(value)
+
+
+def _count(graph: Graph, trained: Graph, kind: str, measures: Sequence[Any]) -> tuple[Layout, int | None]:
+    if kind == "audio":
+        samples = max(round(measures[0] * graph.sample_rate), 1)
+        return graph.audio(samples), trained.trained_audio(samples)
+    if kind == "video":
+        return graph.video(*measures), trained.trained_video(*measures)
+    return graph.image(*measures), trained.trained_image(*measures)
+
+
+def _markers(layouts: Sequence[tuple[str, Layout]], graphs: Sequence[Graph]) -> list[str]:
+    text = "".join(part for _, layout in layouts for part in layout.parts if isinstance(part, str))
+    declared = [marker for graph in graphs for marker in graph.markers if marker.strip() and marker in text]
+    return list(dict.fromkeys([*re.findall(r"<[^<>]+>|\[[A-Z_]+\]", text), *declared]))

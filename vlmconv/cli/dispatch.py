@@ -1,0 +1,95 @@
+"""Finds the command, runs it, and turns errors into exit statuses."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from vlmconv import __version__
+from vlmconv.cli.console import Console
+from vlmconv.errors import UsageError, VlmconvError
+
+COMMANDS = {
+    "convert": "write the mmproj of a checkpoint",
+    "models": "list the families that can be converted",
+    "inspect": "describe and check an mmproj, and its fit with a text model",
+    "diff": "compare two mmproj files",
+    "verify": "run an mmproj and the original model on one input, and compare them",
+    "tokens": "say what an image, a video or a sound costs in context",
+    "quantize": "make an existing mmproj smaller",
+    "encode": "compute embeddings from an mmproj",
+    "lock": "record what the targets of vlmconv.toml must be",
+    "check": "compare the targets of vlmconv.toml with their lock",
+    "build": "write the targets of vlmconv.toml, as locked",
+}
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command line, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    console = Console(json="--json" in arguments)
+    try:
+        parser = _parser(arguments[0] if arguments else "")
+        args = parser.parse_args(arguments)
+        if args.command is None:
+            parser.print_help(sys.stderr)
+            return BAD_INPUT
+        console = Console(json=args.json, quiet=args.quiet, verbose=args.verbose)
+        return int(args.execute(args, console))
+    except KeyboardInterrupt:
+        console.message("interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:
+        return BAD_INPUT
+    except (VlmconvError, OSError, MemoryError) as error:
+        console.failure(error, str(error) or "out of memory")
+        return BAD_INPUT
+    except Exception as error:
+        console.failure(error, f"{type(error).__name__}: {error}. This is a fault in vlmconv; --verbose shows where")
+        return BAD_INPUT
+    finally:
+        console.close()
+
+
+def run() -> NoReturn:
+    """The program: `main`, in a process of its own."""
+    # A build system's stop signal must clean up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    status = main()
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    """Only the chosen command's module is imported, to keep the start quick."""
+    parser = _Parser(prog="vlmconv", description="Turn Hugging Face checkpoints into llama.cpp mmproj files.")
+    parser.add_argument("--version", action="version", version=f"vlmconv {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        if name == chosen:
+            module = import_module(f"vlmconv.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(execute=module.execute)
+            output = command.add_argument_group("messages")
+            output.add_argument("--json", action="store_true", help="print the result as JSON")
+            output.add_argument("--quiet", "-q", action="store_true", help="print only errors and failed checks")
+            output.add_argument("--verbose", "-v", action="store_true", help="print details, and tracebacks of errors")
+    return parser

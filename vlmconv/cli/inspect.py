@@ -1,0 +1,41 @@
+"""vlmconv inspect"""
+
+import argparse
+from collections.abc import Iterator
+
+from vlmconv.api.inspect import InspectResult, inspect
+from vlmconv.cli.console import Console, table
+from vlmconv.text import counted, quoted, shape_text, size_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an mmproj")
+    parser.add_argument("--text-model", metavar="GGUF", help="also check that this text model fits")
+    parser.add_argument("--tensors", action="store_true", help="list all tensors")
+
+
+def execute(args: argparse.Namespace, console: Console) -> int:
+    result = inspect(args.file, text_model=args.text_model)
+    console.advise(result.warnings)
+    return console.result(result, _lines(result, args), ok=result.ok)
+
+
+def _lines(result: InspectResult, args: argparse.Namespace) -> Iterator[str]:
+    yield f"{result.file}: {size_text(result.size)}, {counted(len(result.tensors), 'tensor')}"
+    yield "types: " + ", ".join(f"{name} {size_text(size)}" for name, size in result.bytes_by_type.items())
+    yield f"workarounds: {', '.join(result.workarounds) or 'none recorded'}"
+    for encoder in result.encoders:
+        runner = "llama.cpp" if encoder.runs_in_llama_cpp else "`vlmconv encode` only"
+        yield ""
+        yield f"{encoder.modality}: {encoder.family}, projector type {encoder.projector}, runs in {runner}"
+        rows = [("row width", encoder.row_width or "unknown"), ("markers", " ".join(encoder.markers) or "none")]
+        rows += [(key, quoted(value)) for key, value in encoder.settings.items()]
+        yield from ("  " + line for line in table(rows))
+    if args.tensors:
+        yield ""
+        listed = [(t.name, shape_text(t.shape), t.type, size_text(t.nbytes)) for t in result.tensors]
+        yield from table([("tensor", "shape", "type", "size"), *listed], right=[3])
+    yield ""
+    yield from (f"fault: {fault}" for fault in result.faults)
+    if result.ok:
+        yield "No fault found" + (f"; it fits {args.text_model}" if args.text_model else "")
