@@ -1,0 +1,1 @@
+"""Running an mmproj file and the original model on one input, and explaining any gap between them."""
