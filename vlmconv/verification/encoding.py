@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from vlmconv.verification.media import Floats, Media
+from vlmconv.tensor import Floats
+from vlmconv.verification.media import Media
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,8 @@ class Runner(Protocol):
     """Computes embeddings from an mmproj file alone."""
 
     name: str
+    #: The encoders in the file: "vision", "audio" or "video".
+    modalities: tuple[str, ...]
 
     def encode(self, media: Media, taps: Taps | None = None) -> Encoding: ...
 

@@ -9,9 +9,9 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.errors import VlmconvError
+from vlmconv.errors import UsageError
+from vlmconv.tensor import Floats
 
-Floats = NDArray[np.float32]
 Pixels = NDArray[np.uint8]
 
 
@@ -49,7 +49,7 @@ class Image:
             with PIL.Image.open(path) as picture:
                 return cls(np.asarray(PIL.ImageOps.exif_transpose(picture).convert("RGB")))
         except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-            raise VlmconvError(f"cannot read {os.fspath(path)} as an image: {error}") from error
+            raise UsageError(f"cannot read {os.fspath(path)} as an image: {error}") from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ class Audio:
             if sum(frame.samples for frame in frames) < 2:
                 raise ValueError("it is empty")
         except (OSError, ValueError, av.FFmpegError) as error:
-            raise VlmconvError(f"cannot read {os.fspath(path)} as a sound: {error}") from error
+            raise UsageError(f"cannot read {os.fspath(path)} as a sound: {error}") from error
         return cls(np.concatenate([frame.to_ndarray().ravel() for frame in frames]), rate)
 
 

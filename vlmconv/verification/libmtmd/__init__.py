@@ -1,5 +1,5 @@
 """llama.cpp's multimodal runtime, driven in a child process because it aborts on bad files. Imports no torch."""
 
-from vlmconv.verification.libmtmd.client import Mtmd, RuntimeFailure
+from vlmconv.verification.libmtmd.client import Mtmd
 
-__all__ = ["Mtmd", "RuntimeFailure"]
+__all__ = ["Mtmd"]

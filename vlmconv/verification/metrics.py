@@ -1,0 +1,52 @@
+"""How far two sets of embeddings lie apart, and how far they may."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmconv.mmproj.reader import StoredTensor
+
+Values = NDArray[np.floating[Any]]
+
+#: The largest relative error that passes, by the coarsest type in the encoder. docs/verify.md has the measurements.
+LIMITS = {
+    **{"f32": 2e-3, "f16": 2e-3, "bf16": 1.5e-2, "q8_0": 6e-2, "q6_k": 0.12},
+    **{"q5_k": 0.2, "q5_1": 0.2, "q5_0": 0.2, "q4_k": 0.35, "q4_1": 0.35, "q4_0": 0.35},
+}
+
+#: Stands for the error of values that are infinite or not numbers, which JSON could not carry.
+NOT_FINITE = 1e30
+
+
+def coarsest_type(tensors: Iterable[StoredTensor]) -> tuple[str, float]:
+    """The type that sets the limit, and that limit. Other programs' types get the limit of the coarsest known one."""
+    order = list(LIMITS)
+    names = sorted({tensor.type.name for tensor in tensors if tensor.type.block > 1 or tensor.type.name in LIMITS})
+    name = max(names, key=lambda name: order.index(name) if name in LIMITS else len(order), default="f32")
+    return name, LIMITS.get(name, max(LIMITS.values()))
+
+
+def relative_error(actual: Values, expected: Values) -> float:
+    """The norm of the difference over the norm of what was expected."""
+    return float(token_errors(actual.reshape(1, -1), expected.reshape(1, -1))[0])
+
+
+def token_errors(actual: Values, expected: Values) -> Values:
+    """The relative error of each row."""
+    with np.errstate(all="ignore"):
+        errors = _norms(actual - expected) / np.maximum(_norms(expected), 1e-30)
+    return np.where(errors < NOT_FINITE, errors, NOT_FINITE)
+
+
+def cosines(actual: Values, expected: Values) -> Values:
+    """The cosine of each pair of rows: 1 for equal rows, even zero ones, and 0 where it is undefined."""
+    with np.errstate(all="ignore"):
+        values = np.einsum("ij,ij->i", actual, expected, dtype=np.float64) / (_norms(actual) * _norms(expected))
+    return np.where((actual == expected).all(axis=1), 1.0, np.nan_to_num(values).clip(-1, 1))
+
+
+def _norms(rows: Values) -> Values:
+    norms: Values = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+    return norms

@@ -1,0 +1,234 @@
+"""What a family states about its original model. Most override three or four things."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import PIL.Image
+import torch
+from numpy.typing import ArrayLike
+from torch import nn
+
+from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.tensor import Floats, Tensor
+from vlmconv.verification.encoding import Encoding
+from vlmconv.verification.media import Audio, Image, Media
+from vlmconv.verification.references.geometry import Boxes, grid
+from vlmconv.verification.references.loading import load_weights, restore_buffers
+from vlmconv.verification.results import KnownDifference
+
+Inputs = Mapping[str, Any]
+
+# Settings that choose precision, kernels or code to run. A reference is always plain float32.
+_IGNORED = re.compile(r"(torch_)?dtype|quantization_config|auto_map|_?(attn|experts)_implementation.*")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One input, and what both sides made of it."""
+
+    media: Any  # An Image, Audio or Video, as the reference's modality says.
+    inputs: Inputs  # From `Reference.preprocess`.
+    expected: Floats  # The original model's rows.
+    actual: Encoding  # The file's.
+    metadata: Mapping[str, Any]  # The file's, only to learn which workarounds it holds.
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Row `actual[i]` of the file is to equal row `expected[i]` of the model. `why` names what is left out or moved."""
+
+    actual: ArrayLike
+    expected: ArrayLike
+    why: KnownDifference | None = None
+
+
+class Reference:
+    """One encoder of one family. The model is built on the meta device, and only `parts` are ever loaded."""
+
+    #: Values of the config's `architectures`, and of its `model_type`, which counts less.
+    architectures: ClassVar[tuple[str, ...]] = ()
+    model_types: ClassVar[tuple[str, ...]] = ()
+    modality: ClassVar[str] = "vision"
+    #: Names in `transformers`: the model, and its Pillow image processor or its feature extractor.
+    model_class: ClassVar[str] = ""
+    processor_class: ClassVar[str] = ""
+    #: Paths in the model of the tower, the projector and any lone parameter that they need.
+    parts: tuple[str, ...] = ()
+    #: Regular expressions and their replacements, applied in turn, for names that transformers' rules do not know.
+    renames: ClassVar[Mapping[str, str]] = {}
+    #: Matches the parameters that a checkpoint may lack, because the embeddings do not depend on them.
+    optional: ClassVar[str] = r"(?!)"
+    #: The runtime's name for the outputs of `blocks()`.
+    block_tap: ClassVar[str] = "layer_out"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    @classmethod
+    def claim(cls, config: Mapping[str, Any]) -> int:
+        """How surely this class is meant; 0 for not at all. The highest claim wins, and a subclass wins a tie."""
+        listed = config.get("architectures")
+        if isinstance(listed, list) and any(name in cls.architectures for name in listed):
+            return 2
+        return int(config.get("model_type") in cls.model_types)
+
+    @property
+    def name(self) -> str:
+        return f"transformers' {self.model_class}"
+
+    # Building the model and the processor.
+
+    def settings(self) -> dict[str, Any]:
+        """The config as `model_class` wants it. A private copy, free to change."""
+        return plain_settings(self.checkpoint.config().data)
+
+    @cached_property
+    def config(self) -> Any:
+        return transformers_class(self.model_class).config_class.from_dict(self.settings())
+
+    def build(self) -> nn.Module:
+        """The model, without weights: this runs on the meta device."""
+        model: nn.Module = transformers_class(self.model_class)(self.config)
+        return model
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """The checkpoint's tensors, under names that the model or transformers' rules know."""
+        return _Renamed(self.checkpoint.tensors, self.renames)
+
+    def skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.build().eval().requires_grad_(False)
+
+    @cached_property
+    def model(self) -> Any:
+        model = self.skeleton()
+        restore_buffers(model, self.parts)
+        load_weights(model, self.parts, self.checkpoint, self.tensors(), self.optional)
+        return model
+
+    def processor_settings(self) -> dict[str, Any]:
+        document = self.checkpoint.processor("audio" if self.modality == "audio" else "image")
+        return {key: value for key, value in plain_settings(document.data).items() if value is not None}
+
+    @cached_property
+    def processor(self) -> Any:
+        return transformers_class(self.processor_class).from_dict(self.processor_settings())
+
+    # Running them.
+
+    def default_input(self) -> Media:
+        """A small input that both sides take as it is."""
+        if self.modality == "audio":
+            return Audio.generate(30, self.processor.sampling_rate)
+        side = self.config.vision_config.image_size
+        return Image.generate(*([side] * 2 if isinstance(side, int) else side[::-1]))
+
+    def preprocess(self, media: Any) -> Inputs:
+        """The arguments of `forward`. The first float tensor among them counts as the preprocessed input."""
+        if isinstance(media, Audio):
+            return dict(self.processor(media.samples, sampling_rate=media.rate, return_tensors="pt"))
+        return dict(self.processor(images=[PIL.Image.fromarray(media.pixels)], return_tensors="pt"))
+
+    def forward(self, inputs: Inputs) -> Any:
+        """The rows that the text model gets, in its order: a tensor, a list of them, or a `pooler_output`."""
+        kind = {"vision": "image"}.get(self.modality, self.modality)
+        return getattr(self.model, f"get_{kind}_features")(**inputs)
+
+    def embed(self, inputs: Inputs) -> Floats:
+        _ = self.model  # Loaded outside of inference mode.
+        with torch.inference_mode():
+            return rows_of(self.forward(inputs))
+
+    def count(self, media: Media) -> int:
+        """The number of rows that the model gets in training."""
+        return len(self.embed(self.preprocess(media)))
+
+    # Comparing.
+
+    def pair(self, trial: Trial) -> Pairing | None:
+        """Which rows are to be equal, or None for all of them in order."""
+        return None
+
+    def differences(self, trial: Trial) -> Iterable[KnownDifference]:
+        """Known differences of the runtime that spoil the paired rows of this very input."""
+        return ()
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The blocks that the embeddings depend on. By default the longest list of modules in `parts`."""
+        lists = (
+            module
+            for path, module in self.model.named_modules()
+            if isinstance(module, nn.ModuleList) and f"{path}.".startswith(tuple(f"{part}." for part in self.parts))
+        )
+        return list(max(lists, key=len, default=nn.ModuleList()))
+
+    def added_blocks(self, metadata: Mapping[str, Any]) -> int:
+        """How many blocks a workaround has put before the model's first."""
+        return 0
+
+    def boxes(self, trial: Trial) -> Boxes | None:
+        """Where each expected row lies in the image. By default a square grid, if the count allows it."""
+        side = math.isqrt(len(trial.expected))
+        return grid(side, side) if side * side == len(trial.expected) else None
+
+
+def transformers_class(name: str) -> Any:
+    import transformers
+
+    return getattr(transformers, name)
+
+
+def plain_settings(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _plain(value) for key, value in data.items() if not _IGNORED.fullmatch(key)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return plain_settings(value) if isinstance(value, Mapping) else value
+
+
+def text_stand_in(width: int) -> dict[str, Any]:
+    """A `text_config` for a checkpoint whose own text model transformers does not know."""
+    return {"model_type": "llama", "hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def rows_of(output: Any) -> Floats:
+    output = getattr(output, "pooler_output", output)
+    if isinstance(output, list | tuple):
+        return np.concatenate([rows_of(part) for part in output])
+    rows: Floats = output.reshape(-1, output.shape[-1]).float().numpy()
+    return rows
+
+
+def letterboxing(advice: str = "Resize the image to a square first.") -> KnownDifference:
+    explanation = "llama.cpp keeps the image's proportions and pads it, where the model's processor stretches or crops."
+    return KnownDifference("letterboxing", explanation, advice)
+
+
+class _Renamed(Mapping[str, Tensor]):
+    """Lazy, because looking a tensor up may fetch a header, or fail for a text model's quantized weight."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], renames: Mapping[str, str]) -> None:
+        self._tensors, self._names = tensors, {}
+        for stored in tensors:
+            name = stored
+            for pattern, replacement in renames.items():
+                name = re.sub(pattern, replacement, name)
+            self._names[name] = stored
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[self._names[name]]
+
+    def __iter__(self) -> Any:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
