@@ -12,12 +12,6 @@ from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 from vlmconv.verification.results import KnownDifference
 
-NO_SPLITTING = KnownDifference(
-    "tile choice",
-    "The processor has do_image_splitting off, but llama.cpp always makes tiles beside the overview.",
-    "Only the overview is compared.",
-)
-
 
 class Idefics3(Reference):
     architectures = ("Idefics3ForConditionalGeneration", "Idefics3Model")

@@ -1,0 +1,19 @@
+"""What every family's test is made of: generated checkpoints, cases, and the checks that they all share."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.families.harness.checks")
+
+from tests.families.harness.cases import Case, Workbench, all_cases  # noqa: E402
+from tests.families.harness.checkpoints import Tiny, as_saved, prefixed, renamed, without  # noqa: E402
+from tests.families.harness.checks import FamilyChecks  # noqa: E402
+from tests.families.harness.editing import edited  # noqa: E402
+from tests.families.harness.published import Published  # noqa: E402
+from vlmconv.verification.media import Audio, Image, Video  # noqa: E402
+
+image, audio, video = Image.generate, Audio.generate, Video.generate
+
+__all__ = [
+    "Case", "FamilyChecks", "Published", "Tiny", "Workbench", "all_cases", "as_saved", "audio", "edited", "image",
+    "prefixed", "renamed", "video", "without",
+]

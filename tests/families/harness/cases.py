@@ -1,0 +1,73 @@
+"""A case is a generated checkpoint and what to try on it; a workbench converts and runs it."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import vlmconv
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.sources import open_checkpoint
+from vlmconv.verification.comparison import compare
+from vlmconv.verification.references import find_references
+from vlmconv.verification.runner import open_runner
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    name: str
+    #: Writes the checkpoint into the folder that it is given. Usually a `Tiny`.
+    write: Callable[[Path], object]
+    #: Inputs that must pass, beside each reference's default one.
+    inputs: Sequence = ()
+    #: Pairs of a known difference's name and an input (None for the default) on which `verify` must name it.
+    differs: Sequence = ()
+    #: Other ways to store the same weights, by name. Each must give the same bytes, and pass.
+    layouts: Mapping[str, Callable[[Path], object]] = field(default_factory=dict)
+    #: Keyword arguments of `vlmconv.convert`.
+    options: Mapping = field(default_factory=dict)
+    #: A variant of another case, which skips the checks that would only repeat: other types, the swap, token counts.
+    variant: bool = False
+    #: The ranges of image sides and of seconds from which token counts are tried.
+    sides: tuple[int, int] = (20, 400)
+    seconds: tuple[float, float] = (0.5, 70)
+    #: Two tensors of the file to exchange, if the first block has no pair of the usual names.
+    swap: tuple[str, str] | None = None
+
+
+class Workbench:
+    """One case's checkpoint, files and original model, each made once."""
+
+    def __init__(self, case, folder):
+        self.case, self.folder = case, Path(folder)
+        self.source = self.folder / "checkpoint"
+        self.source.mkdir(parents=True)
+        case.write(self.source)
+        self.source_options = {key: case.options[key] for key in ("base", "lora", "set") if key in case.options}
+
+    @cached_property
+    def references(self):
+        return find_references(open_checkpoint(self.source, **self.source_options))
+
+    def file(self, outtype="f32"):
+        path = self.folder / f"{outtype}.gguf"
+        if not path.exists():
+            vlmconv.convert(self.source, outfile=path, outtype=outtype, **self.case.options)
+        return path
+
+    def checks(self, file, inputs=(), defaults=True):
+        """The check of each encoder on its default input, and then that of each of `inputs`."""
+        header = read_mmproj(file)
+        with closing(open_runner(header)) as runner:
+            trials = [(modality, None) for modality in runner.modalities if defaults]
+            trials += [(media.modality, media) for media in inputs]
+            return [compare(header, runner, self.references[modality], media).check for modality, media in trials]
+
+
+def all_cases():
+    """Every family's cases, by the name of its test module without `test_`."""
+    paths = sorted(Path(__file__).parent.parent.glob("test_*.py"))
+    modules = {path.stem[5:]: importlib.import_module(f"tests.families.{path.stem}") for path in paths}
+    return {name: module.CASES for name, module in modules.items() if hasattr(module, "CASES")}
