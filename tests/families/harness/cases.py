@@ -45,11 +45,11 @@ class Workbench:
         self.source = self.folder / "checkpoint"
         self.source.mkdir(parents=True)
         case.write(self.source)
-        self.source_options = {key: case.options[key] for key in ("base", "lora", "set") if key in case.options}
 
     @cached_property
     def references(self):
-        return find_references(open_checkpoint(self.source, **self.source_options))
+        options = self.case.options
+        return find_references(open_checkpoint(self.source, base=options.get("base"), settings=options.get("set")))
 
     def file(self, outtype="f32"):
         path = self.folder / f"{outtype}.gguf"

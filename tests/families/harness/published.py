@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tests.families.harness.checkpoints import lay_out, skeleton, write_files
-from vlmconv.sources.names import canonical_name
+from vlmconv.sources.names import canonical
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def write_weightless(folder, layouts=(), extra=(), names=None):
     """Add a sparse safetensors file to the configs in `folder`. A listed name that no encoder has gets one value."""
     shapes = {name: tuple(tensor.shape) for name, tensor in lay_out(skeleton(folder), layouts).items()} | dict(extra)
     if names:
-        known = {canonical_name(name): shape for name, shape in shapes.items()}
-        shapes = {name: known.get(canonical_name(name), (1,)) for name in names}
+        known = {canonical(name): shape for name, shape in shapes.items()}
+        shapes = {name: known.get(canonical(name), (1,)) for name in names}
     header, size = {}, 0
     for name, shape in shapes.items():
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size := size + 2 * math.prod(shape)]}

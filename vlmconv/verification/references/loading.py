@@ -10,7 +10,7 @@ from torch import nn
 
 from vlmconv.errors import SourceError
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.sources.names import canonical_name
+from vlmconv.sources.names import canonical
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, shape_text, some
 
@@ -71,7 +71,7 @@ class _Matcher:
         from transformers.core_model_loading import WeightConverter, WeightRenaming
 
         self.model = model
-        self.targets = {canonical_name(name): name for name in wanted}
+        self.targets = {canonical(name): name for name in wanted}
         rules = get_model_conversion_mapping(model) if hasattr(model, "base_model_prefix") else []
         self.renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self.converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -92,7 +92,7 @@ class _Matcher:
         spellings = (name, f"model.{name}", f"{root}.vision_model.{rest}", f"model.{root}.vision_model.{rest}")
         renamed = (rename_source_key(spelling, self.renamings, self.converters) for spelling in spellings)
         for candidate, pattern in (*renamed, (name, None)):
-            if target := self.targets.get(canonical_name(candidate)):
+            if target := self.targets.get(canonical(candidate)):
                 return target, pattern
         return None
 

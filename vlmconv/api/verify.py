@@ -1,0 +1,64 @@
+"""`vlmconv.verify`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from vlmconv.errors import OutputError, UsageError
+from vlmconv.extras import require_extra
+from vlmconv.findings import ProgressCallback
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.sources import open_checkpoint
+from vlmconv.verification.results import VerifyResult
+from vlmconv.writing.atomic import write_text
+
+Location = str | os.PathLike[str]
+
+
+def verify(
+    file: Location,
+    source: Location,
+    *,
+    image: Location | None = None,
+    audio: Location | None = None,
+    report: Location | None = None,
+    revision: str | None = None,
+    base: Location | None = None,
+    lora: Sequence[Location] = (),
+    set: Mapping[str, Any] | None = None,
+    only: Literal["vision", "audio", "video"] | None = None,
+    trust_remote_code: bool = False,
+    progress: ProgressCallback | None = None,
+) -> VerifyResult:
+    """Run an mmproj `file` and the original model in `source` on the same input, and compare their embeddings.
+
+    Every encoder of the file is checked on a generated input, unless `image`, `audio` or `only` choose. `report`
+    names an HTML page to write. A file that differs gives a result with `passed` false; one that cannot be run
+    raises a VlmconvError.
+    """
+    header = read_mmproj(file)
+    page = None if report is None else _report_path(report)
+    inputs = {modality: path for modality, path in (("vision", image), ("audio", audio)) if path is not None}
+    if only and inputs.keys() - {only}:
+        raise UsageError(f"--only {only} leaves out the encoder that the given input is for")
+    require_extra("verify", "verify", "torch", "transformers", "PIL", *(["av"] if audio else []))
+    checkpoint = open_checkpoint(source, revision=revision, base=base, lora=lora, settings=set)
+
+    from vlmconv.verification.report import render
+    from vlmconv.verification.session import compare_encoders, references_for
+
+    references = references_for(checkpoint, os.fspath(source), trust_remote_code)
+    runtime, comparisons = compare_encoders(header, references, inputs, only, progress)
+    checks = tuple(comparison.check for comparison in comparisons)
+    result = VerifyResult(header.path, checkpoint.label, runtime, all(check.passed for check in checks), checks, page)
+    if page:
+        write_text(page, render(result, comparisons))
+    return result
+
+
+def _report_path(report: Location) -> Path:
+    path = Path(report)
+    if path.exists() and not (path.is_file() and path.suffix.lower() in (".html", ".htm")):
+        raise OutputError(f"{path} exists and is not an HTML file; choose another name for --report")
+    return path
