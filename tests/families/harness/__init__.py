@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.families.harness.checks")
+pytest.register_assert_rewrite("tests.families.harness.checks", "tests.families.harness.token_counts")
 
 from tests.families.harness.cases import Case, Workbench, all_cases  # noqa: E402
 from tests.families.harness.checkpoints import Tiny, as_saved, prefixed, renamed, without  # noqa: E402

@@ -22,7 +22,8 @@ class Case:
     write: Callable[[Path], object]
     #: Inputs that must pass, beside each reference's default one.
     inputs: Sequence = ()
-    #: Pairs of a known difference's name and an input (None for the default) on which `verify` must name it.
+    #: Pairs of a known difference's name and an input on which `verify` must name it. None stands for the default
+    #: inputs, which then need not pass.
     differs: Sequence = ()
     #: Other ways to store the same weights, by name. Each must give the same bytes, and pass.
     layouts: Mapping[str, Callable[[Path], object]] = field(default_factory=dict)
@@ -40,11 +41,12 @@ class Case:
 class Workbench:
     """One case's checkpoint, files and original model, each made once."""
 
-    def __init__(self, case, folder):
+    def __init__(self, case, folder, write=None):
         self.case, self.folder = case, Path(folder)
         self.source = self.folder / "checkpoint"
         self.source.mkdir(parents=True)
-        case.write(self.source)
+        (write or case.write)(self.source)
+        self.defaults_match = all(media is not None for _, media in case.differs)
 
     @cached_property
     def references(self):
@@ -59,6 +61,8 @@ class Workbench:
 
     def checks(self, file, inputs=(), defaults=True):
         """The check of each encoder on its default input, and then that of each of `inputs`."""
+        if not inputs and not defaults:
+            return []
         header = read_mmproj(file)
         with closing(open_runner(header)) as runner:
             trials = [(modality, None) for modality in runner.modalities if defaults]

@@ -1,0 +1,165 @@
+"""The checks that every family passes. A family's test module subclasses `FamilyChecks` and lists its cases."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vlmconv
+from tests.families.harness.cases import Workbench
+from tests.families.harness.editing import edited, swap
+from tests.families.harness.token_counts import compare_counts
+from vlmconv.mmproj.reader import read_mmproj
+
+EXACT = 2e-3
+DIGESTS = Path(__file__).parent.parent / "digests"
+
+
+def _full(case):
+    return not case.variant
+
+
+#: For a check that only some cases take, how to tell them.
+_TAKEN_BY = {
+    "test_coarser_types_pass_their_limits": _full,
+    "test_low_bit_types_run": _full,
+    "test_swapping_two_tensors_fails": _full,
+    "test_token_counts": _full,
+    "test_known_differences_are_named": lambda case: case.differs,
+    "test_other_layouts_give_the_same_file": lambda case: case.layouts,
+}
+
+
+class FamilyChecks:
+    cases = ()
+    published = ()
+
+    def __init_subclass__(cls):
+        """Leave out the checks that nothing takes, which pytest would report as skipped."""
+        for name, takes in _TAKEN_BY.items():
+            if not any(map(takes, cls.cases)):
+                setattr(cls, name, None)
+        if not cls.published:
+            cls.test_published_model_plans = None
+
+    def pytest_generate_tests(self, metafunc):
+        if "case" in metafunc.fixturenames:
+            cases = list(filter(_TAKEN_BY.get(metafunc.function.__name__), self.cases))
+            metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+        if "model" in metafunc.fixturenames:
+            metafunc.parametrize("model", self.published, ids=[model.name for model in self.published])
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def benches(tmp_path_factory):
+        """Gives a case's workbench; a test of the family's own may ask for one too."""
+        made = {}
+
+        def bench(case):
+            if case not in made:
+                made[case] = Workbench(case, tmp_path_factory.mktemp("case"))
+            return made[case]
+
+        yield bench
+        for workbench in made.values():
+            shutil.rmtree(workbench.folder)
+
+    @pytest.fixture
+    def bench(self, benches, case):
+        return benches(case)
+
+    def test_matches_the_original_model(self, bench, case):
+        checks = bench.checks(bench.file("f32"), case.inputs, defaults=bench.defaults_match)
+        checks += bench.checks(bench.file("f16"), defaults=bench.defaults_match and not case.variant)
+        assert checks
+        for check in checks:
+            assert check.passed, explain(check)
+            assert check.relative_error < EXACT, explain(check)
+            # Else a diagnosis would blame a sound block: see `Reference.blocks` and `block_tap`.
+            assert all(stage.error < 2 * EXACT for stage in check.stages), explain(check)
+
+    def test_inspect_finds_no_fault(self, bench):
+        assert not vlmconv.inspect(bench.file("f16")).faults
+
+    @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
+    def test_coarser_types_pass_their_limits(self, bench, outtype):
+        for check in bench.checks(bench.file(outtype)):
+            assert check.passed or check.diagnosis.where == "runtime", explain(check)
+
+    @pytest.mark.parametrize("outtype", ["q4_0", "q5_1", "q4_k"])
+    def test_low_bit_types_run(self, bench, outtype):
+        # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
+        for check in bench.checks(bench.file(outtype)):
+            assert check.passed or check.diagnosis.where == "runtime" or check.mean_cosine > 0.8, explain(check)
+
+    def test_swapping_two_tensors_fails(self, bench, case, tmp_path):
+        file = bench.file("f32")
+        faulty = edited(file, tmp_path / "faulty.gguf", swap(*(case.swap or _twins(file))))
+        pairs = zip(bench.checks(file), bench.checks(faulty), strict=True)
+        assert any(not bad.passed and bad.relative_error != good.relative_error for good, bad in pairs)
+
+    def test_known_differences_are_named(self, bench, case):
+        for name, media in case.differs:
+            checks = bench.checks(bench.file("f32"), [media] if media else [], defaults=not media)
+            named = [check for check in checks if name in [known.name for known in check.known_differences]]
+            assert named, "\n".join(map(explain, checks))
+            assert all(check.passed or check.diagnosis.where == "runtime" for check in named), explain(named[0])
+
+    def test_other_layouts_give_the_same_file(self, bench, case, tmp_path):
+        for name, write in case.layouts.items():
+            other = Workbench(case, tmp_path / name, write)
+            assert _digest(other.file("f16")) == _digest(bench.file("f16")), f"layout {name}"
+            for check in other.checks(other.file("f16"), defaults=bench.defaults_match):
+                assert check.passed, f"layout {name}: {explain(check)}"
+
+    def test_token_counts(self, bench):
+        compare_counts(bench, np.random.default_rng(0))
+
+    def test_bytes_are_as_recorded(self, bench, case):
+        """A change here changes users' files. If it is meant, run once with VLMCONV_UPDATE_DIGESTS=1 and without -n."""
+        module = sys.modules[type(self).__module__]
+        path = DIGESTS / f"{Path(module.__file__).stem.removeprefix('test_')}.json"
+        recorded = json.loads(path.read_text()) if path.exists() else {}
+        digests = {outtype: _digest(bench.file(outtype)) for outtype in ("f16", "q8_0")}
+        if os.environ.get("VLMCONV_UPDATE_DIGESTS"):
+            recorded = {known.name: recorded.get(known.name) for known in module.CASES} | {case.name: digests}
+            path.write_text(json.dumps(recorded, indent=2) + "\n")
+        assert digests == recorded.get(case.name)
+
+    def test_published_model_plans(self, published, model, tmp_path):
+        model.write(published, tmp_path)
+        try:
+            if model.refused:
+                with pytest.raises(vlmconv.VlmconvError, match=model.refused):
+                    vlmconv.plan(tmp_path, **model.options)
+            else:
+                vlmconv.plan(tmp_path, **model.options)
+        finally:
+            (tmp_path / "model.safetensors").unlink()  # Sparse, but gigabytes to any tool that copies it.
+
+
+def explain(check):
+    stages = ", ".join(f"{stage.name} {stage.error:.1e}" for stage in check.stages)
+    return (
+        f"{check.input}, {check.stored_type}: error {check.relative_error}, tokens {check.tokens} and "
+        f"{check.reference_tokens}; {stages}. {check.diagnosis.message if check.diagnosis else ''}"
+    )
+
+
+def _digest(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+
+
+def _twins(file):
+    names = read_mmproj(file).tensors
+    for first, second in (("attn_q", "attn_k"), ("ln1", "ln2"), ("attn_norm", "ffn_norm")):
+        for name in names:
+            if re.fullmatch(rf"[va]\.blk\.\d+\.{first}\.weight", name) and name.replace(first, second) in names:
+                return name, name.replace(first, second)
+    pytest.fail("name two tensors of one shape in the case's `swap`")

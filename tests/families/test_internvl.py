@@ -1,0 +1,126 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed, renamed
+from tests.families.harness.checkpoints import write_files
+from tests.families.harness.published import write_weightless
+from vlmconv.mmproj.reader import read_mmproj
+
+TOWER = {
+    "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "layer_norm_eps": 1e-2, "hidden_act": "gelu", "norm_type": "layer_norm",
+}  # fmt: skip
+PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "resample": 3}
+
+INTERNVL = Tiny({
+    "config.json": {
+        "architectures": ["InternVLForConditionalGeneration"],
+        "model_type": "internvl",
+        "downsample_ratio": 0.5,
+        "text_config": {"model_type": "qwen2", "hidden_size": 160},
+        "vision_config": TOWER | {"image_size": [56, 56], "patch_size": [7, 7], "attention_bias": True},
+    },
+    "preprocessor_config.json": PIXELS | {"size": {"height": 56, "width": 56}, "min_patches": 1, "max_patches": 5},
+})  # fmt: skip
+
+CHAT = Tiny({
+    "config.json": {
+        "architectures": ["InternVLChatModel"],
+        "model_type": "internvl_chat",
+        "downsample_ratio": 0.5, "ps_version": "v2", "select_layer": -1, "force_image_size": 56,
+        "dynamic_image_size": True, "use_thumbnail": True, "min_dynamic_patch": 1, "max_dynamic_patch": 5,
+        "llm_config": {"model_type": "internlm2", "hidden_size": 160},
+        "vision_config": TOWER | {"image_size": 56, "patch_size": 7, "qkv_bias": True, "qk_normalization": False},
+    },
+    "preprocessor_config.json": PIXELS | {"size": 56, "crop_size": 56},
+})  # fmt: skip
+
+
+def opengvlab(tensors):
+    """OpenGVLab's names, with Q, K and V in one tensor."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if ".q_proj." in name]:
+        thirds = [tensors.pop(name.replace(".q_proj.", f".{letter}_proj.")) for letter in "qkv"]
+        tensors[name.replace(".q_proj.", ".qkv.")] = torch.cat(thirds)
+    return renamed({
+        "vision_tower": "vision_model", r"\.layer\.": ".layers.", "attention": "attn", "projection_layer": "proj",
+        "cls_token": "class_embedding", "patch_embeddings.projection": "patch_embedding",
+        "position_embeddings": "position_embedding", "layernorm_before": "norm1", "layernorm_after": "norm2",
+        "lambda_": "ls", "multi_modal_projector": "mlp1", "layer_norm": "0", "linear_1": "1", "linear_2": "3",
+    })(tensors)  # fmt: skip
+
+
+def chat(changes):
+    return CHAT.but(changes).laid_out(opengvlab)
+
+
+INTERN_S1 = {"architectures": ["InternS1ForConditionalGeneration"], "model_type": "interns1"}
+
+CASES = [
+    Case(
+        "internvl",
+        INTERNVL.laid_out(as_saved),
+        inputs=[image(112, 56), image(112, 112), image(45, 41)],
+        differs=[("letterboxing", image(112, 52)), ("tile choice", image(50, 20))],
+        layouts={
+            "model-prefix": INTERNVL.laid_out(prefixed("model.")),
+            "intern-s1": INTERNVL.but(INTERN_S1).laid_out(prefixed("model.")),
+            "opengvlab": chat({}),
+        },
+    ),
+    Case("feature-layer", INTERNVL.but({"vision_feature_layer": -2}), variant=True),
+    Case("final-norm", INTERNVL.but({"vision_config.use_mean_pooling": False}), variant=True),
+    Case("silu", INTERNVL.but({"vision_config.hidden_act": "silu", "vision_config.attention_bias": False}),
+         variant=True),
+    Case("quarter", INTERNVL.but({"downsample_ratio": 0.25}), variant=True),
+    Case("select-layer", chat({"select_layer": -2}), inputs=[image(56, 168)], variant=True),
+    Case("force-image-size", chat({"force_image_size": 84}), variant=True),
+]  # fmt: skip
+
+
+class TestInternVL(FamilyChecks):
+    cases = CASES
+    published = [
+        *(Published(f"InternVL3-{size}-hf") for size in ("1B", "2B", "8B", "38B")),
+        Published("InternVL2-1B", [opengvlab]),
+        Published("InternVL3-2B-edited", [opengvlab]),
+        Published("InternVL2_5-8B", [opengvlab], borrow="InternVL2-1B"),
+        Published("InternVideo2_5-Chat-8B-resave", [opengvlab], borrow="InternVL2-1B"),
+    ]
+
+    def test_legacy_moves_only_the_class_row(self, benches, tmp_path):
+        bench, legacy = benches(CASES[0]), tmp_path / "legacy.gguf"
+        vlmconv.convert(bench.source, outfile=legacy, outtype="f32", runtime="legacy")
+        old, new = read_mmproj(legacy).tensors, read_mmproj(bench.file("f32")).tensors
+        for name, tensor in new.items():
+            shift = -1 if name == "v.position_embd.weight" else 0
+            assert np.array_equal(old[name].numpy(), np.roll(tensor.numpy(), shift, axis=0)), name
+        (check,) = bench.checks(legacy)
+        assert not check.passed
+
+
+@pytest.mark.parametrize("model", ["dense", "moe"])
+def test_intern_s1_plans(published, tmp_path, model):
+    entry = json.loads((published / "Intern-S1-and-S1-mini/configs_and_name_templates.json").read_text())[model]
+    blocks = range(entry["config"]["vision_config"]["num_hidden_layers"])
+    names = {template.replace("#", str(block)) for template in entry["templates"] for block in blocks}
+    write_files(tmp_path, {"config.json": entry["config"], "preprocessor_config.json": PIXELS})
+    vlmconv.plan(write_weightless(tmp_path, names=names))
+    (tmp_path / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"ps_version": "v1"}, "ps_version"),
+        ({"vision_config.norm_type": "rms_norm"}, "norm_type"),
+        ({"vision_config.qk_normalization": True}, "qk_normalization"),
+    ],
+)
+def test_refuses_what_the_runtime_cannot_compute(tmp_path, changes, named):
+    with pytest.raises(vlmconv.VlmconvError, match=named):
+        vlmconv.plan(chat(changes)(tmp_path))

@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed
+
+SMOLVLM = Tiny({
+    "config.json": {
+        "architectures": ["SmolVLMForConditionalGeneration"],
+        "model_type": "smolvlm",
+        "scale_factor": 2,
+        "text_config": {"model_type": "llama", "hidden_size": 160, "num_attention_heads": 2, "num_hidden_layers": 1},
+        "vision_config": {
+            "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
+            "image_size": 48, "patch_size": 8, "layer_norm_eps": 1e-2, "hidden_act": "gelu_pytorch_tanh",
+        },
+    },
+    "preprocessor_config.json": {
+        "image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "resample": 1,
+        "size": {"longest_edge": 144}, "max_image_size": {"longest_edge": 48},
+    },
+})  # fmt: skip
+
+IDEFICS3 = {"architectures": ["Idefics3ForConditionalGeneration"], "model_type": "idefics3", "scale_factor": 3}
+
+CASES = [
+    Case(
+        "smolvlm",
+        SMOLVLM.laid_out(prefixed("model.")),
+        inputs=[image(75, 125), image(333, 41)],
+        layouts={"bare, in float32": SMOLVLM.laid_out(dtype=torch.float32)},
+    ),
+    Case("idefics3", SMOLVLM.but(IDEFICS3), inputs=[image(61, 50)], variant=True),
+    Case("ffn-as-wide-as-the-tower", SMOLVLM.but({"vision_config.intermediate_size": 64}), variant=True),
+    Case("no-splitting", SMOLVLM.but({"do_image_splitting": False}, "preprocessor_config.json"),
+         differs=[("tile choice", None)], variant=True),
+]  # fmt: skip
+
+
+class TestSmolVLM(FamilyChecks):
+    cases = CASES
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("outtype", ["f16", "bf16", "q8_0"])
+def test_the_trained_model_passes(smolvlm, tmp_path, outtype):
+    file, one_tile = tmp_path / "mmproj.gguf", {"size.longest_edge": 512}
+    vlmconv.convert(smolvlm, outfile=file, outtype=outtype, set=one_tile)
+    (check,) = vlmconv.verify(file, smolvlm, set=one_tile).checks
+    assert check.passed, check
+    assert (check.stored_type, check.tokens, check.reference_tokens) == (outtype, 128, 128)
