@@ -16,8 +16,9 @@ from vlmconv.verification.comparison import Comparison
 from vlmconv.verification.media import Image
 from vlmconv.verification.results import EncoderCheck, Stage, VerifyResult
 
-# Colours for errors from a tenth of the limit to a hundred times it, one per power of ten.
-_COLOURS = np.array([(33, 102, 172), (254, 224, 139), (230, 85, 13), (128, 0, 38)])
+# Colours for an error of ten to these powers, times the limit.
+_POWERS = (-1, -0.4, 0, 1, 2)
+_COLOURS = np.array([(25, 85, 200), (60, 190, 200), (255, 225, 80), (240, 90, 10), (150, 0, 40)])
 _MOST_BARS = 180
 
 
@@ -95,14 +96,14 @@ def _tokens(comparison: Comparison) -> Iterator[str]:
             yield f'<rect {place} fill="{_colour(errors[token] / limit)}">{title}</rect>'
         span = f"{errors[tokens].min():.1e} to {errors[tokens].max():.1e}"
         yield f"</svg></div><figcaption>{len(tokens)} tokens, error {span}</figcaption></figure>"
-    gradient = ", ".join(_colour(10.0**power) for power in range(-1, 3))
+    gradient = ", ".join(_colour(10.0**power) for power in np.linspace(-1, 2, 16))
     yield f'</div><div class="scale soft">{limit / 10:.0e}<i style="background: linear-gradient(90deg, {gradient})"></i>'
     yield f"{limit * 100:.0e}. Yellow is the limit.</div>"
 
 
 def _colour(times_limit: float) -> str:
     position = math.log10(max(times_limit, 1e-9))
-    return "#" + "".join(f"{round(np.interp(position, range(-1, 3), channel)):02x}" for channel in _COLOURS.T)
+    return "#" + "".join(f"{round(np.interp(position, _POWERS, channel)):02x}" for channel in _COLOURS.T)
 
 
 def _picture(image: Image) -> str:

@@ -4,11 +4,10 @@ A reference is chosen from the checkpoint's config, and shares no name table or 
 module here is imported to find it, so each names transformers' classes in strings or imports them inside methods.
 """
 
-import importlib
-import pkgutil
 from collections.abc import Iterator
 from functools import cache
 
+from vlmconv.discovery import import_all
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Reference
 
@@ -16,14 +15,13 @@ from vlmconv.verification.references.base import Reference
 def find_references(checkpoint: Checkpoint) -> dict[str, Reference]:
     """The checkpoint's references by modality. No weight is read until one of them runs."""
     config = checkpoint.config().data
-    ranked = sorted((cls for cls in _classes() if cls.claim(config)), key=lambda cls: cls.claim(config))
+    ranked = sorted((cls for cls in reversed(_classes()) if cls.claim(config)), key=lambda cls: cls.claim(config))
     return {cls.modality: cls(checkpoint) for cls in ranked}
 
 
 @cache
 def _classes() -> tuple[type[Reference], ...]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    import_all(__name__)
     return tuple(dict.fromkeys(_descendants(Reference)))
 
 

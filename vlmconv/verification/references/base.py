@@ -73,7 +73,7 @@ class Reference:
 
     @classmethod
     def claim(cls, config: Mapping[str, Any]) -> int:
-        """How surely this class is meant; 0 for not at all. The highest claim wins, and a subclass wins a tie."""
+        """How surely this class is meant; 0 for not at all. The highest claim wins, and a base class wins a tie."""
         listed = config.get("architectures")
         if isinstance(listed, list) and any(name in cls.architectures for name in listed):
             return 2

@@ -1,0 +1,58 @@
+"""Faults to put into a file, each with the place that `verify` must name: a diagnosis, a block, and a word."""
+
+import re
+
+import numpy as np
+
+from tests.families.harness.editing import swap
+from vlmconv.mmproj.metadata import boolean, u32
+
+
+def zero(name):
+    return lambda _, tensors: tensors[name].fill(0)
+
+
+def mean_as_std(metadata, _):
+    metadata["clip.vision.image_std"] = metadata["clip.vision.image_mean"]
+
+
+def drop_block(dropped):
+    def edit(metadata, tensors):
+        count = metadata["clip.vision.block_count"].value - 1
+        metadata["clip.vision.block_count"] = u32(count)
+        for name in [name for name in tensors if name.startswith(f"v.blk.{dropped}.")]:
+            for block in range(dropped, count + 1):
+                here, above = (re.sub(r"\d+", str(number), name, count=1) for number in (block, block + 1))
+                tensors[here] = tensors.get(above)
+            del tensors[here]
+
+    return edit
+
+
+def shift_positions(_, tensors):
+    tensors["v.position_embd.weight"] = np.roll(tensors["v.position_embd.weight"], 1, axis=0)
+
+
+def quick_gelu(metadata, _):
+    metadata["clip.use_gelu"] = boolean(False)
+
+
+def silu(metadata, _):
+    metadata.update({"clip.use_gelu": boolean(False), "clip.use_silu": boolean(True)})
+
+
+def scale_projector(_, tensors):
+    tensors[max(name for name in tensors if name.startswith("mm."))] *= 1.02
+
+
+FAULTS = {
+    "Q and K swapped": (swap("v.blk.1.attn_q.weight", "v.blk.1.attn_k.weight"), "block", 1, "attention tensors"),
+    "a bias zeroed": (zero("v.blk.2.ffn_up.bias"), "block", 2, "feed-forward tensors"),
+    "the mean written as the std": (mean_as_std, "preprocessing", None, "image_std"),
+    "a middle block dropped": (drop_block(1), "block", 1, "Block 1"),
+    "the last block dropped": (drop_block(2), "block", 2, "missing"),
+    "a shifted position table": (shift_positions, "embeddings", None, "position table"),
+    "no activation flag": (quick_gelu, "block", 0, "activation"),
+    "the other activation flag": (silu, "block", 0, "activation"),
+    "a projector off by 2%": (scale_projector, "projector", None, "projector"),
+}
