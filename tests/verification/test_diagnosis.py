@@ -28,7 +28,9 @@ def test_the_copy_passes_without_a_fault(smol, tmp_path):
 
 
 def test_a_wrong_token_count_is_blamed_on_preprocessing(smol, tmp_path):
-    file = edited(smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.preproc_image_size": u32(96)}))
+    file = edited(
+        smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.preproc_image_size": u32(96)})
+    )
     (check,) = smol.checks(file)
     assert (check.tokens, check.reference_tokens, check.relative_error) == (27, 36, None)
     assert check.diagnosis.where == "preprocessing"
@@ -70,6 +72,8 @@ def test_a_known_difference_does_not_hide_a_fault(intern, letterboxed, tmp_path)
 
 
 def test_a_wrong_tile_limit_is_not_excused(intern, tmp_path):
-    file = edited(intern.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.preproc_max_tiles": u32(2)}))
+    file = edited(
+        intern.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.preproc_max_tiles": u32(2)})
+    )
     (check,) = intern.checks(file, [image(112, 112)], defaults=False)
     assert check.diagnosis.where == "preprocessing"

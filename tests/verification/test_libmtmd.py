@@ -44,7 +44,9 @@ def test_taps_show_the_run_and_leave_it_alone(intern):
 
 
 def test_an_abort_becomes_an_error_with_the_log(smol, tmp_path):
-    file = edited(smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.patch_size": string("8")}))
+    file = edited(
+        smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.patch_size": string("8")})
+    )
     with pytest.raises(RunError, match=r"(?s)libmtmd crashed \(Aborted\).*GGML_ASSERT.*vlmconv inspect"):
         Mtmd(file)
 

@@ -1,35 +1,32 @@
 """`vlmconv.verify`."""
 
-import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Unpack
+
+from vlmconv.api.opening import Source, open_source
+from vlmconv.api.options import Location, SourceOptions, check_options
+from vlmconv.writing.atomic import write_text
 
 from vlmconv.errors import OutputError, UsageError
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.sources import open_checkpoint
 from vlmconv.verification.results import VerifyResult
-from vlmconv.writing.atomic import write_text
 
-Location = str | os.PathLike[str]
+__all__ = ["VerifyResult", "verify"]
 
 
 def verify(
     file: Location,
-    source: Location,
+    source: Source,
     *,
     image: Location | None = None,
     audio: Location | None = None,
     report: Location | None = None,
-    revision: str | None = None,
-    base: Location | None = None,
-    lora: Sequence[Location] = (),
-    set: Mapping[str, Any] | None = None,
-    only: Literal["vision", "audio", "video"] | None = None,
+    only: str | None = None,
     trust_remote_code: bool = False,
     progress: ProgressCallback | None = None,
+    **options: Unpack[SourceOptions],
 ) -> VerifyResult:
     """Run an mmproj `file` and the original model in `source` on the same input, and compare their embeddings.
 
@@ -37,18 +34,19 @@ def verify(
     names an HTML page to write. A file that differs gives a result with `passed` false; one that cannot be run
     raises a VlmconvError.
     """
+    check_options({**options, "only": only})
     header = read_mmproj(file)
     page = None if report is None else _report_path(report)
     inputs = {modality: path for modality, path in (("vision", image), ("audio", audio)) if path is not None}
     if only and inputs.keys() - {only}:
         raise UsageError(f"--only {only} leaves out the encoder that the given input is for")
     require_extra("verify", "verify", "torch", "transformers", "PIL", *(["av"] if audio else []))
-    checkpoint = open_checkpoint(source, revision=revision, base=base, lora=lora, settings=set)
+    checkpoint = open_source(source, options)
 
     from vlmconv.verification.report import render
     from vlmconv.verification.session import compare_encoders, references_for
 
-    references = references_for(checkpoint, os.fspath(source), trust_remote_code)
+    references = references_for(checkpoint, trust_remote_code)
     runtime, comparisons = compare_encoders(header, references, inputs, only, progress)
     checks = tuple(comparison.check for comparison in comparisons)
     result = VerifyResult(header.path, checkpoint.label, runtime, all(check.passed for check in checks), checks, page)

@@ -55,7 +55,9 @@ def _section(comparison: Comparison) -> Iterator[str]:
     if stages := [*check.stages, *output]:
         yield "<h3>Relative error by block</h3>"
         short = {"preprocessing": "input", "embeddings": "stem", "output": "out"}
-        yield _chart(stages, [short.get(stage.name, stage.name.removeprefix("block ")) for stage in stages], check.limit)
+        yield _chart(
+            stages, [short.get(stage.name, stage.name.removeprefix("block ")) for stage in stages], check.limit
+        )
 
 
 def _figures(check: EncoderCheck) -> dict[str, str]:

@@ -20,18 +20,20 @@ from vlmconv.verification.runner import open_runner
 _LARGE_IMAGE = 1_000_000
 
 
-def references_for(checkpoint: Checkpoint, location: str, trust_remote_code: bool) -> dict[str, Reference]:
+def references_for(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Reference]:
     if references := find_references(checkpoint):
         return references
     config = checkpoint.config()
     if not config.found:
         raise SourceError(f"{checkpoint.label} has no {config.file}; name the original model with --base")
-    unknown = f"vlmconv has no reference for {checkpoint.label} (architectures: {quoted(config.data.get('architectures'))})"
+    unknown = (
+        f"vlmconv has no reference for {checkpoint.label} (architectures: {quoted(config.data.get('architectures'))})"
+    )
     if not config.data.get("auto_map"):
         raise SourceError(f"{unknown}. `vlmconv models` lists the families that it can verify")
     if not trust_remote_code:
         raise SourceError(f"{unknown}. To run the checkpoint's own code, read it and then pass --trust-remote-code")
-    return {"vision": Remote(checkpoint, next(iter(checkpoint.commits), location))}
+    return {"vision": Remote(checkpoint)}
 
 
 def compare_encoders(

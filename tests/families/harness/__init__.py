@@ -14,6 +14,18 @@ from vlmconv.verification.media import Audio, Image, Video  # noqa: E402
 image, audio, video = Image.generate, Audio.generate, Video.generate
 
 __all__ = [
-    "Case", "FamilyChecks", "Published", "Tiny", "Workbench", "all_cases", "as_saved", "audio", "edited", "image",
-    "prefixed", "renamed", "video", "without",
+    "Case",
+    "FamilyChecks",
+    "Published",
+    "Tiny",
+    "Workbench",
+    "all_cases",
+    "as_saved",
+    "audio",
+    "edited",
+    "image",
+    "prefixed",
+    "renamed",
+    "video",
+    "without",
 ]

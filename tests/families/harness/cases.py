@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from vlmconv.api.opening import open_source
+
 import vlmconv
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.sources import open_checkpoint
 from vlmconv.verification.comparison import compare
 from vlmconv.verification.references import find_references
 from vlmconv.verification.runner import open_runner
@@ -50,8 +51,7 @@ class Workbench:
 
     @cached_property
     def references(self):
-        options = self.case.options
-        return find_references(open_checkpoint(self.source, base=options.get("base"), settings=options.get("set")))
+        return find_references(open_source(self.source, self.case.options))
 
     def file(self, outtype="f32"):
         path = self.folder / f"{outtype}.gguf"

@@ -1,6 +1,7 @@
 """A model that only the checkpoint's own code can build. Never chosen without the user's consent."""
 
 import inspect
+import os
 import re
 import threading
 from functools import cached_property
@@ -9,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from vlmconv.errors import SourceError
-from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Reference, transformers_class
 
 #: The usual names of the method that turns pixels into the text model's input.
@@ -20,15 +20,18 @@ _PART = re.compile(r"((model|transformer)\.)?\w*(vis|image|vpm|proj|mlp1|connect
 class Remote(Reference):
     name = "the checkpoint's own code"
 
-    def __init__(self, checkpoint: Checkpoint, location: str) -> None:
-        super().__init__(checkpoint)
-        self._location = location
-
     def _load(self, auto_class: str, **options: object) -> Any:
-        revision = self.checkpoint.commits.get(self._location)
+        folder = os.path.expanduser(self.checkpoint.label)
+        location, revision = (folder, None) if os.path.isdir(folder) else self._repository()
         return transformers_class(auto_class).from_pretrained(
-            self._location, revision=revision, trust_remote_code=True, **options
+            location, revision=revision, trust_remote_code=True, **options
         )
+
+    def _repository(self) -> tuple[str, str]:
+        for name, commit in self.checkpoint.commits.items():
+            if name in self.checkpoint.label:
+                return name, commit
+        raise SourceError(f"to run the code of {self.checkpoint.label}, name its folder or its hub id")
 
     @cached_property
     def config(self) -> Any:
