@@ -86,10 +86,11 @@ def _tokens(comparison: Comparison) -> Iterator[str]:
     shown = np.flatnonzero(~np.isnan(errors) & ~np.isnan(boxes).any(axis=1))
     areas = np.log2(np.prod(boxes[shown, 2:] - boxes[shown, :2], axis=1)).round(1)
     width, height = media.size
+    frame = f"aspect-ratio: {width} / {height}; max-width: {max(420 * width // height, 8)}px"
     yield f'<div class="maps" style="--picture: url({_picture(media)})">'
     for area in np.unique(areas):
         tokens = shown[areas == area]
-        yield f'<figure><div class="map" style="aspect-ratio: {width} / {height}; max-width: {420 * width // height}px">'
+        yield f'<figure><div class="map" style="{frame}">'
         yield '<svg viewBox="0 0 1 1" preserveAspectRatio="none" fill-opacity=".55" role="img">'
         for token in tokens:
             left, top, right, bottom = boxes[token]
@@ -99,7 +100,8 @@ def _tokens(comparison: Comparison) -> Iterator[str]:
         span = f"{errors[tokens].min():.1e} to {errors[tokens].max():.1e}"
         yield f"</svg></div><figcaption>{len(tokens)} tokens, error {span}</figcaption></figure>"
     gradient = ", ".join(_colour(10.0**power) for power in np.linspace(-1, 2, 16))
-    yield f'</div><div class="scale soft">{limit / 10:.0e}<i style="background: linear-gradient(90deg, {gradient})"></i>'
+    yield f'</div><div class="scale soft">{limit / 10:.0e}'
+    yield f'<i style="background: linear-gradient(90deg, {gradient})"></i>'
     yield f"{limit * 100:.0e}. Yellow is the limit.</div>"
 
 
