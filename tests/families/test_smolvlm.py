@@ -33,7 +33,7 @@ CASES = [
     Case("idefics3", SMOLVLM.but(IDEFICS3), inputs=[image(61, 50)], variant=True),
     Case("ffn-as-wide-as-the-tower", SMOLVLM.but({"vision_config.intermediate_size": 64}), variant=True),
     Case("no-splitting", SMOLVLM.but({"do_image_splitting": False}, "preprocessor_config.json"),
-         differs=[("tile choice", None)], variant=True),
+         differs=[("tile choice", image(144, 48)), ("tile choice", image(70, 50))], variant=True),
 ]  # fmt: skip
 
 

@@ -5,11 +5,11 @@ import wave
 import numpy as np
 import PIL.Image
 import pytest
-from vlmconv.cli.dispatch import main
 
 from tests.families.harness import audio, edited, image
 from tests.verification.faults import zero
 from vlmconv import UsageError
+from vlmconv.cli.dispatch import main
 from vlmconv.verification.media import Audio
 
 

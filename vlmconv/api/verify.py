@@ -5,13 +5,12 @@ from typing import Unpack
 
 from vlmconv.api.opening import Source, open_source
 from vlmconv.api.options import Location, SourceOptions, check_options
-from vlmconv.writing.atomic import write_text
-
 from vlmconv.errors import OutputError, UsageError
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.verification.results import VerifyResult
+from vlmconv.writing.atomic import write_text
 
 __all__ = ["VerifyResult", "verify"]
 

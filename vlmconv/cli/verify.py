@@ -4,10 +4,9 @@ import argparse
 from collections.abc import Iterator
 
 from vlmconv.api.options import ENCODERS, SourceOptions
-from vlmconv.cli.console import Console, table
-
 from vlmconv.api.verify import VerifyResult, verify
 from vlmconv.cli import arguments
+from vlmconv.cli.console import Console, table
 from vlmconv.verification.results import EncoderCheck
 
 

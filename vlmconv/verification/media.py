@@ -86,14 +86,14 @@ class Audio:
             with open(path, "rb") as stream, av.open(stream, "r") as container:
                 if not container.streams.audio:
                     raise ValueError("it has no audio stream")
-                resampler = av.AudioResampler(format="flt", layout="mono", rate=rate)
+                resampler = av.AudioResampler(format="fltp", rate=rate)
                 frames = [out for frame in container.decode(audio=0) for out in resampler.resample(frame)]
                 frames += resampler.resample(None)
             if sum(frame.samples for frame in frames) < 2:
                 raise ValueError("it is empty")
         except (OSError, ValueError, av.FFmpegError) as error:
             raise UsageError(f"cannot read {os.fspath(path)} as a sound: {error}") from error
-        return cls(np.concatenate([frame.to_ndarray().ravel() for frame in frames]), rate)
+        return cls(np.concatenate([frame.to_ndarray().mean(axis=0) for frame in frames]), rate)
 
 
 @dataclass(frozen=True, eq=False)

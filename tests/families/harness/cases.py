@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from vlmconv.api.opening import open_source
-
 import vlmconv
+from vlmconv.api.opening import open_source
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.verification.comparison import compare
 from vlmconv.verification.references import find_references
@@ -38,6 +37,10 @@ class Case:
     #: Two tensors of the file to exchange, if the first block has no pair of the usual names.
     swap: tuple[str, str] | None = None
 
+    @property
+    def defaults_match(self):
+        return all(media is not None for _, media in self.differs)
+
 
 class Workbench:
     """One case's checkpoint, files and original model, each made once."""
@@ -47,7 +50,6 @@ class Workbench:
         self.source = self.folder / "checkpoint"
         self.source.mkdir(parents=True)
         (write or case.write)(self.source)
-        self.defaults_match = all(media is not None for _, media in case.differs)
 
     @cached_property
     def references(self):

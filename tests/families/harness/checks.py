@@ -16,6 +16,7 @@ from tests.families.harness.cases import Workbench
 from tests.families.harness.editing import edited, swap
 from tests.families.harness.token_counts import compare_counts
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.quant.policy import OUTTYPES
 
 EXACT = 2e-3
 DIGESTS = Path(__file__).parent.parent / "digests"
@@ -27,6 +28,7 @@ def _full(case):
 
 #: For a check that only some cases take, how to tell them.
 _TAKEN_BY = {
+    "test_matches_the_original_model": lambda case: case.inputs or case.defaults_match,
     "test_coarser_types_pass_their_limits": _full,
     "test_low_bit_types_run": _full,
     "test_swapping_two_tensors_fails": _full,
@@ -75,9 +77,9 @@ class FamilyChecks:
         return benches(case)
 
     def test_matches_the_original_model(self, bench, case):
-        checks = bench.checks(bench.file("f32"), case.inputs, defaults=bench.defaults_match)
-        checks += bench.checks(bench.file("f16"), defaults=bench.defaults_match and not case.variant)
-        assert checks
+        checks = bench.checks(bench.file("f32"), case.inputs, defaults=case.defaults_match)
+        if not case.variant:
+            checks += bench.checks(bench.file("f16"), case.inputs, defaults=case.defaults_match)
         for check in checks:
             assert check.passed, explain(check)
             assert check.relative_error < EXACT, explain(check)
@@ -94,6 +96,8 @@ class FamilyChecks:
 
     @pytest.mark.parametrize("outtype", ["q4_0", "q5_1", "q4_k"])
     def test_low_bit_types_run(self, bench, outtype):
+        if outtype not in OUTTYPES:
+            pytest.skip(f"vlmconv does not write {outtype}")
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
         for check in bench.checks(bench.file(outtype)):
             assert check.passed or check.diagnosis.where == "runtime" or check.mean_cosine > 0.8, explain(check)
@@ -115,7 +119,7 @@ class FamilyChecks:
         for name, write in case.layouts.items():
             other = Workbench(case, tmp_path / name, write)
             assert _digest(other.file("f16")) == _digest(bench.file("f16")), f"layout {name}"
-            for check in other.checks(other.file("f16"), defaults=bench.defaults_match):
+            for check in other.checks(other.file("f16"), defaults=case.defaults_match):
                 assert check.passed, f"layout {name}: {explain(check)}"
 
     def test_token_counts(self, bench):

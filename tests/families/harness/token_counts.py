@@ -4,9 +4,9 @@ from contextlib import closing
 from itertools import groupby
 
 import numpy as np
-from vlmconv.mmproj.graphs import graphs_of
 
 import vlmconv
+from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.verification.libmtmd import Mtmd
 from vlmconv.verification.media import Audio, Image

@@ -8,9 +8,15 @@ import numpy as np
 import PIL.Image
 
 from vlmconv.verification.media import Image
-from vlmconv.verification.references.base import Inputs, Reference, Trial
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 from vlmconv.verification.results import KnownDifference
+
+ALWAYS_TILES = KnownDifference(
+    "tile choice",
+    "The processor gives one view, but llama.cpp always makes tiles beside the overview, so only that is compared.",
+    "No setting avoids it: the model gets more tokens than it was trained on.",
+)
 
 
 class Idefics3(Reference):
@@ -33,13 +39,16 @@ class Idefics3(Reference):
         views = zip(inputs["pixel_values"].split(1, 1), inputs["pixel_attention_mask"].split(1, 1), strict=True)
         return [self.model.get_image_features(pixels, mask) for pixels, mask in views]
 
+    def pair(self, trial: Trial) -> Pairing | None:
+        if trial.inputs["pixel_values"].shape[1] > 1:
+            return None
+        count, total = len(trial.expected), len(trial.actual.rows)
+        return Pairing(range(total - count, total), range(count), ALWAYS_TILES)
+
     def differences(self, trial: Trial) -> Iterator[KnownDifference]:
-        if trial.inputs["pixel_values"].shape[1] == 1:
-            yield KnownDifference(
-                "tile choice",
-                "The processor gives this image one view, but llama.cpp always makes tiles beside the overview.",
-                "The model still answers, from more tokens than it was trained on.",
-            )
+        """An overview made from the tiles' canvas is resized once more than a lone view."""
+        if trial.inputs["pixel_values"].shape[1] == 1 and trial.media.size != self.default_input().size:
+            yield ALWAYS_TILES
 
     def boxes(self, trial: Trial) -> Boxes:
         side = math.isqrt(len(trial.expected) // trial.inputs["pixel_values"].shape[1])
