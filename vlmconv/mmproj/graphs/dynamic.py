@@ -1,0 +1,109 @@
+"""Graphs that take an image whole, resized so that its sides are multiples of a step and its area lies in limits."""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from vlmconv.mmproj.graphs.base import Graph, Layout
+from vlmconv.mmproj.graphs.geometry import Size
+
+#: The least and the most pixels.
+Limits = tuple[int, int]
+
+PIXEL_KEYS = {"image_min_pixels": "UINT32", "image_max_pixels": "UINT32"}
+#: Where a file keeps limits of the model's processor that the runtime does not read.
+TRAINED_IMAGE_KEYS = ("vlmconv.processor.min_pixels", "vlmconv.processor.max_pixels")
+TRAINED_VIDEO_KEYS = ("vlmconv.processor.video_min_pixels", "vlmconv.processor.video_max_pixels")
+
+
+def runtime_size(width: int, height: int, step: int, limits: Limits, half_even: bool = False) -> Size:
+    """The runtime's rule, in its float32 arithmetic. Halves round up unless `half_even`; a limit of 0 is none."""
+    least, most = limits
+    sides, unit = np.array((width, height), np.float32), np.float32(step)
+    area = sides[0] * sides[1]
+    ratios = (sides / unit).astype(np.float64)
+    steps = np.maximum(np.rint(ratios) if half_even else np.floor(ratios + 0.5), 1)
+    aligned = int(steps[0]) * int(steps[1]) * step**2
+    if 0 < most < aligned:
+        steps = np.maximum(np.floor(sides / np.sqrt(area / np.float32(most)) / unit), 1)
+    elif aligned < least:
+        steps = np.ceil(sides * np.sqrt(np.float32(least) / area) / unit)
+    return int(steps[0]) * step, int(steps[1]) * step
+
+
+def processor_size(width: int, height: int, step: int, limits: Limits, frames: int = 1, counted: int = 0) -> Size:
+    """The rule that transformers calls `smart_resize`. The limits bound all `frames` together.
+
+    Whether a limit is passed is judged with `counted` frames, where that number differs.
+    """
+    least, most = limits
+    columns, rows = round(width / step), round(height / step)
+    aligned, volume = (counted or frames) * columns * rows * step**2, frames * width * height
+    if aligned > most:
+        shrink = math.sqrt(volume / most)
+        columns, rows = math.floor(width / shrink / step), math.floor(height / shrink / step)
+    elif aligned < least:
+        grow = math.sqrt(least / volume)
+        columns, rows = math.ceil(width * grow / step), math.ceil(height * grow / step)
+    return max(columns, 1) * step, max(rows, 1) * step
+
+
+def at_least(width: int, height: int, step: int) -> Size:
+    """Enlarge an image whose shorter side is below `step`, as the rules that bound a whole video do first."""
+    grow = max(step / width, step / height, 1)
+    return int(width * grow), int(height * grow)
+
+
+class Dynamic(Graph):
+    """A type that gives one row for each cell of `merge` x `merge` patches, between its two `markers`, if any."""
+
+    #: The least and the most cells in a file without pixel keys; None if the keys are required.
+    default_cells: ClassVar[Limits | None] = None
+    #: False where the runtime ignores the pixel keys.
+    reads_limits: ClassVar[bool] = True
+    half_even: ClassVar[bool] = False
+
+    @property
+    def merge(self) -> int:
+        return self.integer("spatial_merge_size", 2)
+
+    @property
+    def step(self) -> int:
+        return self.patch_size * self.merge
+
+    @property
+    def limits(self) -> Limits:
+        """The limits that the runtime applies unless its user sets others."""
+        if self.default_cells is None:
+            return self.integer("image_min_pixels"), self.integer("image_max_pixels")
+        least, most = (cells * self.step**2 for cells in self.default_cells)
+        if not self.reads_limits:
+            return least, most
+        return self.integer("image_min_pixels", least), self.integer("image_max_pixels", most)
+
+    @property
+    def trained_limits(self) -> Limits | None:
+        """The limits of the model's processor, if the file tells."""
+        return self.stated_limits(*TRAINED_IMAGE_KEYS) or self.stated_limits(*PIXEL_KEYS)
+
+    def stated_limits(self, least: str, most: str) -> Limits | None:
+        return (self.integer(least), self.integer(most)) if self.has(least) and self.has(most) else None
+
+    def rows(self, size: Size) -> int:
+        """The embedding rows of an image of this final size."""
+        return (size[0] // self.step) * (size[1] // self.step)
+
+    def faults(self) -> Iterator[str]:
+        least, most = self.limits
+        if least > most:
+            yield f"the least number of pixels, {least}, is above the most, {most}"
+
+    def image(self, width: int, height: int) -> Layout:
+        size = runtime_size(width, height, self.step, self.limits, self.half_even)
+        return Layout((*self.markers[:1], self.rows(size), *self.markers[1:2]), size)
+
+    def trained_image(self, width: int, height: int) -> int | None:
+        limits = self.trained_limits
+        return self.rows(processor_size(width, height, self.step, limits)) if limits else None
