@@ -10,6 +10,7 @@ import pytest
 from tests.families.harness import audio, edited, image, video
 from vlmconv.errors import RunError, UsageError
 from vlmconv.mmproj.metadata import string
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.verification.encoding import Taps
 from vlmconv.verification.libmtmd import Mtmd
 
@@ -41,6 +42,15 @@ def test_taps_show_the_run_and_leave_it_alone(intern):
         assert np.array_equal(tapped.rows, runtime.encode(media).rows)
     assert list(seen) == ["input", "stem", "layer_out-0", "layer_out-2"]
     assert np.allclose(seen["input"][0, 1], (media.pixels[..., 1] / 255 - 0.5) / 0.26, atol=1e-5)
+
+
+def test_chosen_chunks_and_the_input_of_a_matrix(smol):
+    seen, media = [], image(144, 48)
+    with Mtmd(smol.file()) as runtime:
+        rows = runtime.encode(media, Taps("into:mm.model.fc.weight", lambda _, x: seen.append(x)), chunks=[1]).rows
+        assert np.array_equal(rows, runtime.encode(media).rows[9:18])
+    (merged,) = seen
+    assert np.allclose(merged[0, 0] @ read_mmproj(smol.file()).tensors["mm.model.fc.weight"].numpy().T, rows, atol=1e-4)
 
 
 def test_an_abort_becomes_an_error_with_the_log(smol, tmp_path):

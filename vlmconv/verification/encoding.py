@@ -27,8 +27,9 @@ class Encoding:
 class Taps:
     """A request for intermediate values: `receive(name, values)` is called whenever a name matches `pattern`.
 
-    Names are those of llama.cpp's graph nodes (`layer_out-3` is the output of block 3), and two more: `input` for
-    the preprocessed pixels or spectrogram, and `stem` for what enters block 0. A runner sends those that it has.
+    Names are those of llama.cpp's graph nodes (`layer_out-3` is the output of block 3), and three more: `input` for
+    the preprocessed pixels or spectrogram, `stem` for what enters block 0, and `into:NAME` for what the matrix NAME
+    multiplies. A runner sends those that it has.
     """
 
     pattern: str

@@ -1,7 +1,7 @@
 """Measures the error on the way through an encoder, from the runtime's taps and from hooks in the model.
 
-The two sides need not agree on the order of tiles or rows, so each of the runtime's rows is held against the
-nearest of the model's. Rows are first projected to a few random directions, which keeps distances and saves memory.
+The two sides need not agree on the order of tiles or rows, so a row of one is held against the nearest
+of the other. Rows are first projected to a few random directions, which keeps distances and saves memory.
 """
 
 from collections import defaultdict
@@ -56,9 +56,7 @@ class Probes:
         """None unless both sides gave values."""
         if not self._actual.get(name) or not self._expected.get(name):
             return None
-        actual, expected = np.concatenate(self._actual[name]), np.concatenate(self._expected[name])
-        sample = np.random.default_rng(0).permutation(len(actual))[:_SAMPLED_ROWS]
-        return relative_error(actual[sample], expected[_nearest(actual[sample], expected)])
+        return _unordered_error(np.concatenate(self._actual[name]), np.concatenate(self._expected[name]))
 
     def input_error(self, inputs: Inputs) -> float | None:
         """Compares whole views if both sides have them, else only the spread of values, which patching keeps."""
@@ -68,8 +66,7 @@ class Probes:
         expected, actual = tensor.float().numpy(), np.concatenate([view.ravel() for view in self.views])
         shape = self.views[0].shape[-3:]
         if expected.shape[-3:] == shape and all(view.shape[-3:] == shape for view in self.views):
-            actual, expected = (values.reshape(-1, np.prod(shape)) for values in (actual, expected))
-            return relative_error(actual, expected[_nearest(actual, expected)])
+            return _unordered_error(*(values.reshape(-1, np.prod(shape)) for values in (actual, expected)))
         return relative_error(_quantiles(actual), _quantiles(expected))
 
     def _entering(self, name: str, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -102,6 +99,14 @@ def _sketch(values: Floats) -> Floats:
 @lru_cache(4)
 def _projection(width: int) -> Floats:
     return np.random.default_rng(width).standard_normal((width, _DIRECTIONS), np.float32)
+
+
+def _unordered_error(actual: Floats, expected: Floats) -> float:
+    """Seeks partners for the side with fewer rows, since the other may have views or padding of its own."""
+    sample = np.random.default_rng(0).permutation(min(len(actual), len(expected)))[:_SAMPLED_ROWS]
+    if len(actual) <= len(expected):
+        return relative_error(actual[sample], expected[_nearest(actual[sample], expected)])
+    return relative_error(actual[_nearest(expected[sample], actual)], expected[sample])
 
 
 def _nearest(rows: Floats, candidates: Floats) -> Any:

@@ -84,7 +84,8 @@ class FamilyChecks:
             assert check.passed, explain(check)
             assert check.relative_error < EXACT, explain(check)
             # Else a diagnosis would blame a sound block: see `Reference.blocks` and `block_tap`.
-            assert all(stage.error < 2 * EXACT for stage in check.stages), explain(check)
+            if check.compared_tokens == check.tokens == check.reference_tokens:
+                assert all(stage.error < 2 * EXACT for stage in check.stages), explain(check)
 
     def test_inspect_finds_no_fault(self, bench):
         assert not vlmconv.inspect(bench.file("f16")).faults

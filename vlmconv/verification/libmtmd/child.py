@@ -155,17 +155,27 @@ class Watcher:
         node = Node.from_address(address)
         tapped = bool(self.pattern and self.pattern.fullmatch(node.name))
         follows_stem = "stem" in self.awaited and node.name in self.FIRST_NORM
+        product = self.tapped_product(node)
         if asking:
             self.width = node.ne[0]
             if "input" in self.awaited:
                 self.send_input(node)
-            return tapped or follows_stem or b"layer_out" in node.name
+            return tapped or follows_stem or bool(product) or b"layer_out" in node.name
         if follows_stem:
             self.send_stem(node)
         if tapped:
             self.send(node.name.decode(), node)
+        if product:
+            self.send(product, Node.from_address(node.src[1]))
         self.channel.send("alive")
         return True
+
+    def tapped_product(self, node: Node) -> str | None:
+        """The tap's name, if this node multiplies by a matrix whose input is wanted."""
+        if not self.pattern or self.library.ggml_op_name(node.op) != b"MUL_MAT":
+            return None
+        name: bytes = b"into:" + Node.from_address(node.src[0]).name
+        return name.decode() if self.pattern.fullmatch(name) else None
 
     def send_input(self, node: Node) -> None:
         """The input is a leaf, which the callback never visits: catch it before its first reader runs."""
@@ -222,7 +232,12 @@ class Session:
             if lib.mtmd_tokenize(self.context, chunks, c.byref(text), array, len(bitmaps)):
                 raise Refused("could not preprocess the input")
             each = (lib.mtmd_input_chunks_get(chunks, i) for i in range(lib.mtmd_input_chunks_size(chunks)))
-            self.channel.send("done", layout=[self.serve_chunk(chunk, request) for chunk in each])
+            layout: list[str | int] = []
+            for chunk in each:
+                index = sum(isinstance(part, int) for part in layout)
+                encode = request["chunks"] is None or index in request["chunks"]
+                layout.append(self.serve_chunk(chunk, encode, request["taps"]))
+            self.channel.send("done", layout=layout)
         finally:
             lib.mtmd_input_chunks_free(chunks)
             for bitmap in bitmaps:
@@ -241,14 +256,14 @@ class Session:
                 lib.mtmd_bitmap_set_is_video(frame, True)
         return frames
 
-    def serve_chunk(self, chunk: int, request: dict[str, Any]) -> str | int:
+    def serve_chunk(self, chunk: int, encode: bool, taps: str | None) -> str | int:
         lib = self.library
         count = int(lib.mtmd_input_chunk_get_n_tokens(chunk))
         if lib.mtmd_input_chunk_get_type(chunk) == TEXT_CHUNK:
             tokens = lib.mtmd_input_chunk_get_tokens_text(chunk, c.byref(c.c_size_t()))
             return b"".join(map(self.piece, tokens[:count])).decode(errors="replace")
-        if request["encode"]:
-            self.watcher.begin(request["taps"])
+        if encode:
+            self.watcher.begin(taps)
             if lib.mtmd_encode_chunk(self.context, chunk):
                 raise Refused("could not encode the input")
             self.channel.send_floats("rows", lib.mtmd_get_output_embd(self.context), [count, self.watcher.width])

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import metadata, util
@@ -79,13 +79,15 @@ class Mtmd:
         self.sample_rate: int = ready["rate"]
         self.modalities: tuple[str, ...] = ("vision",) * ready["vision"] + ("audio",) * (self.sample_rate > 0)
 
-    def encode(self, media: Media, taps: Taps | None = None) -> Encoding:
-        reply, rows = self._exchange(*self._request(media, encode=True, taps=taps and taps.pattern), taps)
-        return Encoding(np.concatenate(rows), tuple(reply["layout"]))
+    def encode(self, media: Media, taps: Taps | None = None, chunks: Iterable[int] | None = None) -> Encoding:
+        """`chunks` chooses among `Encoding.chunks` by index; the rows of the others are left out."""
+        chosen = None if chunks is None else list(map(int, chunks))
+        reply, rows = self._exchange(*self._request(media, chunks=chosen, taps=taps and taps.pattern), taps)
+        return Encoding(np.concatenate(rows or [np.empty((0, 0), np.float32)]), tuple(reply["layout"]))
 
     def layout(self, media: Media) -> tuple[str | int, ...]:
         """`Encoding.layout` alone, which needs no pass through the encoder."""
-        return tuple(self._exchange(*self._request(media, encode=False))[0]["layout"])
+        return self.encode(media, chunks=()).layout
 
     def count(self, media: Media) -> int:
         """The number of rows that `encode` would give."""
