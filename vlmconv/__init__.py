@@ -31,6 +31,8 @@ _EXPORTS = {
         "UsageError", "VlmconvError",
     ),
     "findings": ("Progress",),
+    "locking.commands": ("build", "check", "lock"),
+    "locking.results": ("TargetResult", "TargetsResult"),
     "quant.policy": ("Policy",),
 }  # fmt: skip
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -31,6 +31,8 @@ class Reading:
     findings: Findings
     #: Every dotted key that was asked for, to tell a `--set` that has no effect.
     asked: set[str] = field(default_factory=set)
+    #: The values that were found, by dotted key, so that a lock can tell which setting has changed.
+    found: dict[str, Any] = field(default_factory=dict)
     #: A needed value was absent or unusable, and a stand-in was returned so that more problems can be found.
     incomplete: bool = False
 
@@ -134,6 +136,7 @@ class Config:
         for key in keys:
             self.reading.asked.add(self.prefix + key)
             if (value := self._find(key)) is not None:
+                self.reading.found.setdefault(self.prefix + key, value)
                 return key, value
         return keys[0], None
 

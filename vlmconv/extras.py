@@ -6,6 +6,7 @@ from vlmconv.errors import MissingExtraError
 
 _MODULES = {
     "torch": ("torch", "transformers", "PIL"),
+    "quant": ("llama_cpp",),
     "verify": ("torch", "transformers", "PIL", "llama_cpp"),
 }
 

@@ -31,7 +31,7 @@ class ConvertResult:
     verification: tuple[VerifyResult, ...] = ()
 
 
-class _Rejected(Exception):
+class Rejected(Exception):
     """Leaves the block that would give the file its name."""
 
 
@@ -60,8 +60,7 @@ def convert(
     path = output_path(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype)
     if dry_run:
         return ConvertResult(path, plan, False, time.perf_counter() - start)
-    for output in (path, *([Path(depfile)] if depfile else [])):
-        guard_inputs(output, recipe.local_inputs())
+    guard_inputs([path, depfile], recipe.local_inputs())
     guard_output(path, force)
     verification: tuple[VerifyResult, ...] = ()
     try:
@@ -70,10 +69,10 @@ def convert(
             if verify:
                 verification = verify_encoders(temporary, path, recipe, plan, options)
             if not all(result.passed for result in verification):
-                raise _Rejected
+                raise Rejected
             if depfile:
                 write_depfile(Path(depfile), path, recipe.local_inputs())
-    except _Rejected:
+    except Rejected:
         return ConvertResult(path, plan, False, time.perf_counter() - start, verification)
     return ConvertResult(path, plan, True, time.perf_counter() - start, verification)
 

@@ -37,6 +37,7 @@ class Options(SourceOptions, total=False):
     tensor_type: Assignments | None
     max_size: int | str | None
     calibrate: Location | None
+    save_calibration: Location | None
     policy: Policy | None
 
 

@@ -21,10 +21,12 @@ def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
     return path.with_name(re.sub(r"\{(FTYPE|OUTTYPE)\}", outtype.upper(), filled))
 
 
-def guard_inputs(output: Path, inputs: Iterable[Path]) -> None:
+def guard_inputs(outputs: Iterable[Location | None], inputs: Iterable[Path]) -> None:
     """Not even `--force` may replace a file of the checkpoint."""
-    if os.path.realpath(output) in {os.path.realpath(path) for path in inputs}:
-        raise OutputError(f"{output} is an input of this conversion; choose another output")
+    read = {os.path.realpath(path) for path in inputs}
+    for output in outputs:
+        if output and os.path.realpath(output) in read:
+            raise OutputError(f"{output} is an input of this conversion; choose another output")
 
 
 def write_depfile(path: Path, target: Path, inputs: Iterable[Path]) -> None:

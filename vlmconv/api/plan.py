@@ -33,7 +33,7 @@ def prepare(
     metadata = options.get("metadata")
     others = () if metadata is None or isinstance(metadata, Mapping) else (Path(metadata),)
     typing = prepare_typing(draft, policy, progress)
-    return Recipe(job.checkpoint.label, typing, job.reading.findings, job.checkpoint, others)
+    return Recipe(job.checkpoint.label, typing, job.reading.findings, job.checkpoint, job.reading.found, others)
 
 
 def draft_source(source: Source, options: Options, pins: Mapping[str, str] | None = None) -> tuple[Draft, Job]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from vlmconv.api.policies import Typing
 from vlmconv.errors import PlanError
@@ -43,6 +44,8 @@ class Recipe:
     typing: Typing
     findings: Findings
     checkpoint: Checkpoint | None = None
+    #: The checkpoint's settings that were read, by dotted key.
+    settings: Mapping[str, Any] = field(default_factory=dict)
     #: Local files that were read, beyond the checkpoint's and the policy's.
     other_inputs: tuple[Path, ...] = ()
 
@@ -75,7 +78,7 @@ class Recipe:
         progress: ProgressCallback | None = None,
     ) -> tuple[Plan, Digests | None]:
         """Write or hash the planned bytes. Only the weights tell of an overflow, which takes a new plan and pass."""
-        workers = worker_count(threads, self.checkpoint.connections if self.checkpoint else 0)
+        workers = worker_count(threads)
         overflowed: frozenset[str] = frozenset()
         while True:
             if self.checkpoint:
@@ -90,6 +93,9 @@ class Recipe:
                     ) from None
                 overflowed |= error.names
                 planned = self.plan(overflowed)
+            finally:
+                if self.checkpoint:
+                    self.checkpoint.expect(())
 
     def local_inputs(self) -> list[Path]:
         stored = self.checkpoint.local_inputs() if self.checkpoint else []

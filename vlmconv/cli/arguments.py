@@ -28,6 +28,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--max-size", metavar="SIZE", help="choose types for the least error within a size, such as 66M")
     group.add_argument("--calibrate", metavar="DIR", help="images or sounds to measure on, or a saved calibration")
+    group.add_argument("--save-calibration", metavar="FILE", help="keep the measurements, to use them again")
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:

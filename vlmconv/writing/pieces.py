@@ -40,13 +40,13 @@ class Overflowed(Exception):
         self.names = names
 
 
-def worker_count(threads: int | None, connections: int = 0) -> int:
+def worker_count(threads: int | None) -> int:
     if threads is not None:
         if threads < 1:
             raise UsageError(f"--threads is {threads}, but must be at least 1")
         return min(threads, 256)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min(cores, _MAX_DEFAULT_THREADS), connections)
+    return min(cores, _MAX_DEFAULT_THREADS)
 
 
 def stream(

@@ -1,0 +1,16 @@
+"""vlmconv check"""
+
+import argparse
+
+from vlmconv.cli.console import Console
+from vlmconv.cli.targets import add_target_arguments, run_on_targets
+from vlmconv.locking.commands import check
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_arguments(parser)
+    parser.add_argument("--full", action="store_true", help="also derive the bytes of hub sources, over the network")
+
+
+def execute(args: argparse.Namespace, console: Console) -> int:
+    return run_on_targets(check, "full", args, console)

@@ -1,0 +1,152 @@
+"""`lock`, `check` and `build`. A target that fails becomes a result, and the others go on."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from vlmconv.api.convert import Rejected, verify_encoders
+from vlmconv.api.options import Location
+from vlmconv.api.outputs import guard_inputs, write_depfile
+from vlmconv.errors import VlmconvError
+from vlmconv.findings import ProgressCallback
+from vlmconv.locking.deriving import derive, file_digest, recorded_options, weights_digest
+from vlmconv.locking.drift import Drift, command_line
+from vlmconv.locking.lockfile import Locked, read_lock, write_lock
+from vlmconv.locking.manifest import Manifest, Target, read_manifest
+from vlmconv.locking.results import Status, TargetResult, TargetsResult
+from vlmconv.text import some
+from vlmconv.writing.atomic import guard_output, replacing
+
+Targets = str | Sequence[str]
+
+
+def lock(
+    manifest: Location | None = None,
+    *,
+    targets: Targets = (),
+    upgrade: bool = False,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> TargetsResult:
+    """Record what the targets come out as, beside the manifest. Hub commits stay pinned unless `upgrade` is given."""
+    project = read_manifest(manifest)
+    old = read_lock(project.lock_path)
+    new = {name: record for name, record in old.items() if name in project.targets}
+
+    def lock_one(target: Target) -> TargetResult:
+        before = old.get(target.name)
+        keeps_pins = before and not upgrade and _same_revision(before, target)
+        derived = derive(target, before.commits if before and keeps_pins else {}, None, threads, progress)
+        record = new[target.name] = replace(derived.record, weights=weights_digest(derived))
+        path = target.output(record.outtype)
+        status: Status = "unchanged" if record == before else "locked"
+        return TargetResult(target.name, status, path, record.sha256, warnings=derived.plan.warnings)
+
+    results = [_attempt(lock_one, target) for target in project.choose(targets)]
+    if new != old:
+        write_lock(project.lock_path, new)
+    return _summary(project, results)
+
+
+def check(
+    manifest: Location | None = None,
+    *,
+    targets: Targets = (),
+    full: bool = False,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> TargetsResult:
+    """Compare sources and outputs with the lock. Writes nothing, and uses the network only if `full`."""
+    project = read_manifest(manifest)
+    records = read_lock(project.lock_path)
+
+    def check_one(target: Target) -> TargetResult:
+        locked, drift = records.get(target.name), Drift()
+        drift.compare_options(target, locked)
+        if locked is None:
+            return drift.result(target.name, project.path, None, None)
+        path, unchecked = target.output(locked.outtype), []
+        if full or not (locked.commits or target.names_the_hub):
+            pins = locked.commits if _same_revision(locked, target) else {}
+            drift.compare_bytes(derive(target, pins, None, threads, progress), locked)
+        else:
+            drift.compare_local_files(target, locked)
+            origin = some(f"{name}@{commit[:8]}" for name, commit in locked.commits.items()) or "the hub"
+            unchecked.append(f"the bytes were not derived again from {origin}; --full does that")
+            unchecked += [] if path.exists() else [f"{path} does not exist"]
+        drift.compare_output(path, locked)
+        result = TargetResult(target.name, "ok", path, locked.sha256)
+        if drift.causes:
+            result = drift.result(target.name, project.path, path, locked)
+        return replace(result, unchecked=tuple(unchecked))
+
+    results = [_attempt(check_one, target) for target in project.choose(targets)]
+    stale, fix = ("the target is in the lock, but not in the manifest",), f"run `{command_line('lock', project.path)}`"
+    for name in () if targets else sorted(records.keys() - project.targets.keys()):
+        results.append(TargetResult(name, "drift", causes=("options",), details=stale, fix=fix))
+    return _summary(project, results)
+
+
+def build(
+    manifest: Location | None = None,
+    *,
+    targets: Targets = (),
+    force: bool = False,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> TargetsResult:
+    """Write the outputs that are not yet as locked. A file that disagrees with the lock never takes its name."""
+    project = read_manifest(manifest)
+    records = read_lock(project.lock_path)
+
+    def build_one(target: Target) -> TargetResult:
+        locked, drift = records.get(target.name), Drift()
+        drift.compare_options(target, locked)
+        path = target.output(locked.outtype) if locked else None
+        if locked is None or path is None or drift.causes:
+            return drift.result(target.name, project.path, path, locked)
+        depfile = target.folder / target.depfile if target.depfile else None
+        if file_digest(path) == locked.sha256 and (depfile is None or depfile.exists()):
+            return TargetResult(target.name, "skipped", path, locked.sha256)
+        guard_output(path, force or target.force)
+        with suppress(Rejected), replacing(path) as temporary:
+            derived = derive(target, locked.commits, temporary, threads, progress)
+            inputs = derived.recipe.local_inputs()
+            guard_inputs([path, depfile], inputs)
+            drift.compare_bytes(derived, locked)
+            if drift.causes:
+                raise Rejected
+            checks = (
+                verify_encoders(temporary, path, derived.recipe, derived.plan, target.options) if target.verify else ()
+            )
+            if not all(result.passed for result in checks):
+                raise VlmconvError("the file failed verification; `vlmconv convert --verify` shows where")
+            if depfile:
+                write_depfile(depfile, path.absolute(), [*inputs, project.path, project.lock_path])
+            return TargetResult(target.name, "built", path, locked.sha256, warnings=derived.plan.warnings)
+        return drift.result(target.name, project.path, path, locked)
+
+    return _summary(project, [_attempt(build_one, target) for target in project.choose(targets)])
+
+
+def _same_revision(locked: Locked, target: Target) -> bool:
+    """A pin stands for the revision that it was resolved from, which may also follow an id after "@"."""
+
+    def revisions(options: dict[str, str]) -> list[str | None]:
+        return [
+            options.get("revision"),
+            *(text for key in ("source", "base", "lora") if "@" in (text := options.get(key, ""))),
+        ]
+
+    return revisions(dict(locked.options)) == revisions(recorded_options(target))
+
+
+def _attempt(work: Callable[[Target], TargetResult], target: Target) -> TargetResult:
+    try:
+        return work(target)
+    except (VlmconvError, OSError) as error:
+        return TargetResult(target.name, "failed", error=str(error))
+
+
+def _summary(project: Manifest, results: Sequence[TargetResult]) -> TargetsResult:
+    return TargetsResult(project.path, project.lock_path, all(result.ok for result in results), tuple(results))

@@ -1,0 +1,136 @@
+"""Derives a target's bytes from its source, and records them as the lock does."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlmconv.api.options import pairs, settings
+from vlmconv.api.plan import prepare
+from vlmconv.api.recipe import Plan, Recipe
+from vlmconv.findings import ProgressCallback
+from vlmconv.locking.lockfile import Locked
+from vlmconv.locking.manifest import Target
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.types import TensorType
+from vlmconv.tensor import Shape
+
+_PIECE = 1 << 20
+_DEFAULTS = {"outtype": "auto", "runtime": "current", "exact_clip": False}
+_PLACES = ("source", "base", "lora", "metadata", "calibrate")
+
+
+@dataclass(frozen=True)
+class Derived:
+    recipe: Recipe
+    plan: Plan
+    #: Its `weights` is empty: that digest takes another pass, and is needed only to lock and to explain a drift.
+    record: Locked
+
+
+def derive(
+    target: Target, pins: Mapping[str, str], path: Path | None, threads: int | None, progress: ProgressCallback | None
+) -> Derived:
+    """Hash the target's bytes, and write them to `path` if one is given."""
+    recipe = prepare(target.source, target.options, progress, pins)
+    plan, digests = recipe.produce(
+        recipe.plan(), path, digest=True, threads=threads or target.threads, progress=progress
+    )
+    assert digests is not None and recipe.checkpoint is not None
+    commits = dict(recipe.checkpoint.commits)
+    record = Locked(
+        sha256=digests.file,
+        size=plan.size,
+        outtype=plan.outtype,
+        weights="",
+        options=recorded_options(target),
+        commits=commits,
+        files=_local_files(target, recipe.local_inputs()) if commits else {},
+        tools=recipe.typing.provenance,
+        settings={key: _text(value) for key, value in recipe.settings.items() if _is_setting(value)},
+        metadata=metadata_lines(plan.metadata),
+        tensors={e.name: tensor_line(e.type, e.shape, digests.tensors[e.name]) for e in plan.tensors},
+    )
+    return Derived(recipe, plan, record)
+
+
+def metadata_lines(metadata: Metadata) -> dict[str, str]:
+    return {key: f"{value.type_name} {_json(value.plain())}" for key, value in metadata.items()}
+
+
+def tensor_line(type_: TensorType, shape: Shape, digest: str) -> str:
+    return f"{type_} {'x'.join(map(str, shape))} {digest}"
+
+
+def recorded_options(target: Target) -> dict[str, str]:
+    """The options in one spelling, so that rewording the manifest is no drift."""
+    options = {key: value for key, value in target.written.items() if value not in (_DEFAULTS.get(key), [], {})}
+    if "set" in options:
+        options["set"] = settings(options["set"])
+    if "tensor_type" in options:
+        options["tensor_type"] = [f"{key}={type_}" for key, type_ in pairs(options["tensor_type"], "", last=True)]
+    for key in _PLACES:
+        if isinstance(value := options.get(key), str | list):
+            places = [_portable(place) for place in ([value] if isinstance(value, str) else value)]
+            options[key] = places[0] if len(places) == 1 else places
+    return {key: _text(value) for key, value in options.items()}
+
+
+def weights_digest(derived: Derived) -> str:
+    """A digest of the stored values that were read, whatever their names and order; empty for the hub."""
+    if derived.record.commits:
+        return ""
+    digests = set()
+    for leaf, start, stop in {part for entry in derived.plan.tensors for part in entry.tensor.leaves()}:
+        digest = hashlib.sha256()
+        step = _PIECE if leaf.streams else max(leaf.size, 1)
+        for first in range(start, stop, step):
+            digest.update(leaf.read(first, min(first + step, stop)).tobytes())
+        digests.add(digest.digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def file_digest(path: Path) -> str | None:
+    """SHA-256 of a file's content, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def local_file(target: Target, key: str) -> Path | None:
+    """The file that a key of `Locked.files` stands for."""
+    option, _, rest = key.partition("/")
+    place = target.local_places().get(option)
+    return place and (place.parent if rest and place.is_file() else place) / rest
+
+
+def _local_files(target: Target, inputs: list[Path]) -> dict[str, str]:
+    files = {}
+    for option, place in target.local_places().items():
+        root = Path(os.path.abspath(place))
+        for path in map(Path, map(os.path.abspath, inputs)):
+            if path.is_relative_to(root) and (digest := file_digest(path)):
+                files[(option / path.relative_to(root)).as_posix()] = digest
+    return files
+
+
+def _portable(place: str) -> str:
+    return "(absolute path)" if os.path.isabs(os.path.expanduser(place)) else place.removeprefix("./").rstrip("/")
+
+
+def _is_setting(value: Any) -> bool:
+    """Not a whole section, and nothing that could be a path on the machine that saved the checkpoint."""
+    text = _text(value)
+    return len(text) <= 200 and not set(text) & set("/\\")
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) and value.isprintable() else _json(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)

@@ -1,0 +1,129 @@
+"""Explains how a target differs from its lock."""
+
+import hashlib
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vlmconv.errors import FormatError
+from vlmconv.locking.deriving import (
+    Derived,
+    file_digest,
+    local_file,
+    metadata_lines,
+    recorded_options,
+    tensor_line,
+    weights_digest,
+)
+from vlmconv.locking.lockfile import Locked
+from vlmconv.locking.manifest import MANIFEST, Target
+from vlmconv.locking.results import Cause, TargetResult
+from vlmconv.mmproj.reader import StoredTensor, read_mmproj
+from vlmconv.text import natural_key, some
+
+_PIECE = 1 << 20
+
+
+@dataclass
+class Drift:
+    causes: list[Cause] = field(default_factory=list)
+    details: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+    tensors: list[str] = field(default_factory=list)
+
+    def add(self, cause: Cause, *details: str) -> None:
+        if details:
+            self.causes += [cause] if cause not in self.causes else []
+            self.details += details
+
+    def compare_options(self, target: Target, locked: Locked | None) -> None:
+        if locked is None:
+            self.add("lock", "the target is not in the lock")
+        else:
+            self.add("options", *_changes("option", locked.options, recorded_options(target)))
+
+    def compare_local_files(self, target: Target, locked: Locked) -> None:
+        for key, digest in locked.files.items():
+            path = local_file(target, key)
+            if path is None or file_digest(path) != digest:
+                self.add(
+                    "config" if key.endswith(".json") or key == "metadata" else "weights", f"{path or key} changed"
+                )
+
+    def compare_bytes(self, derived: Derived, locked: Locked) -> None:
+        now = derived.record
+        self.keys, self.tensors = _differing(locked.metadata, now.metadata), _differing(locked.tensors, now.tensors)
+        if now.sha256 == locked.sha256:
+            if self.keys or self.tensors or now.size != locked.size:
+                self.add("lock", "the lock's entries do not agree with its own digest of the file")
+            return
+        self.add("config", *_changes("setting", locked.settings, now.settings))
+        # Other options may read other tensors, so only a tensor that kept its type and shape points at the weights.
+        retyped = [name for name in self.tensors if _form(locked.tensors.get(name)) != _form(now.tensors.get(name))]
+        if (len(retyped) < len(self.tensors) or not self.causes) and weights_digest(derived) != locked.weights:
+            self.add("weights", "the stored weights changed")
+        for change in _changes("input", locked.tools, now.tools):
+            self.add("options" if "calibration" in change else "converter", change)
+        if not self.causes and self.keys and not self.tensors and "metadata" in now.options:
+            self.add("options", "the metadata file changed")
+        if not self.causes:
+            self.add("converter", "weights, settings and options are as locked, so this vlmconv writes other bytes")
+        self.details += _changes("key", locked.metadata, now.metadata)
+
+    def compare_output(self, path: Path, locked: Locked) -> None:
+        if file_digest(path) in (None, locked.sha256):
+            return
+        self.add("output", f"{path} is not the locked file")
+        try:
+            file = read_mmproj(path)
+        except FormatError as error:
+            self.details.append(str(error))
+            return
+        if self.causes == ["output"]:
+            self.keys = _differing(locked.metadata, metadata_lines(file.metadata))
+            lines = {name: tensor_line(t.type, t.shape, _digest(t)) for name, t in file.tensors.items()}
+            self.tensors = _differing(locked.tensors, lines)
+
+    def result(self, name: str, manifest: Path, path: Path | None, locked: Locked | None) -> TargetResult:
+        relock, rebuild = (command_line(verb, manifest, name) for verb in ("lock", "build"))
+        if self.causes == ["output"]:
+            fix = f"run `{rebuild}`"
+        else:
+            fix = f"if that is intended, run `{relock}`" + (f", then `{rebuild}`" if path and path.exists() else "")
+        listed = [f"tensors that differ: {some(self.tensors, 8)}"] if self.tensors else []
+        listed += [f"keys that differ: {some(self.keys, 8)}"] if self.keys and self.causes == ["output"] else []
+        return TargetResult(
+            name,
+            "drift",
+            path,
+            locked.sha256 if locked else None,
+            causes=tuple(self.causes),
+            details=(*self.details, *listed),
+            keys=tuple(self.keys),
+            tensors=tuple(self.tensors),
+            fix=fix,
+        )
+
+
+def command_line(verb: str, manifest: Path, *names: str) -> str:
+    return shlex.join(["vlmconv", verb, *names, *([] if manifest == Path(MANIFEST) else ["--manifest", str(manifest)])])
+
+
+def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return sorted((key for key in {*old, *new} if old.get(key) != new.get(key)), key=natural_key)
+
+
+def _changes(kind: str, old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return [f"{kind} {key} was {old.get(key, 'absent')}, is {new.get(key, 'absent')}" for key in _differing(old, new)]
+
+
+def _form(line: str | None) -> str:
+    return (line or "").rpartition(" ")[0]
+
+
+def _digest(tensor: StoredTensor) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, tensor.size, _PIECE):
+        digest.update(tensor.raw(start, min(start + _PIECE, tensor.size)).data)
+    return digest.hexdigest()

@@ -1,0 +1,204 @@
+"""`vlmconv.toml`: named targets, each with the options of `convert`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from vlmconv.api.options import Location, Options, check_options, locations, settings
+from vlmconv.api.outputs import output_path
+from vlmconv.api.policies import policy_of
+from vlmconv.errors import LockError, UsageError
+from vlmconv.locking.tomlfile import read_toml
+from vlmconv.sources import is_hub_id
+from vlmconv.text import quoted, some, suggestion
+
+MANIFEST = "vlmconv.toml"
+
+Form = tuple[str, Callable[[Any], bool]]
+
+
+def _strings(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
+
+
+_TEXT: Form = ("a string", lambda value: isinstance(value, str) and value != "" and "\0" not in value)
+_FLAG: Form = ("true or false", lambda value: isinstance(value, bool))
+_PAIRS: Form = ('a table, or a list of "key=value"', lambda value: isinstance(value, dict) or _strings(value))
+
+_POLICY_FORMS = {
+    "outtype": _TEXT,
+    "tensor_type": _PAIRS,
+    "max_size": ('a size such as "66M"', lambda value: type(value) in (int, str)),
+    "calibrate": _TEXT,
+}
+#: How a target is built, as opposed to what it holds. The lock does not record these.
+_RUN_FORMS = {
+    "outfile": _TEXT,
+    "depfile": _TEXT,
+    "force": _FLAG,
+    "verify": _FLAG,
+    "threads": ("a whole number above 0", lambda value: type(value) is int and value > 0),
+}
+_FORMS = {
+    **dict.fromkeys(("source", "revision", "base", "only", "runtime", "model_name"), _TEXT),
+    "lora": ("a string or a list of them", _strings),
+    "set": _PAIRS,
+    "exact_clip": _FLAG,
+    "metadata": ("a path or a table", lambda value: isinstance(value, str | dict)),
+    "policy": ("a table", lambda value: isinstance(value, dict)),
+    **_POLICY_FORMS,
+    **_RUN_FORMS,
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    #: The manifest's folder, to which paths are relative.
+    folder: Path
+    source: Location
+    options: Options
+    #: The source and options as the manifest spells them.
+    written: Mapping[str, Any]
+    outfile: str | None = None
+    depfile: str | None = None
+    force: bool = False
+    verify: bool = False
+    threads: int | None = None
+
+    def output(self, outtype: str) -> Path:
+        outfile = os.path.join(self.folder, os.path.expanduser(self.outfile or ""))
+        return output_path(outfile, self.options.get("model_name") or self.name, outtype)
+
+    @property
+    def names_the_hub(self) -> bool:
+        places = [self.source, self.options.get("base"), *locations(self.options.get("lora"))]
+        return any(isinstance(place, str) for place in places)
+
+    def local_places(self) -> dict[str, Path]:
+        """The local folders and files among the inputs, each under the name of its option."""
+        places = {"source": self.source, **{name: self.options.get(name) for name in ("base", "metadata", "calibrate")}}
+        places |= {f"lora-{index}": place for index, place in enumerate(locations(self.options.get("lora")), 1)}
+        return {name: place for name, place in places.items() if isinstance(place, Path)}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    targets: Mapping[str, Target]
+
+    @property
+    def lock_path(self) -> Path:
+        return self.path.with_suffix(".lock")
+
+    def choose(self, names: str | Sequence[str]) -> list[Target]:
+        """The named targets, or all."""
+        names = [names] if isinstance(names, str) else names
+        for name in names:
+            if name not in self.targets:
+                hint = suggestion(name, self.targets) or f" It has {some(self.targets)}."
+                raise UsageError(f"{self.path} has no target {quoted(name)}.{hint}")
+        return [self.targets[name] for name in dict.fromkeys(names or sorted(self.targets))]
+
+
+def read_manifest(location: Location | None) -> Manifest:
+    """Read a manifest, the one in a folder, or the nearest one from the current folder upwards."""
+    path = _find() if location is None else Path(location)
+    path = path / MANIFEST if path.is_dir() else path
+    data = read_toml(path, "Correct it and run the command again")
+    _check_keys(data, {"targets": _FORMS["policy"]}, str(path))
+    if not data.get("targets"):
+        raise LockError(f'{path} names no target. Add a table such as [targets.tower] with source = "FOLDER"')
+    targets = {name: _target(name, table, path) for name, table in data["targets"].items()}
+    _check_outputs(list(targets.values()), path)
+    return Manifest(path, targets)
+
+
+def _find() -> Path:
+    for folder in (Path(), *Path.cwd().parents):
+        if (folder / MANIFEST).exists():
+            return folder / MANIFEST
+    raise LockError(f"there is no {MANIFEST} here or in a folder above. Write one, or name it with --manifest")
+
+
+def _check_keys(table: Mapping[str, Any], forms: Mapping[str, Form], where: str) -> None:
+    for key, value in table.items():
+        if key not in forms:
+            hint = suggestion(key, forms) or f" It takes {', '.join(sorted(forms))}."
+            raise LockError(f"{where} has the unknown key {quoted(key)}.{hint}")
+        if not forms[key][1](value):
+            raise LockError(f"{where}: {key} is {quoted(value)}, but must be {forms[key][0]}")
+
+
+def _table(value: Any, forms: Mapping[str, Form], where: str) -> dict[str, Any]:
+    """A checked table. Keys may be spelled as the flags are, with hyphens."""
+    if not isinstance(value, dict):
+        raise LockError(f"{where} must be a table of options")
+    table = {key.replace("-", "_"): item for key, item in value.items()}
+    if len(table) < len(value):
+        raise LockError(f"{where} has one key in two spellings; keep the one with underscores")
+    _check_keys(table, forms, where)
+    return table
+
+
+def _target(name: str, value: Any, path: Path) -> Target:
+    where = f"{path}: target {quoted(name)}"
+    table = _table(value, _FORMS, where)
+    policy = _table(table.pop("policy", {}), _POLICY_FORMS, f"{where}: policy")
+    if twice := sorted(policy.keys() & table.keys()):
+        raise LockError(f"{where} sets {some(twice)} both in its policy and beside it; keep one")
+    if "source" not in table:
+        raise LockError(f'{where} has no source. Add source = "FOLDER" or a hub id')
+    run = {key: table.pop(key) for key in _RUN_FORMS if key in table}
+    written = {**table, **policy}
+    for key in ("set", "metadata"):
+        if isinstance(written.get(key), dict):
+            written[key] = _flat(written[key])
+    options = _resolved(written, path.parent)
+    source = options.pop("source")
+    try:
+        check_options(options)
+        settings(options.get("set"))
+        policy_of(cast(Options, options))
+    except UsageError as error:
+        raise LockError(f"{where}: {error}") from None
+    if "calibrate" in options and options["calibrate"].is_dir():
+        raise LockError(
+            f"{where}: calibrate names a folder, but measurements vary between CPUs and cannot be locked. Save them "
+            "once with `vlmconv convert --calibrate DIR --save-calibration FILE`, and name that file"
+        )
+    return Target(name, path.parent, source, cast(Options, options), written, **run)
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads a dotted key as nested tables; these options mean the dotted key."""
+    flat = {}
+    for key, value in table.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _resolved(written: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    def path(text: str) -> Path:
+        return folder / os.path.expanduser(text)
+
+    def place(text: str) -> Location:
+        return text if is_hub_id(text) and not os.path.lexists(path(text)) else path(text)
+
+    options = dict(written)
+    for key, resolve in (("source", place), ("base", place), ("metadata", path), ("calibrate", path)):
+        if isinstance(options.get(key), str):
+            options[key] = resolve(options[key])
+    if "lora" in options:
+        options["lora"] = [place(str(text)) for text in locations(options["lora"])]
+    return options
+
+
+def _check_outputs(targets: Sequence[Target], path: Path) -> None:
+    writers: dict[str, str] = {}
+    for target in targets:
+        output = os.path.abspath(target.output(target.options.get("outtype") or "auto"))
+        if (other := writers.setdefault(output, target.name)) != target.name:
+            raise LockError(f"{path}: targets {quoted(other)} and {quoted(target.name)} have the same outfile")
