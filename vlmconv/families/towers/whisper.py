@@ -1,0 +1,100 @@
+"""The Whisper encoder, and Qwen's variants of it, which keep its blocks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vlmconv.config import Config
+from vlmconv.conversion.converter import Converter
+from vlmconv.conversion.hparams import GELUS, Audio, depth
+from vlmconv.conversion.names import Names
+from vlmconv.mmproj.graphs.whisper import HOP, MAX_MEL_BINS, POSITIONS, WINDOW, MelGraph
+from vlmconv.tensor import Floats, Tensor, compute
+
+#: What transformers' WhisperConfig takes for absent keys: the sizes of whisper-tiny.
+WHISPER_DEFAULTS = {
+    "d_model": 384,
+    "encoder_attention_heads": 6,
+    "encoder_layers": 4,
+    "encoder_ffn_dim": 1536,
+    "num_mel_bins": 80,
+}
+#: The sizes of whisper-large-v3, which the models built on it take.
+LARGE_DEFAULTS = {
+    "d_model": 1280,
+    "encoder_attention_heads": 20,
+    "encoder_layers": 32,
+    "encoder_ffn_dim": 5120,
+    "num_mel_bins": 128,
+}
+
+#: What a silence is, and how the runtime computes a spectrogram. No key changes it.
+_SPECTROGRAM = {"sampling_rate": MelGraph.sample_rate, "n_fft": WINDOW, "hop_length": HOP, "padding_value": 0}
+
+SILENCE_PADDING = (
+    "llama.cpp pads every sound with silence to a multiple of 30 s, attends to the padding and passes its tokens on; "
+    "the model leaves padding out"
+)
+
+_BLOCK = {
+    "self_attn_layer_norm": "ln1",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.out_proj": "attn_out",
+    "final_layer_norm": "ln2",
+    "fc1": "ffn_up",
+    "fc2": "ffn_down",
+}
+
+
+def block_names(root: str) -> Names:
+    return Names(f"{root}.layers.{{block}}", "a.blk.{block}", _BLOCK)
+
+
+def whisper_names(root: str) -> Names:
+    stem = {"conv1": "conv1d.1", "conv2": "conv1d.2", "embed_positions": "position_embd", "layer_norm": "post_ln"}
+    return Names(root, "a", stem) | block_names(root)
+
+
+class WhisperConverter(Converter[Audio]):
+    encoder = "audio"
+    #: What the model's own code takes for keys that the encoder's config lacks.
+    tower_defaults: ClassVar[Mapping[str, Any]] = LARGE_DEFAULTS
+
+    def tower(self, section: Config, **given: Any) -> Audio:
+        """The settings in the encoder's `section`, under Whisper's names or transformers' usual ones."""
+        tower = section.with_defaults(self.tower_defaults)
+        tower.require("activation_function", *GELUS)
+        mel_bins = tower.integer("num_mel_bins", maximum=MAX_MEL_BINS)
+        for key, value in _SPECTROGRAM.items():
+            self.processor.require(key, value)
+        self.processor.require("feature_size", mel_bins, why=f"the encoder takes {mel_bins} mel bins")
+        return Audio(
+            width=tower.integer("d_model", "hidden_size"),
+            heads=tower.integer("encoder_attention_heads", "num_attention_heads"),
+            blocks=depth(tower, "encoder_layers", "num_hidden_layers"),
+            ffn=tower.integer("encoder_ffn_dim", "intermediate_size"),
+            eps=1e-5,
+            mel_bins=mel_bins,
+            **given,
+        )
+
+    def split_tensor(self, tensor: Tensor, targets: tuple[str, ...], hparams: Audio) -> Iterable[tuple[str, Tensor]]:
+        """A convolution's bias is added as stored, so it needs an axis for each one that it is repeated along."""
+        if targets[0].startswith(("a.conv1d.", "a.conv2d.")) and targets[0].endswith(".bias"):
+            tensor = tensor.reshape(-1, 1) if "1d" in targets[0] else tensor.reshape(-1, 1, 1)
+        return super().split_tensor(tensor, targets, hparams)
+
+
+def sinusoids(width: int) -> Tensor:
+    """The position table that Qwen's encoders compute instead of storing: in each row, sines and then cosines."""
+
+    def table() -> Floats:
+        rates = (10_000.0 ** -np.linspace(0, 1, width // 2)).astype(np.float32)
+        angles = np.outer(np.arange(POSITIONS), rates.astype(np.float64))
+        # A fixed grid hides the last digits, in which maths libraries differ.
+        return (np.round(np.hstack([np.sin(angles), np.cos(angles)]) * 2**18) / 2**18).astype(np.float32)
+
+    return compute(table, (POSITIONS, width // 2 * 2), "the sinusoidal position table")

@@ -1,0 +1,45 @@
+"""Three 2-D convolutions over each second of sound, Whisper's blocks within windows of eight, and an MLP."""
+
+from collections.abc import Iterator
+
+from vlmconv.mmproj.graphs import parts
+from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
+from vlmconv.mmproj.graphs.geometry import ceil_div
+from vlmconv.mmproj.graphs.whisper import HOP, MelGraph
+from vlmconv.mmproj.types import Role
+
+#: The mel frames that are convolved together, and those that attend to each other.
+STEM_FRAMES, ATTENDED_FRAMES = 100, 800
+#: The samples up to which the model's processor pads a sound.
+SHORTEST_SOUND = "vlmconv.processor.min_length"
+
+_SHRINK = 8
+
+
+@graph("qwen3a", modality="audio")
+class Qwen3Audio(MelGraph):
+    title = "Qwen3-ASR, Qwen3-Omni"
+    markers = ("<|audio_start|>", "<|audio_end|>")
+    placeholders = ("<|audio_start|><|audio_pad|><|audio_end|>", "<|audio_pad|>")
+    positions = ceil_div(STEM_FRAMES, _SHRINK)
+
+    def slots(self) -> Iterator[Slot]:
+        channels = self.shape("a.conv2d.1.weight", 4)[0] if "a.conv2d.1.weight" in self.tensors else None
+        for index, inputs in ((1, 1), (2, channels), (3, channels)):
+            yield Slot(f"a.conv2d.{index}.weight", (channels, inputs, 3, 3), Role.CONVOLUTION)
+            yield Slot(f"a.conv2d.{index}.bias", (channels, 1, 1))
+        flattened = channels and channels * ceil_div(self.mel_bins, _SHRINK)
+        yield from parts.linear("a.conv_out", self.width, flattened, bias=False)
+        yield from self.encoder()
+        yield from parts.linear("mm.a.mlp.1", "projector width", self.width)
+        yield from parts.linear("mm.a.mlp.2", OUT, "projector width")
+
+    def audio(self, samples: int) -> Layout:
+        return Layout((self.markers[0], self._rows(max(samples, HOP)), self.markers[1]))
+
+    def trained_audio(self, samples: int) -> int:
+        return self._rows(max(samples, self.integer(SHORTEST_SOUND, 0, minimum=0)))
+
+    def _rows(self, samples: int) -> int:
+        whole, rest = divmod(samples // HOP, STEM_FRAMES)
+        return whole * self.positions + ceil_div(rest, _SHRINK)
