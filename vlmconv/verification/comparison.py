@@ -60,6 +60,7 @@ def _compare(file: GgufFile, runner: Runner, reference: Reference, media: Media 
     passed = error is not None and error < limit
     stages = diagnosis.stages(probes, trial)
     spoilers = () if passed else tuple(reference.differences(trial))
+    handled = pairing.why if isinstance(pairing.why, tuple) else (pairing.why,)
     found = None if passed else _excuse(spoilers) or diagnosis.diagnose(probes, trial, stages, limit, paired)
     check = EncoderCheck(
         modality=reference.modality,
@@ -75,7 +76,7 @@ def _compare(file: GgufFile, runner: Runner, reference: Reference, media: Media 
         stored_type=stored_type,
         limit=limit,
         stages=stages,
-        known_differences=tuple(dict.fromkeys(filter(None, (pairing.why, *spoilers)))),
+        known_differences=tuple(dict.fromkeys(filter(None, (*handled, *spoilers)))),
         diagnosis=found,
     )
     return Comparison(check, reference, trial, token_errors)

@@ -46,7 +46,7 @@ class Pairing:
 
     actual: ArrayLike
     expected: ArrayLike
-    why: KnownDifference | None = None
+    why: KnownDifference | tuple[KnownDifference, ...] = ()
 
 
 class Reference:
