@@ -36,6 +36,11 @@ def test_a_wrong_token_count_is_blamed_on_preprocessing(smol, tmp_path):
     assert check.diagnosis.where == "preprocessing"
 
 
+def test_an_ignored_feature_layer_is_named(intern):
+    (check,) = vlmconv.verify(intern.file(), intern.source, set={"vision_feature_layer": -2}).checks
+    assert (check.diagnosis.block, "one too many" in check.diagnosis.message) == (2, True)
+
+
 def test_another_models_width_is_named(smol, tmp_path):
     def narrow(_, tensors):
         tensors["mm.model.fc.weight"] = tensors["mm.model.fc.weight"][:128]

@@ -68,6 +68,15 @@ def test_is_strict(tmp_path, layout, message):
         reference.count(reference.default_input())
 
 
+def test_a_large_tower_holds_one_block_at_a_time(smol, monkeypatch):
+    whole, lean = smol.references["vision"], find_references(open_checkpoint(smol.source))["vision"]
+    inputs = whole.preprocess(whole.default_input())
+    expected = whole.embed(inputs)
+    monkeypatch.setattr("vlmconv.verification.references.loading.RESIDENT_BYTES", 0)
+    assert np.array_equal(lean.embed(inputs), expected)
+    assert all(parameter.is_meta for block in lean.blocks() for parameter in block.parameters())
+
+
 def test_a_config_cannot_choose_kernels_or_precision(tmp_path):
     changes = {"vision_config._attn_implementation": "flash_attention_2", "vision_config.dtype": "bfloat16"}
     model = find_references(open_checkpoint(SMOLVLM.but(changes)(tmp_path)))["vision"].model

@@ -57,6 +57,9 @@ def _findings(
     if ran < len(probes.blocks):
         message = f"Block {ran} is missing: the file runs {ran} blocks, and the model needs {len(probes.blocks)}."
         yield Diagnosis("block", message, ran)
+    if (probes.error("surplus") or 0) > limit:
+        message = f"Block {ran} is one too many: the model takes its features after {ran} blocks."
+        yield Diagnosis("block", message, ran)
     yield Diagnosis(
         "projector", "Every block agrees, so the fault lies after them: in the final norm, the merge or the projector."
     )

@@ -24,7 +24,7 @@ _FEED_FORWARD = ("mlp", "feed_forward", "ffn", "fc1")
 
 
 class Probes:
-    """Collects both sides' values under the names `stem`, `middle-N` (a block's FFN input) and `block-N`."""
+    """Collects both sides' values under the names `stem`, `middle-N` (a block's FFN input), `block-N`, `surplus`."""
 
     def __init__(self, reference: Reference, added_blocks: int) -> None:
         self.blocks = reference.blocks()
@@ -46,6 +46,9 @@ class Probes:
                     hook = partial(self._entering, f"middle-{index}")
                     hooks.enter_context(ffn.register_forward_pre_hook(hook, with_kwargs=True))
             yield
+        # A block beyond the model's last must leave its output as it is.
+        if (last := f"block-{len(self.blocks) - 1}") in self._widths:
+            self._expected["surplus"], self._widths["surplus"] = self._expected[last], self._widths[last]
 
     @property
     def taps(self) -> Taps:
@@ -86,6 +89,8 @@ class Probes:
             return self.views.append(values)
         kind, _, index = tap.partition("-")
         name = f"{self._kinds[kind]}-{int(index) - self._added}" if index else tap
+        if name == f"block-{len(self.blocks)}":
+            name = "surplus"
         width = self._widths.get(name)
         if width and values.shape[-1] >= width and not (tap == "stem" and self._added):
             self._actual[name].append(_sketch(values[..., :width]))  # A workaround may have widened the tower.
@@ -93,7 +98,8 @@ class Probes:
 
 def _sketch(values: Floats) -> Floats:
     with np.errstate(all="ignore"):
-        return values.reshape(-1, values.shape[-1]) @ _projection(values.shape[-1])
+        sketch: Floats = values.reshape(-1, values.shape[-1]) @ _projection(values.shape[-1])
+    return sketch
 
 
 @lru_cache(4)

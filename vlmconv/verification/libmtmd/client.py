@@ -142,7 +142,7 @@ class Mtmd:
             self._process.stdin.flush()
 
     def _collect(self, taps: Taps | None) -> tuple[dict[str, Any], list[Floats]]:
-        rows = []
+        rows: list[Floats] = []
         while True:
             message, data = self._receive()
             if message["event"] in ("done", "refused"):

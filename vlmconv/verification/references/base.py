@@ -46,21 +46,21 @@ class Pairing:
 
     actual: ArrayLike
     expected: ArrayLike
-    why: KnownDifference | tuple[KnownDifference, ...] = ()
+    why: KnownDifference | tuple[KnownDifference, ...] | None = None
 
 
 class Reference:
     """One encoder of one family. The model is built on the meta device, and only `parts` are ever loaded."""
 
     #: Values of the config's `architectures`, and of its `model_type`, which counts less.
-    architectures: ClassVar[tuple[str, ...]] = ()
-    model_types: ClassVar[tuple[str, ...]] = ()
+    architectures: ClassVar[Sequence[str]] = ()
+    model_types: ClassVar[Sequence[str]] = ()
     modality: ClassVar[str] = "vision"
     #: Names in `transformers`: the model, and its Pillow image processor or its feature extractor.
     model_class: ClassVar[str] = ""
     processor_class: ClassVar[str] = ""
     #: Paths in the model of the tower, the projector and any lone parameter that they need.
-    parts: tuple[str, ...] = ()
+    parts: Sequence[str] = ()
     #: Regular expressions and their replacements, applied in turn, for names that transformers' rules do not know.
     renames: ClassVar[Mapping[str, str]] = {}
     #: Matches the parameters that a checkpoint may lack, because the embeddings do not depend on them.
@@ -167,7 +167,7 @@ class Reference:
             for path, module in self.model.named_modules()
             if isinstance(module, nn.ModuleList) and f"{path}.".startswith(tuple(f"{part}." for part in self.parts))
         )
-        return list(max(lists, key=len, default=nn.ModuleList()))
+        return max(map(list, lists), key=len, default=[])
 
     def added_blocks(self, metadata: Mapping[str, Any]) -> int:
         """How many blocks a workaround has put before the model's first."""

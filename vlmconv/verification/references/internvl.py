@@ -23,8 +23,8 @@ _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.
 
 
 class InternVL(Reference):
-    architectures = ("InternVLForConditionalGeneration", "InternVLModel", "InternS1ForConditionalGeneration")
-    model_types = ("internvl", "interns1")
+    architectures = ["InternVLForConditionalGeneration", "InternVLModel", "InternS1ForConditionalGeneration"]
+    model_types = ["internvl", "interns1"]
     model_class = "InternVLModel"
     processor_class = "GotOcr2ImageProcessorPil"
     parts = ("vision_tower", "multi_modal_projector")
@@ -44,8 +44,8 @@ class InternVL(Reference):
         return Image.generate(self.processor.size["width"], self.processor.size["height"])
 
     def forward(self, inputs: Inputs) -> Any:
-        views = inputs["pixel_values"].split(1)
-        return [self.model.get_image_features(view, output_hidden_states=True).pooler_output for view in views]
+        earlier = self.config.vision_feature_layer != -1
+        return self.model.get_image_features(inputs["pixel_values"], output_hidden_states=earlier).pooler_output
 
     def blocks(self) -> Sequence[nn.Module]:
         layers = list(self.model.vision_tower.encoder.layer)
@@ -76,8 +76,8 @@ class InternVL(Reference):
 
 
 class InternVLChat(InternVL):
-    architectures = ("InternVLChatModel",)
-    model_types = ("internvl_chat",)
+    architectures = ["InternVLChatModel"]
+    model_types = ["internvl_chat"]
     renames = {
         r"^mlp1\.0\.": "multi_modal_projector.layer_norm.",
         r"^mlp1\.1\.": "multi_modal_projector.linear_1.",
@@ -145,5 +145,5 @@ class InternVLChat(InternVL):
         views = super().forward(inputs)
         if self._chat("ps_version", "v1") != "v1":
             return views
-        side = math.isqrt(views[0].shape[1])  # The first version of the pixel shuffle leaves the grid transposed.
-        return [view.reshape(side, side, -1).transpose(0, 1) for view in views]
+        side = math.isqrt(views.shape[1])  # The first version of the pixel shuffle leaves the grid transposed.
+        return views.unflatten(1, (side, side)).transpose(1, 2)

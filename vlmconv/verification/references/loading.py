@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.names import canonical
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, shape_text, some
+
+#: An encoder that takes more than this in float32 holds only one block at a time: InternViT-6B would need 22 GB.
+RESIDENT_BYTES = 4e9
 
 
 def wanted_tensors(model: nn.Module, parts: Sequence[str]) -> dict[str, torch.Tensor]:
@@ -42,25 +45,48 @@ def load_weights(
 ) -> None:
     """Load `parts` from `tensors` in float32. All of them must be there, but for names that match `optional`."""
     wanted = wanted_tensors(model, parts)
-    jobs = _Matcher(model, wanted).jobs(tensors)
-    checkpoint.expect(tensor for _, inputs in jobs for tensor in inputs)
-    state = {name: value for job, _ in jobs for name, value in job().items()}
-    missing = [name for name in wanted if name not in state and not re.search(optional, name)]
-    if missing:
+    stored, converted = _Matcher(model, wanted).match(tensors)
+    shapes = {name: tuple(value.shape) for found in (stored, converted) for name, value in found.items()}
+    if missing := [name for name in wanted if name not in shapes and not re.search(optional, name)]:
         raise SourceError(
             f"{checkpoint.label} lacks tensors that the original model needs: {some(missing)}. "
             "If they are in another checkpoint, name it with --base"
         )
-    for name, value in state.items():
-        if value.shape != wanted[name].shape:
+    for name, shape in shapes.items():
+        if shape != wanted[name].shape:
             raise SourceError(
-                f"{checkpoint.label}: {printable(name)} has shape {shape_text(value.shape)}, "
+                f"{checkpoint.label}: {printable(name)} has shape {shape_text(shape)}, "
                 f"but the config implies {shape_text(wanted[name].shape)}"
             )
-    model.load_state_dict({k: v.to(wanted[k].dtype) for k, v in state.items()}, strict=False, assign=True)
+    _assign(model, converted)
+    if 4 * sum(tensor.size for tensor in stored.values()) > RESIDENT_BYTES:
+        for path, block in _list_members(model):
+            own = {name.removeprefix(f"{path}."): stored.pop(name) for name in list(stored) if _within(name, [path])}
+            _load_on_use(block, own, checkpoint)
+    _assign(model, _read_all(stored, checkpoint))
 
 
-Job = Callable[[], dict[str, torch.Tensor]]
+def _list_members(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList):
+            yield from ((f"{path}.{name}", member) for name, member in module.named_children())
+
+
+def _load_on_use(block: nn.Module, tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+    if tensors:
+        empty = {name: value for name, value in block.state_dict().items() if name in tensors}
+        block.register_forward_pre_hook(lambda *_: _assign(block, _read_all(tensors, checkpoint)))
+        block.register_forward_hook(lambda *_: _assign(block, empty))
+
+
+def _assign(module: nn.Module, values: Mapping[str, torch.Tensor]) -> None:
+    current = module.state_dict()
+    module.load_state_dict({name: v.to(current[name].dtype) for name, v in values.items()}, strict=False, assign=True)
+
+
+def _read_all(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    checkpoint.expect(tensors.values())
+    return {name: _read(tensor) for name, tensor in tensors.items()}
 
 
 class _Matcher:
@@ -76,12 +102,19 @@ class _Matcher:
         self.renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self.converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
-    def jobs(self, tensors: Mapping[str, Tensor]) -> list[tuple[Job, list[Tensor]]]:
-        groups: dict[str, list[tuple[str, str | None]]] = {}
+    def match(self, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, torch.Tensor]]:
+        """By parameter name: the tensors that serve as they are, and the values that a rule had to split or join."""
+        stored, converted = {}, {}
+        groups: dict[str, list[tuple[Tensor, str]]] = {}
         for name in tensors:
-            if found := self._target(name):
-                groups.setdefault(found[0], []).append((name, found[1]))
-        return [self._job(target, [(tensors[n], rule) for n, rule in group]) for target, group in groups.items()]
+            target, pattern = self._target(name) or (None, None)
+            if target and pattern:
+                groups.setdefault(target, []).append((tensors[name], pattern))
+            elif target:
+                stored[target] = tensors[name]
+        for target, group in groups.items():
+            converted.update(self._convert(target, group))
+        return stored, converted
 
     def _target(self, name: str) -> tuple[str, str | None] | None:
         """The parameter's name, and the pattern of the rule if the values must be converted too."""
@@ -96,18 +129,12 @@ class _Matcher:
                 return target, pattern
         return None
 
-    def _job(self, target: str, group: list[tuple[Tensor, str | None]]) -> tuple[Job, list[Tensor]]:
-        def run() -> dict[str, torch.Tensor]:
-            first, pattern = group[0]
-            if pattern is None:
-                return {target: _read(first)}
-            rule = copy.deepcopy(next(rule for rule in self.converters if pattern in rule.source_patterns))
-            for tensor, source_pattern in group:
-                rule.add_tensor(target, tensor.origin, source_pattern, _read(tensor))
-            converted = rule.convert(target, model=self.model, config=self.model.config)
-            return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
-
-        return run, [tensor for tensor, _ in group]
+    def _convert(self, target: str, group: list[tuple[Tensor, str]]) -> dict[str, torch.Tensor]:
+        rule = copy.deepcopy(next(rule for rule in self.converters if group[0][1] in rule.source_patterns))
+        for tensor, pattern in group:
+            rule.add_tensor(target, tensor.origin, pattern, _read(tensor))
+        converted = rule.convert(target, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
 def _read(tensor: Tensor) -> torch.Tensor:

@@ -45,7 +45,7 @@ class Remote(Reference):
         """Only parameters go to the meta device: foreign code computes buffers once, and has no way to redo it."""
         thread = threading.get_ident()
 
-        def emptied(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+        def emptied(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
             ours = threading.get_ident() == thread
             return nn.Parameter(parameter.to("meta"), requires_grad=False) if ours else parameter
 

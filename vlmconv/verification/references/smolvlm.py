@@ -20,8 +20,8 @@ ALWAYS_TILES = KnownDifference(
 
 
 class Idefics3(Reference):
-    architectures = ("Idefics3ForConditionalGeneration", "Idefics3Model")
-    model_types = ("idefics3",)
+    architectures = ["Idefics3ForConditionalGeneration", "Idefics3Model"]
+    model_types = ["idefics3"]
     model_class = "Idefics3Model"
     processor_class = "Idefics3ImageProcessorPil"
     parts = ("vision_model", "connector")
@@ -57,7 +57,7 @@ class Idefics3(Reference):
 
 
 class SmolVLM(Idefics3):
-    architectures = ("SmolVLMForConditionalGeneration", "SmolVLMModel")
-    model_types = ("smolvlm",)
+    architectures = ["SmolVLMForConditionalGeneration", "SmolVLMModel"]
+    model_types = ["smolvlm"]
     model_class = "SmolVLMModel"
     processor_class = "SmolVLMImageProcessorPil"
