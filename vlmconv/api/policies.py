@@ -1,13 +1,37 @@
 """From the public type options to typed contents."""
 
-from collections.abc import Callable, Collection
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from vlmconv.api.options import Options, pairs
+from vlmconv.api.options import Assignments, Location, pairs
+from vlmconv.errors import FormatError, OutputError, UsageError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Contents, Draft
-from vlmconv.quant.policy import Policy, assign
+from vlmconv.mmproj.graphs import roles
+from vlmconv.mmproj.types import Role
+from vlmconv.quant import ggml
+from vlmconv.quant.assigning import assign
+from vlmconv.quant.encoding import needs_ggml
+from vlmconv.quant.policy import Policy
+from vlmconv.text import some
+from vlmconv.writing.atomic import replacing
+
+if TYPE_CHECKING:
+    from vlmconv.quant.calibration import Calibration
+
+
+class PolicyOptions(TypedDict, total=False):
+    outtype: str | None
+    tensor_type: Assignments | None
+    max_size: int | str | None
+    calibrate: Location | None
+    save_calibration: Location | None
+    policy: Policy | None
 
 
 @dataclass(frozen=True)
@@ -22,11 +46,81 @@ class Typing:
     inputs: tuple[Path, ...] = ()
 
 
-def policy_of(options: Options) -> Policy:
-    overrides = pairs(options.get("tensor_type"), "--tensor-type REGEX=TYPE", last=True)
-    outtype = (options.get("outtype") or "auto").lower()
-    return options.get("policy") or Policy(outtype, tuple((pattern, str(name).lower()) for pattern, name in overrides))
+def policy_of(options: Mapping[str, Any]) -> Policy:
+    given = {name: options[name] for name in PolicyOptions.__optional_keys__ if options.get(name) is not None}
+    if (policy := given.pop("policy", None)) is None:
+        overrides = pairs(given.pop("tensor_type", None), "--tensor-type REGEX=TYPE", last=True)
+        return Policy(tensor_type=overrides, **given)
+    if not isinstance(policy, Policy):
+        raise UsageError(f"policy must be a vlmconv.Policy, not a {type(policy).__name__}")
+    if given:
+        raise UsageError(f"a policy takes the place of {some(sorted(given))}; put all of it in the policy")
+    return policy
 
 
-def prepare_typing(draft: Draft, policy: Policy, progress: ProgressCallback | None) -> Typing:
-    return Typing(lambda findings, overflowed: assign(draft, policy, findings, overflowed))
+def prepare_typing(
+    draft: Draft, policy: Policy, progress: ProgressCallback | None, threads: int | None = None
+) -> Typing:
+    """Load or measure the policy's calibration, unless the policy is at fault in a way that shows without it."""
+    calibration: Calibration | None = None
+
+    def typed(findings: Findings, overflowed: Collection[str]) -> tuple[str, Contents]:
+        if calibration and (unseen := _unmeasured(draft, calibration)):
+            findings.warn(f"no calibration input reached {some(unseen, 3)}; they are rounded without measurements")
+        return assign(draft, policy, findings, overflowed, calibration)
+
+    if policy == Policy():
+        return Typing(typed)
+    trial = Findings()
+    types = {entry.type for entry in typed(trial, ())[1].entries}
+    if trial.problems:
+        return Typing(typed)
+    provenance = {"quantizer": ggml.version()} if any(map(needs_ggml, types)) else {}
+    if policy.calibrate is None:
+        return Typing(typed, provenance)
+    if not policy.is_budget and all(type_.block == 1 for type_ in types):
+        raise UsageError("--calibrate helps only block types; add --max-size, or an --outtype such as q5_k")
+    calibration = _calibration(draft, policy.calibrate, policy.save_calibration, progress, threads)
+    provenance = {"quantizer": ggml.version()} if policy.is_budget else provenance
+    files = tuple(sorted(filter(Path.is_file, [policy.calibrate, *policy.calibrate.rglob("*")])))
+    return Typing(typed, {**provenance, "calibration": calibration.digest}, files)
+
+
+def _calibration(
+    draft: Draft, source: Path, saved: Path | None, progress: ProgressCallback | None, threads: int | None
+) -> Calibration:
+    if saved and os.path.exists(saved):
+        try:
+            _load(saved)
+        except FormatError:
+            raise OutputError(f"{saved} exists and is not a calibration; choose another --save-calibration") from None
+    if source.is_dir():
+        from vlmconv.calibration import calibrate
+
+        if saved:
+            _check_writable(saved)
+        calibration = calibrate(draft, source, threads=threads, progress=progress)
+    elif not (calibration := _load(source)).suits(draft.tensors):
+        raise UsageError(f"{source} was measured on other weights; give --calibrate a folder, to measure on these")
+    if saved:
+        with replacing(saved) as temporary:
+            temporary.write_bytes(calibration.to_bytes())
+    return calibration
+
+
+def _check_writable(path: Path) -> None:
+    """Before minutes of measuring."""
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise OutputError(f"cannot write {path}; choose another --save-calibration")
+
+
+def _load(path: Path) -> Calibration:
+    from vlmconv.quant.calibration import Calibration
+
+    return Calibration.load(path)
+
+
+def _unmeasured(draft: Draft, calibration: Calibration) -> list[str]:
+    matrices = (name for name, role in roles(draft.metadata, draft.tensors).items() if role is Role.MATRIX)
+    return [name for name in matrices if name not in calibration.inputs]

@@ -21,13 +21,14 @@ from numpy.typing import NDArray
 from vlmconv.mmproj.types import TensorType
 from vlmconv.quant import blocks
 from vlmconv.quant.encoding import encode_blocks
-from vlmconv.tensor import Floats
+from vlmconv.tensor import Array, Floats, Tensor
 
 Doubles = NDArray[np.float64]
 
 #: Added to the diagonal, as a share of it, because unseen inputs correlate differently from those that were measured.
 _DAMPING = 0.1
 _PANEL = 64  # columns
+_BATCH = 1 << 22  # values
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,3 +110,21 @@ def _round_panel(panel: _Panel, exact: Doubles, step: Doubles, state: Doubles, l
         np.subtract(exact[index], code * step[index], out=errors[index])
     state += panel.low.T @ errors
     return codes
+
+
+class Rounded(Tensor):
+    """A matrix with the inputs to round it for. It does not stream, so that the writer asks for all rows at once."""
+
+    def __init__(self, matrix: Tensor, inputs: Inputs, type_: TensorType) -> None:
+        super().__init__(matrix.shape, matrix.dtype, matrix.origin, [matrix], streams=False)
+        self._reads = inputs.padded(matrix.shape[-1])
+        self._type = type_
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.inputs[0].read(start, stop)
+
+    def encode(self, first: int, last: int) -> NDArray[np.uint8]:
+        """The bytes of rows `first` to `last`."""
+        width, rounder = self.shape[-1], Rounder(self._reads)
+        rows, step = self.floats(first * width, last * width).reshape(-1, width), max(_BATCH // width, 1)
+        return np.concatenate([rounder.encode(rows[at : at + step], self._type) for at in range(0, len(rows), step)])

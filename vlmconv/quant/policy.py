@@ -1,105 +1,95 @@
-"""Chooses each tensor's type from its role in the runtime, and says why."""
+"""What the user asks of the tensor types."""
 
+import os
 import re
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from pathlib import Path
 
 from vlmconv.errors import UsageError
-from vlmconv.findings import Findings
-from vlmconv.mmproj.contents import Contents, Draft, Entry
-from vlmconv.mmproj.graphs import roles
-from vlmconv.mmproj.metadata import u32
-from vlmconv.mmproj.types import BF16, F16, F32, TYPES, Role, TensorType
-from vlmconv.tensor import Tensor
-from vlmconv.text import quoted, some, suggestion
+from vlmconv.mmproj.types import TYPES, TensorType
+from vlmconv.text import quoted, suggestion
 
 #: Each choice of `--outtype`, with llama.cpp's number for `general.file_type`.
-FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7}
+FILE_TYPES = {
+    "f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q6_k": 18, "q5_k_m": 17, "q5_k": 16, "q5_1": 9, "q5_0": 8,
+    "q4_k_m": 15, "q4_k": 14, "q4_1": 3, "q4_0": 2,
+}  # fmt: skip
 OUTTYPES = ("auto", *FILE_TYPES)
+#: A mix is a budget, in bits per matrix weight: just under what llama.cpp's mix of that name spends.
+MIXES = {"q4_k_m": 5.25, "q5_k_m": 5.875}
+
+_UNITS = {"": 0, "k": 3, "m": 6, "g": 9}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Policy:
-    """How tensors get their types. `tensor_type` holds (regex, type) pairs; the first that matches a name wins."""
+    """How tensors get their types. The arguments are those of `convert`, of the same names.
 
-    outtype: str = "auto"
-    tensor_type: tuple[tuple[str, str], ...] = ()
+    `tensor_type` maps regular expressions to types; the first that matches a tensor's name wins.
+    """
 
-    def __post_init__(self) -> None:
+    outtype: str
+    tensor_type: tuple[tuple[str, str], ...]
+    #: Of the whole file, in bytes.
+    max_size: int | None
+    #: A folder of images or sounds, or a saved calibration.
+    calibrate: Path | None
+    save_calibration: Path | None
+
+    def __init__(
+        self,
+        outtype: str = "auto",
+        tensor_type: Mapping[str, str] | Sequence[tuple[str, str]] = (),
+        max_size: int | str | None = None,
+        calibrate: str | os.PathLike[str] | None = None,
+        save_calibration: str | os.PathLike[str] | None = None,
+    ) -> None:
+        pairs = tensor_type.items() if isinstance(tensor_type, Mapping) else tensor_type
+        vars(self).update(
+            outtype=str(outtype).lower(),
+            tensor_type=tuple(map(_override, pairs)),
+            max_size=None if max_size is None else parse_size(max_size),
+            calibrate=None if calibrate is None else Path(calibrate).expanduser(),
+            save_calibration=None if save_calibration is None else Path(save_calibration).expanduser(),
+        )
         if self.outtype not in OUTTYPES:
-            raise UsageError(f"unknown outtype {quoted(self.outtype)}; choose from {', '.join(OUTTYPES)}")
-        for pattern, name in self.tensor_type:
-            if name not in TYPES:
-                raise UsageError(f"unknown tensor type {quoted(name)}.{suggestion(name, TYPES)}")
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise UsageError(f"--tensor-type {quoted(pattern)} is not a regular expression: {error}") from None
+            raise UsageError(f"unknown outtype {quoted(outtype)}; choose from {', '.join(OUTTYPES)}")
+        if self.max_size is not None and self.outtype != "auto":
+            raise UsageError("--max-size chooses the types itself; leave out either it or --outtype")
+        if self.save_calibration and not self.calibrate:
+            raise UsageError("--save-calibration keeps what --calibrate measures; add --calibrate DIR")
 
+    @property
+    def is_budget(self) -> bool:
+        """Whether each matrix gets the type that serves a total size best."""
+        return self.max_size is not None or self.outtype in MIXES
 
-def assign(draft: Draft, policy: Policy, findings: Findings, overflowed: Collection[str] = ()) -> tuple[str, Contents]:
-    """The outtype, with `auto` resolved, and the typed contents. `overflowed` names tensors that need a wider type."""
-    role_of = roles(draft.metadata, draft.tensors)
-    outtype = _auto(draft.tensors, role_of) if policy.outtype == "auto" else policy.outtype
-    entries = []
-    for name, tensor in draft.tensors.items():
-        role = role_of.get(name, Role.ELEMENTWISE)
-        type_, reason = _by_role(role, tensor, TYPES[outtype])
-        for pattern, wanted in policy.tensor_type:
+    def override(self, name: str) -> tuple[TensorType, str] | None:
+        """The type that `tensor_type` gives a tensor, and the flag that says so."""
+        for pattern, wanted in self.tensor_type:
             if re.search(pattern, name):
-                type_, reason = TYPES[wanted], f"--tensor-type {pattern}={wanted}"
-                _check_override(name, tensor, role, type_, reason, name in overflowed, findings)
-                break
-        if name in overflowed:
-            type_, reason = F32, f"a value overflows {type_}"
-        entries.append(Entry(name, type_, reason, tensor))
-    for pattern, _ in policy.tensor_type:
-        if not any(re.search(pattern, name) for name in draft.tensors):
-            findings.problem(
-                f"--tensor-type {quoted(pattern)} matches no tensor; --dry-run without it lists their names"
-            )
-    if overflowed:
-        findings.warn(f"kept in f32, because a value would overflow {outtype}: {some(sorted(overflowed))}")
-    metadata = {**draft.metadata, "general.file_type": u32(FILE_TYPES[outtype]), "general.quantization_version": u32(2)}
-    return outtype, Contents.of(metadata, entries)
+                return TYPES[wanted], f"--tensor-type {pattern}={wanted}"
+        return None
 
 
-def _by_role(role: Role, tensor: Tensor, wanted: TensorType) -> tuple[TensorType, str]:
-    if role in (Role.ELEMENTWISE, Role.LOOKUP):
-        return F32, role.value
-    if role is Role.CONVOLUTION_1D:
-        return F16, role.value
-    if role is not Role.MATRIX:
-        return F32 if wanted == F32 else F16, role.value
-    if not wanted.fits(tensor.shape):
-        return F16, f"rows of {tensor.shape[-1]} do not fill {wanted} blocks"
-    return wanted, role.value
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as "66M" or "1.2 GB", in powers of 1000."""
+    match = re.fullmatch(r"([0-9]{1,15})(?:\.([0-9]{1,9}))? *([kmg]?)b?", str(size).strip().lower())
+    if not match:
+        raise UsageError(f"--max-size is {quoted(size)}; give bytes, or a size such as 66M or 1.2G (powers of 1000)")
+    whole, fraction, unit = match.groups("")
+    return int(int(whole + fraction) * 10 ** _UNITS[unit] // 10 ** len(fraction))
 
 
-def _check_override(
-    name: str, tensor: Tensor, role: Role, type_: TensorType, flag: str, overflows: bool, findings: Findings
-) -> None:
-    if not role.allows(type_):
-        findings.problem(f"{flag} matches {name} ({role.value}), on which the runtime aborts as {type_}; narrow it")
-    elif not type_.fits(tensor.shape):
-        findings.problem(f"{flag} matches {name}, whose rows of {tensor.shape[-1]} are no multiple of {type_.block}")
-    elif overflows:
-        findings.problem(f"{flag} matches {name}, which holds a value too large for {type_}; choose bf16 or f32")
-
-
-def _auto(tensors: Mapping[str, Tensor], role_of: Mapping[str, Role]) -> str:
-    """bf16 for BF16 weights, also where a save has widened them to F32; else f16."""
-    matrices = [tensors[name] for name in sorted(role_of) if role_of[name] is Role.MATRIX]
-    stored = [leaf for matrix in matrices for leaf, _, _ in matrix.leaves()]
-    sizes: Counter[str] = Counter()
-    for leaf in stored:
-        sizes[leaf.dtype] += leaf.size
-    dtype = max(sorted(sizes), key=sizes.__getitem__, default="F16")
-    if dtype == "F32":
-        largest = max((leaf for leaf in stored if leaf.dtype == "F32"), key=lambda leaf: leaf.size)
-        sample = largest.floats(0, min(largest.size, 4096))
-        dtype = "F16" if (sample.view(np.uint32) & 0xFFFF).any() else "BF16"
-    return (BF16 if dtype == "BF16" else F16).name
+def _override(pair: tuple[str, str]) -> tuple[str, str]:
+    if isinstance(pair, str) or len(pair) != 2:
+        raise UsageError("a Policy's tensor_type maps patterns to types, as in {'ffn_down': 'q8_0'}")
+    pattern, name = str(pair[0]), str(pair[1]).lower()
+    if name not in TYPES:
+        raise UsageError(f"unknown tensor type {quoted(name)}.{suggestion(name, TYPES)}")
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise UsageError(f"--tensor-type {quoted(pattern)} is not a regular expression: {error}") from None
+    return pattern, name

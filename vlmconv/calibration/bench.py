@@ -1,0 +1,84 @@
+"""A scratch mmproj in floats, which can be changed and run again and again."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from vlmconv.calibration.excerpts import Excerpt
+from vlmconv.errors import RunError
+from vlmconv.findings import Findings, Progress, ProgressCallback
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.quant.assigning import assign
+from vlmconv.quant.encoding import encode
+from vlmconv.quant.policy import Policy
+from vlmconv.tensor import Floats, Tensor
+from vlmconv.verification.encoding import Taps
+from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.writing.pieces import Overflowed, worker_count
+from vlmconv.writing.sinks import emit
+
+#: Weights up to which the file is F32, whose products do not round their inputs. Larger models get F16.
+_F32_LIMIT = 10**9
+
+
+class Bench:
+    def __init__(self, folder: Path, threads: int | None, progress: ProgressCallback | None) -> None:
+        self.folder = folder
+        self.threads = threads
+        self._path = folder / "model.gguf"
+        self._progress = progress
+
+    def report(self, step: str, done: int, total: int, unit: str = "run") -> None:
+        if self._progress:
+            self._progress(Progress(f"calibrating: {step}", done, total, unit))
+
+    def write(self, draft: Draft, overflowed: frozenset[str] = frozenset()) -> None:
+        small = sum(tensor.size for tensor in draft.tensors.values()) <= _F32_LIMIT
+        _, contents = assign(draft, Policy("f32" if small else "f16"), Findings(), overflowed)
+        try:
+            emit(contents, self._path, digest=False, threads=worker_count(self.threads), progress=None)
+        except Overflowed as error:
+            self.write(draft, overflowed | error.names)
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """The file's tensors, which are quicker to read than the source's."""
+        return read_mmproj(self._path).tensors
+
+    def open(self) -> Mtmd:
+        return Mtmd(self._path, threads=self.threads, flash_attention=True)
+
+    def run(self, excerpts: Sequence[Excerpt]) -> list[Floats]:
+        with self.open() as runtime:
+            return [embed(runtime, excerpt) for excerpt in excerpts]
+
+    @contextmanager
+    def changed(self, names: Sequence[str], values: Callable[[str], Floats]) -> Iterator[None]:
+        """Gives the named matrices other values for a while."""
+        stored, kept = read_mmproj(self._path).tensors, self.folder / "kept"
+        with open(self._path, "r+b") as file, open(kept, "w+b") as originals:
+            for name in names:
+                originals.write(stored[name].raw(0, stored[name].size).data)
+                file.seek(stored[name].offset)
+                file.write(encode(values(name), "F32", stored[name].type).data)
+            file.flush()
+            yield
+            originals.seek(0)
+            for name in names:
+                file.seek(stored[name].offset)
+                file.write(originals.read(stored[name].nbytes))
+
+
+def embed(runtime: Mtmd, excerpt: Excerpt, taps: Taps | None = None) -> Floats:
+    rows = runtime.encode(excerpt.media, taps, chunks=[excerpt.chunk]).rows
+    if not np.isfinite(rows).all():
+        raise RunError(f"the embeddings of {excerpt.media} are not finite, so this model cannot be calibrated")
+    return rows
+
+
+def distance(ours: Sequence[Floats], theirs: Sequence[Floats]) -> float:
+    """The mean relative error over several inputs."""
+    pairs = zip(ours, theirs, strict=True)
+    return float(np.mean([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))

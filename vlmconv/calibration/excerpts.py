@@ -1,0 +1,69 @@
+"""Turns a folder of media into an endless series of varied inputs, each worth one pass through the encoder."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vlmconv.errors import UsageError
+from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.verification.media import Audio, Image
+
+_SUFFIXES = {
+    "vision": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"),
+}
+#: In encoders that take an image whole, time grows with the square of its area.
+_LONGEST_SIDE = 1280
+_LONGEST_SOUND = 60  # seconds
+
+
+class Excerpt(NamedTuple):
+    """One of the chunks (tiles, or stretches of sound) into which the runtime cuts an input."""
+
+    media: Image | Audio
+    chunk: int
+
+
+def media_files(folder: Path, modality: str) -> list[Path]:
+    files = (path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES[modality])
+    return sorted(path for path in files if not path.name.startswith(".") and path.is_file())
+
+
+def no_media(folder: Path, modalities: Sequence[str]) -> UsageError:
+    suffixes = ", ".join(suffix for modality in modalities for suffix in _SUFFIXES[modality])
+    return UsageError(f"{folder} holds nothing that this model takes; put a few typical inputs there ({suffixes})")
+
+
+def excerpts(files: Sequence[Path], modality: str, runtime: Mtmd) -> Iterator[Excerpt]:
+    """Goes round the files: first as they are, then cut at random, as a few inputs must stand for many."""
+    random = np.random.default_rng(0)
+    shuffled = [files[index] for index in random.permutation(len(files))]
+    for turn in count():
+        for path in shuffled:
+            media = _image(path, random, turn) if modality == "vision" else _sound(path, random, turn, runtime)
+            chunks = sum(isinstance(part, int) for part in runtime.layout(media))
+            # Most tiling encoders end with an overview of the whole image.
+            yield Excerpt(media, chunks - 1 if turn == 0 and modality == "vision" else int(random.integers(chunks)))
+
+
+def _image(path: Path, random: np.random.Generator, turn: int) -> Image:
+    import PIL.Image
+
+    picture = PIL.Image.fromarray(Image.read(path).pixels)
+    if turn > 1:
+        width, height = (max(round(side * random.uniform(0.6, 1)), 1) for side in picture.size)
+        left, top = int(random.integers(picture.width - width + 1)), int(random.integers(picture.height - height + 1))
+        picture = picture.crop((left, top, left + width, top + height))
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), PIL.Image.Resampling.LANCZOS)
+    return Image(np.asarray(picture))
+
+
+def _sound(path: Path, random: np.random.Generator, turn: int, runtime: Mtmd) -> Audio:
+    sound = Audio.read(path, runtime.sample_rate)
+    total = len(sound.samples)
+    length = min(total if turn == 0 else round(total * random.uniform(0.6, 1)), _LONGEST_SOUND * sound.rate)
+    start = int(random.integers(total - length + 1))
+    return Audio(sound.samples[start : start + length], sound.rate)

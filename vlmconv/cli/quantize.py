@@ -1,0 +1,23 @@
+"""vlmconv quantize"""
+
+import argparse
+
+from vlmconv.api.policies import PolicyOptions
+from vlmconv.api.quantize import quantize
+from vlmconv.cli import arguments, plans
+from vlmconv.cli.console import Console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Without a choice of types, matrices become q8_0. With --tensor-type alone, the rest is kept."
+    parser.add_argument("file", metavar="FILE", help="any mmproj, best in f16, bf16 or f32")
+    arguments.add_output_arguments(parser)
+    arguments.add_policy_arguments(parser)
+
+
+def execute(args: argparse.Namespace, console: Console) -> int:
+    options = arguments.given(args, (*PolicyOptions.__optional_keys__, "outfile", "threads", "force", "dry_run"))
+    result = quantize(args.file, progress=console.progress, **options)
+    console.advise(result.plan.warnings, result.plan.notes)
+    lines = plans.dry_run_lines(result) if args.dry_run else plans.written_lines(result)
+    return console.result(plans.result_json(result), lines)

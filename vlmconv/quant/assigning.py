@@ -1,0 +1,179 @@
+"""Gives each tensor a type and a reason, from its role in the runtime and from the policy."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from vlmconv.findings import Findings
+from vlmconv.mmproj.contents import Contents, Draft, Entry
+from vlmconv.mmproj.graphs import roles
+from vlmconv.mmproj.metadata import string, u32
+from vlmconv.mmproj.reader import StoredTensor
+from vlmconv.mmproj.rewrites import pad_ffn
+from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
+from vlmconv.quant.budget import fit_budget
+from vlmconv.quant.conditioning import padded_width, plain_ffns
+from vlmconv.quant.feedback import Rounded
+from vlmconv.quant.policy import FILE_TYPES, Policy
+from vlmconv.tensor import Tensor
+from vlmconv.text import quoted, some
+
+if TYPE_CHECKING:
+    from vlmconv.quant.calibration import Calibration
+
+#: For rows that do not fill blocks of 256: the smallest type with blocks of 32 that is no less accurate.
+_NEAREST = {Q4_K: Q4_1, Q5_K: Q5_1, Q6_K: Q8_0}
+#: Under a budget, an FFN is padded for the K types only if it grows by no more than this; they save about as much.
+_WORTHWHILE_PADDING = 1.03
+
+
+def assign(
+    draft: Draft,
+    policy: Policy,
+    findings: Findings,
+    overflowed: Collection[str] = (),
+    calibration: Calibration | None = None,
+) -> tuple[str, Contents]:
+    """The outtype, with `auto` resolved, and the typed contents. `overflowed` names tensors that need a wider type."""
+    chooser = _Chooser(policy, roles(draft.metadata, draft.tensors), draft.tensors, overflowed, findings)
+    tensors = calibration.rewrites.apply(draft.tensors) if calibration else dict(draft.tensors)
+    for block in plain_ffns(draft.metadata, tensors):
+        down = f"{block}.ffn_down.weight"
+        if (width := padded_width(tensors[down], chooser.block_size(down))) != tensors[down].shape[1]:
+            tensors |= pad_ffn(tensors, block, width)
+    metadata = {**draft.metadata, "general.file_type": u32(0), "general.quantization_version": u32(2)}
+    if calibration:
+        metadata["vlmconv.calibration"] = string(calibration.digest)
+    contents = Contents.of(metadata, [chooser.entry(name, tensor) for name, tensor in tensors.items()])
+    if policy.is_budget:
+        free = [name for name in tensors if chooser.is_free(name)]
+        contents = fit_budget(contents, free, policy, calibration.errors if calibration else {}, findings)
+    chooser.report()
+    entries = [_with_encoder(entry, calibration) for entry in contents.entries]
+    outtype = "mixed" if policy.max_size is not None else chooser.outtype
+    metadata["general.file_type"] = u32(FILE_TYPES.get(outtype, FILE_TYPES[_commonest(entries)]))
+    return outtype, Contents.of(metadata, entries)
+
+
+@dataclass
+class _Chooser:
+    """The rules for one tensor at a time. Matrices that a budget will settle are left in F16."""
+
+    policy: Policy
+    roles: Mapping[str, Role]
+    #: Before padding and calibration.
+    originals: Mapping[str, Tensor]
+    overflowed: Collection[str]
+    findings: Findings
+
+    def __post_init__(self) -> None:
+        self.outtype = self.policy.outtype
+        if self.outtype == "auto" and not self.policy.is_budget:
+            from_file = all(isinstance(tensor, StoredTensor) for tensor in self.originals.values())
+            self.outtype = "mixed" if from_file else _auto(self.originals, self.roles)
+
+    def is_free(self, name: str) -> bool:
+        return self.roles.get(name) is Role.MATRIX and name not in self.overflowed and not self.policy.override(name)
+
+    def block_size(self, down: str) -> int:
+        """The block that an FFN's width should fill."""
+        if self.roles.get(down) is not Role.MATRIX:
+            return 1
+        if override := self.policy.override(down):
+            return override[0].block
+        if self.policy.is_budget:
+            matrix = self.originals[down]
+            return 256 if padded_width(matrix, 256) <= _WORTHWHILE_PADDING * matrix.shape[1] else 32
+        return TYPES.get(self.outtype, F16).block
+
+    def entry(self, name: str, tensor: Tensor) -> Entry:
+        if override := self.policy.override(name):
+            type_, reason = override
+            self._check_override(name, tensor, type_, reason)
+        else:
+            type_, reason = self._by_role(name, tensor)
+        if name in self.overflowed:
+            type_, reason = F32, "a value is too large for a smaller type"
+        if tensor.shape[-1:] != (unpadded := self.originals[name].shape[-1:]) and len(tensor.shape) > 1:
+            reason += f"; rows padded from {unpadded[0]}"
+        return Entry(name, type_, reason, tensor)
+
+    def report(self) -> None:
+        for pattern, _ in self.policy.tensor_type:
+            if not any(re.search(pattern, name) for name in self.originals):
+                self.findings.problem(
+                    f"--tensor-type {quoted(pattern)} matches no tensor; --dry-run without it lists their names"
+                )
+        if self.overflowed:
+            self.findings.warn(f"kept in f32, because a value would overflow: {some(sorted(self.overflowed))}")
+
+    def _by_role(self, name: str, tensor: Tensor) -> tuple[TensorType, str]:
+        original, role, wanted = self.originals[name], self.roles.get(name), TYPES.get(self.outtype, F16)
+        if isinstance(original, StoredTensor):
+            if role is None:
+                return _kept(original, tensor), "as it was, since its use is unknown"
+            if self.outtype == "mixed" and role.allows(original.type):
+                return _kept(original, tensor), "as it was"
+        if role in (None, Role.ELEMENTWISE, Role.LOOKUP):
+            return F32, (role or Role.ELEMENTWISE).value
+        assert role
+        if role is not Role.MATRIX:
+            return F32 if wanted == F32 and role is not Role.CONVOLUTION_1D else F16, role.value
+        if wanted.fits(tensor.shape):
+            return wanted, role.value
+        nearest = _NEAREST.get(wanted, F16)
+        return nearest if nearest.fits(tensor.shape) else F16, f"rows of {tensor.shape[-1]} do not fill {wanted} blocks"
+
+    def _check_override(self, name: str, tensor: Tensor, type_: TensorType, flag: str) -> None:
+        role, problem = self.roles.get(name, Role.ELEMENTWISE), self.findings.problem
+        if name not in self.roles and type_ != F32:
+            problem(f"{flag} matches {name}, whose use in the runtime is unknown, so that only f32 is safe; narrow it")
+        elif not role.allows(type_):
+            problem(f"{flag} matches {name} ({role.value}), on which the runtime aborts as {type_}; narrow it")
+        elif not type_.fits(tensor.shape):
+            problem(f"{flag} matches {name}, whose rows of {tensor.shape[-1]} are no multiple of {type_.block}")
+        elif name in self.overflowed:
+            problem(f"{flag} matches {name}, which holds a value too large for {type_}; choose bf16 or f32")
+
+
+def _kept(original: StoredTensor, tensor: Tensor) -> TensorType:
+    return original.type if tensor is original or original.type.name in TYPES else F16
+
+
+def _with_encoder(entry: Entry, calibration: Calibration | None) -> Entry:
+    """Blocks that are already of their type are copied, as rounding them again would add error."""
+    tensor, width = entry.tensor, entry.shape[-1]
+    if isinstance(tensor, StoredTensor) and tensor.type == entry.type and entry.type not in (F32, F16, BF16):
+        return replace(entry, encoder=lambda first, last: tensor.raw(first * width, last * width))
+    if calibration and entry.type.block > 1 and entry.name in calibration.inputs:
+        rounded = Rounded(tensor, calibration.inputs[entry.name], entry.type)
+        return replace(entry, tensor=rounded, encoder=rounded.encode)
+    return entry
+
+
+def _commonest(entries: Collection[Entry]) -> str:
+    sizes: Counter[str] = Counter()
+    for entry in entries:
+        sizes[entry.type.name] += entry.tensor.size
+    return max(FILE_TYPES, key=sizes.__getitem__)
+
+
+def _auto(tensors: Mapping[str, Tensor], role_of: Mapping[str, Role]) -> str:
+    """bf16 for BF16 weights, also where a save has widened them to F32; else f16."""
+    matrices = [tensors[name] for name in sorted(role_of) if role_of[name] is Role.MATRIX]
+    stored = [leaf for matrix in matrices for leaf, _, _ in matrix.leaves()]
+    sizes: Counter[str] = Counter()
+    for leaf in stored:
+        sizes[leaf.dtype] += leaf.size
+    dtype = max(sorted(sizes), key=sizes.__getitem__, default="F16")
+    if dtype == "F32":
+        largest = max((leaf for leaf in stored if leaf.dtype == "F32"), key=lambda leaf: leaf.size)
+        sample = largest.floats(0, min(largest.size, 4096))
+        dtype = "F16" if (sample.view(np.uint32) & 0xFFFF).any() else "BF16"
+    return (BF16 if dtype == "BF16" else F16).name

@@ -1,0 +1,71 @@
+"""Exact changes that let block types round better: padding an FFN, reordering it, and moving scale into a norm."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmconv.mmproj.graphs import graphs_of
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.tensor import Floats, Tensor, compute
+
+Tensors = Mapping[str, Tensor]
+
+_RISING = tuple(f"ffn_{layer}.{part}" for layer in ("up", "gate") for part in ("weight", "bias"))
+_READERS = {"ln1": ("attn_q", "attn_k", "attn_v", "attn_qkv"), "ln2": ("ffn_up", "ffn_gate")}
+NORMS = tuple(_READERS)
+
+
+def plain_ffns(metadata: Metadata, tensors: Tensors) -> list[str]:
+    """The blocks whose hidden units may be padded or reordered."""
+    return [
+        block
+        for graph in graphs_of(metadata, tensors)
+        if graph.pads_ffn
+        for name in sorted(tensors)
+        if name.startswith(f"{graph.prefix}.") and name.endswith(".ffn_down.weight")
+        if _is_plain(tensors, block := name.removesuffix(".ffn_down.weight"))
+    ]
+
+
+def _is_plain(tensors: Tensors, block: str) -> bool:
+    down, up = tensors[f"{block}.ffn_down.weight"], tensors.get(f"{block}.ffn_up.weight")
+    if up is None or len(down.shape) != 2 or up.shape != down.shape[::-1]:
+        return False
+    hidden = down.shape[1]
+    rising = [tensors[f"{block}.{name}"] for name in _RISING if f"{block}.{name}" in tensors]
+    return all(tensor.shape[0] == hidden for tensor in rising) and f"{block}.ffn_norm.weight" not in tensors
+
+
+def padded_width(down: Tensor, block_size: int) -> int:
+    """The least FFN width that fills blocks. Never the tower's own, which would make the loader swap up and down."""
+    tower, hidden = down.shape
+    width = hidden + -hidden % block_size
+    return width + block_size if hidden != width == tower else width
+
+
+def reorder_ffn(tensors: Tensors, block: str, order: NDArray[np.int32]) -> dict[str, Tensor]:
+    """The tensors of a block's FFN, with its hidden units in another order."""
+    rising = {name: tensors[name] for part in _RISING if (name := f"{block}.{part}") in tensors}
+    down = f"{block}.ffn_down.weight"
+    return {
+        **{name: compute(lambda v: v[order], t.shape, f"{t.origin} reordered", t) for name, t in rising.items()},
+        down: tensors[down].map_rows(lambda rows: rows[:, order], "reordered"),
+    }
+
+
+def readers(tensors: Tensors, norm: str) -> list[str]:
+    """The matrices that read a block's norm, such as `v.blk.0.ln1`, if the block is an ordinary pre-norm one."""
+    block, _, kind = norm.rpartition(".")
+    names = [name for part in _READERS.get(kind, ()) if (name := f"{block}.{part}.weight") in tensors]
+    gain = tensors.get(f"{norm}.weight")
+    return names if gain and all(tensors[name].shape[-1:] == gain.shape for name in names) else []
+
+
+def fold(tensors: Tensors, norm: str, factors: Floats) -> dict[str, Tensor]:
+    """The norm's output divided by `factors`, and the columns that read it multiplied by them."""
+    own = [name for name in (f"{norm}.weight", f"{norm}.bias") if name in tensors]
+    return {
+        **{name: tensors[name].map_rows(lambda rows: rows / factors, "rescaled") for name in own},
+        **{name: tensors[name].map_rows(lambda rows: rows * factors, "rescaled") for name in readers(tensors, norm)},
+    }

@@ -1,0 +1,46 @@
+"""What rounding a matrix is expected to cost when nothing has been measured on this model."""
+
+import re
+from collections.abc import Collection
+from math import sqrt
+
+from vlmconv.mmproj.types import F16, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
+
+#: The squared relative error of a product with bell-shaped weights: that of rounding them...
+_WEIGHT_ERROR = {
+    Q4_0: 7.9e-3, Q4_K: 5.6e-3, Q4_1: 5.5e-3, Q5_0: 1.9e-3, Q5_K: 1.4e-3, Q5_1: 1.3e-3, Q6_K: 3.4e-4, Q8_0: 3.4e-5,
+    F16: 0,
+}  # fmt: skip
+#: ...and, by block size, that of rounding its inputs to 8 bits, as the CPU back end does.
+_INPUT_ERROR = {1: 0, 32: 7e-5, 256: 3e-4}
+
+#: How a matrix's squared relative error reaches the embeddings, in a tower of 12 blocks. From SmolVLM-256M.
+_REACH = {
+    "attn_q": 0.025, "attn_k": 0.015, "attn_v": 0.04, "attn_qkv": 0.08, "attn_out": 0.09,
+    "ffn_up": 0.22, "ffn_gate": 0.22, "ffn_down": 0.18,
+}  # fmt: skip
+#: Twice what was measured there, since all of the output passes through a projector.
+_OTHER_REACH = 0.26
+
+_BLOCK = re.compile(r"(.*\.blk)\.(\d+)\.(.*)\.weight")
+
+
+def place(name: str, names: Collection[str]) -> tuple[str, str, int, int] | None:
+    """A block matrix's tower, its kind, its block's index and the tower's depth; None outside blocks."""
+    if not (match := _BLOCK.fullmatch(name)):
+        return None
+    tower, index, kind = match.groups()
+    depth = int(index) + 1
+    while f"{tower}.{depth}.{kind}.weight" in names:
+        depth += 1
+    return tower, kind, int(index), depth
+
+
+def expected_errors(name: str, names: Collection[str]) -> dict[TensorType, float]:
+    """Per type, the matrix's share of the embeddings' squared relative error."""
+    reach = _OTHER_REACH
+    if found := place(name, names):
+        _, kind, index, depth = found
+        early = 1 - (index + 0.5) / depth
+        reach = _REACH.get(kind, 0.1) * (0.4 + 1.6 * early * early) * sqrt(12 / depth)
+    return {type_: reach * (error + _INPUT_ERROR[type_.block]) for type_, error in _WEIGHT_ERROR.items()}
