@@ -47,7 +47,7 @@ def quantize(
     outtype = "mixed" if policy.outtype == "auto" else policy.outtype
     path = output_path(outfile, _AFFIXES.sub("", mmproj.path.stem), outtype)
     if not dry_run:
-        guard_inputs(path, [mmproj.path, *filter(None, [policy.calibrate, policy.save_calibration])])
+        guard_inputs([path], [mmproj.path, *filter(None, [policy.calibrate, policy.save_calibration])])
         guard_output(path, force)
     draft = Draft(mmproj.metadata, as_loaded(mmproj.metadata, mmproj.tensors))
     recipe = Recipe(str(Path(file)), prepare_typing(draft, policy, progress, threads), _examine(mmproj))
