@@ -52,7 +52,8 @@ def discover(files: Files, chosen: str | None = None) -> Discovery:
 
 
 def _stands_alone(file: str) -> bool:
-    return file.endswith((".safetensors", ".bin", ".pt", ".pth")) and not _NUMBERED.fullmatch(file)
+    is_weights = file.endswith((".safetensors", ".bin", ".pt", ".pth"))
+    return is_weights and not _NUMBERED.fullmatch(file) and not file.startswith("adapter_")
 
 
 def _sets(files: Files, single: str, chosen: str | None, notes: list[str]) -> list[Shards]:

@@ -104,6 +104,8 @@ def _entry(name: str, fields: Any, where: str) -> _Entry:
         raise damaged(f"has the type {quoted(dtype)}")
     if not _are_counts(shape) or len(shape) > limits.DIMENSIONS:
         raise damaged(f"has the shape {quoted(shape)}, not a list of up to {limits.DIMENSIONS} sizes")
+    if prod(filter(None, shape)) >= 1 << 56:  # No array has such a shape, not even an empty one.
+        raise damaged(f"has the shape {quoted(shape)}")
     if not _are_counts(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
         raise damaged(f"has the offsets {quoted(offsets)}")
     start, stop = offsets

@@ -76,6 +76,8 @@ class Saved(Checkpoint):
         weights, label = self._found.weights, printable(self.label)
         if weights is None:
             return
+        if not used and roots:
+            weights.refuse_foreign()
         if weights.stale:
             findings.warn(f"the index of {label} is stale; took the tensors that the shards really hold")
         unlisted = [name for name in weights.unlisted() if root(canonical(name)) in roots]

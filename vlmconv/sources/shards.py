@@ -78,6 +78,11 @@ class Shards(Mapping[str, Tensor]):
         opened = [shard for shard in self._opened.values() if not isinstance(shard, SourceError)]
         return [name for shard in opened for name in shard if name not in self._homes]
 
+    def refuse_foreign(self) -> None:
+        """Look into one shard. An MLX save renames the tower, so that none of its tensors is ever asked for."""
+        if (shard := self.shards[0]).endswith(".safetensors") and isinstance(self._try(shard), Header):
+            self.open(shard)
+
     def open(self, shard: str) -> Mapping[str, Tensor]:
         opened = self._try(shard)
         if isinstance(opened, SourceError):

@@ -69,10 +69,9 @@ class _Merged(Derived[_Factors]):
     def prepare(self) -> _Factors:
         _, left, right, *magnitude = self.inputs
         rank = right.shape[0]
-        bits = (53 - (rank - 1).bit_length()) // 2
         return (
-            _on_grid(left.numpy().reshape(-1, rank), bits, axis=1),
-            _on_grid(right.numpy().reshape(rank, -1), bits, axis=0),
+            _on_grid(left.numpy().reshape(-1, rank), axis=1),
+            _on_grid(right.numpy().reshape(rank, -1), axis=0),
             magnitude[0].numpy().reshape(-1, 1) if magnitude else None,
         )
 
@@ -93,12 +92,13 @@ class _Merged(Derived[_Factors]):
         yield from self.inputs[0]._leaves(first * self.width, last * self.width)
 
 
-def _on_grid(factor: Array, bits: int, axis: int) -> Array:
-    """Round each vector along `axis` to whole multiples of a power of two, the largest having `bits` bits.
+def _on_grid(factor: Array, axis: int) -> Array:
+    """Round each vector along `axis` to whole multiples of a power of two, as fine as the rank allows.
 
     Every product and partial sum of a matrix product of two such factors is then exact in float64, so no order of
     addition can change it. Up to rank 128 the grid has 23 bits or more: the rounding is that of float32.
     """
+    bits = (53 - (factor.shape[axis] - 1).bit_length()) // 2
     _, exponent = np.frexp(np.abs(factor).max(axis=axis, keepdims=True))
     result: Array = np.ldexp(np.rint(np.ldexp(factor.astype(np.float64), bits - exponent)), exponent - bits)
     return result
