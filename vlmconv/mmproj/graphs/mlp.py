@@ -1,0 +1,101 @@
+"""CLIP or SigLIP, read after chosen blocks, and a two-layer MLP; run on one view, or on tiles and an overview."""
+
+from collections.abc import Iterator
+
+from vlmconv.errors import FormatError
+from vlmconv.mmproj.graphs import parts
+from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.geometry import MAX_TILES, Size, best_fit, ceil_div
+from vlmconv.mmproj.types import Role
+
+#: The workaround that puts a block of exact copies and comparisons first.
+SHIFT_BLOCK = "llava-shift-block"
+#: False if the model takes its tiles whole, where most stitch them, cut the padding and end each row with a newline.
+STITCHES = "vlmconv.processor.stitch_tiles"
+
+_HIDDEN = "projector width"
+
+
+@graph("mlp")
+class Mlp(Graph):
+    title = "LLaVA"
+    swaps_ffn = True
+
+    @property
+    def feature_layers(self) -> list[int]:
+        """After how many blocks each feature is taken, in the order in which they are joined."""
+        return sorted({layer for layer in self.integers("feature_layer", ()) if layer >= 0}) or [self.blocks - 1]
+
+    @property
+    def canvases(self) -> list[Size]:
+        sides = self.integers("image_grid_pinpoints", ())
+        if len(sides) % 2 or min(sides, default=1) < 1:
+            raise FormatError("clip.vision.image_grid_pinpoints must hold pairs of a positive width and height")
+        return list(zip(sides[::2], sides[1::2], strict=True))
+
+    def slots(self) -> Iterator[Slot]:
+        width, has_class = self.width, "v.class_embd" in self.tensors
+        yield from parts.patch_embedding(self, bias=None)
+        yield Slot("v.class_embd", (width,), required=False)
+        yield Slot("v.position_embd.weight", (self.side**2 + has_class, width), Role.LOOKUP)
+        yield from parts.norm("v.pre_ln", width, required=False)
+        shifts = SHIFT_BLOCK in self.workarounds
+        for slot in parts.blocks(self):
+            precise = shifts and slot.role is Role.MATRIX and slot.name.startswith("v.blk.0.")
+            yield slot._replace(role=Role.PRECISE) if precise else slot
+        yield from parts.norm("v.post_ln", width, required=False)
+        yield from parts.linear("mm.0", _HIDDEN, width * len(self.feature_layers))
+        if "mm.3.weight" in self.tensors:  # Its presence selects the projector of Yi-VL.
+            yield from (*parts.norm("mm.1", _HIDDEN), *parts.linear("mm.3", OUT, _HIDDEN), *parts.norm("mm.4", OUT))
+        else:
+            yield from parts.linear("mm.2", OUT, _HIDDEN)
+        yield Slot("v.image_newline", (OUT,), required=False)
+
+    def faults(self) -> Iterator[str]:
+        if self.feature_layers[-1] > self.blocks:
+            yield f"feature layer {self.feature_layers[-1]} lies beyond the {self.blocks} blocks"
+        for width, height in self.canvases:
+            if width % self.image_size or height % self.image_size:
+                yield f"the grid pinpoint {width}x{height} is no whole number of tiles of {self.image_size} pixels"
+
+    def image(self, width: int, height: int) -> Layout:
+        tile, rows_per_view = self.image_size, self.side**2
+        if not self.canvases or max(width, height) <= tile:
+            return Layout((rows_per_view,), (tile, tile))
+        canvas = best_fit(width, height, self.canvases)
+        columns, rows = self._grid(canvas)
+        return Layout((rows_per_view,) * (columns * rows + 1), canvas, (columns, rows))
+
+    def trained_image(self, width: int, height: int) -> int:
+        overview = self.side**2
+        if not self.canvases:
+            return overview
+        columns, rows = (count * self.side for count in self._grid(_trained_canvas(width, height, self.canvases)))
+        if not self.flag(STITCHES, True):
+            return overview + columns * rows
+        if width / height > columns / rows:
+            rows = _unpadded(rows, height * (columns / width))
+        else:
+            columns = _unpadded(columns, width * (rows / height))
+        return overview + rows * (columns + 1)
+
+    def _grid(self, canvas: Size) -> Size:
+        columns, rows = (ceil_div(side, self.image_size) for side in canvas)
+        if columns * rows > MAX_TILES:
+            raise FormatError(f"the grid pinpoint {canvas[0]}x{canvas[1]} has more than {MAX_TILES} tiles")
+        return columns, rows
+
+
+def _trained_canvas(width: int, height: int, canvases: list[Size]) -> Size:
+    """The rule of `best_fit`, which the model's processor works in float64."""
+
+    def merit(canvas: Size) -> tuple[int, int]:
+        scale = min(canvas[0] / width, canvas[1] / height)
+        return min(int(width * scale) * int(height * scale), width * height), -canvas[0] * canvas[1]
+
+    return max(canvases, key=merit)
+
+
+def _unpadded(cells: int, filled: float) -> int:
+    """What is left of a side when equally many empty cells are cut from both ends."""
+    return cells - (cells - int(round(filled, 7))) // 2 * 2
