@@ -49,7 +49,7 @@ def _findings(
     previous = limit / 8 / _JUMP
     for name, error in errors.items():
         if error > limit or (name != "embeddings" and error > max(_JUMP * previous, limit / 2)):
-            yield _tower_fault(probes, name, error)
+            yield _tower_fault(probes, name, error, "vlmconv.calibration" in trial.metadata)
         previous = max(previous, error)
     ran = sum(name.startswith("block") for name in errors)
     if not ran:
@@ -65,7 +65,7 @@ def _findings(
     )
 
 
-def _tower_fault(probes: Probes, name: str, error: float) -> Diagnosis:
+def _tower_fault(probes: Probes, name: str, error: float, calibrated: bool) -> Diagnosis:
     if name == "embeddings":
         return Diagnosis(
             "embeddings",
@@ -74,7 +74,7 @@ def _tower_fault(probes: Probes, name: str, error: float) -> Diagnosis:
         )
     index = int(name.split()[1])
     middle = probes.error(f"middle-{index}")
-    if middle is None:
+    if middle is None or calibrated:  # Calibration moves scales into the norms, and keeps only block outputs.
         hint = "Check its tensors, the head count and the activation."
     elif middle < error / 3:
         hint = "Its attention agrees: check its feed-forward tensors and the activation (clip.use_gelu, clip.use_silu)."
