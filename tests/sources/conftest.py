@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import pytest
 
 from tests.sources.mock_hub import MockHub
@@ -20,3 +23,11 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(transfer, "PAUSES", (0.001,) * len(transfer.PAUSES))
         monkeypatch.setenv("HF_TOKEN", "hf_madeUpForTests")
         yield server
+
+
+@pytest.fixture(scope="session")
+def bitsandbytes():
+    """Imported with `kernels` hidden: on some CPUs it would else download and run code. peft imports it too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "kernels", None)
+        return importlib.import_module("bitsandbytes")

@@ -18,6 +18,8 @@ from vlmconv.errors import SourceError
 from vlmconv.sources import open_checkpoint
 from vlmconv.sources.lora.merge import _on_grid
 
+pytestmark = pytest.mark.usefixtures("bitsandbytes")
+
 #: A few float32 roundings of values near 1, in peft's arithmetic.
 TOLERANCE = 1e-6
 EVERY_KIND = ["q_proj", "fc1", "linear_2", "patch_embedding", "position_embedding", "embed_tokens"]

@@ -67,9 +67,8 @@ def test_fp8_blocks_of_which_the_last_are_short(tmp_path, dtype):
     [(False, torch.uint8, (33, 37)), (True, torch.uint8, (160, 128)), (True, torch.bfloat16, (96, 64))],
 )
 @torch.compiler.set_stance("force_eager")  # Compiling its CPU kernels takes many seconds.
-def test_bitsandbytes_4bit(tmp_path, kind, nested, storage, shape):
-    import bitsandbytes.functional as bnb
-
+def test_bitsandbytes_4bit(tmp_path, kind, nested, storage, shape, bitsandbytes):
+    bnb = bitsandbytes.functional
     codes, state = bnb.quantize_4bit(
         original(*shape), quant_type=kind, compress_statistics=nested, quant_storage=storage
     )
@@ -77,12 +76,12 @@ def test_bitsandbytes_4bit(tmp_path, kind, nested, storage, shape):
     check(store(tmp_path, parts), bnb.dequantize_4bit(codes, state), kind.upper(), 3e-7)
 
 
-def test_bitsandbytes_int8(tmp_path):
-    import bitsandbytes as bnb
-
-    layer = bnb.nn.Linear8bitLt(64, 96, has_fp16_weights=False).to("cpu")
+def test_bitsandbytes_int8(tmp_path, bitsandbytes):
+    layer = bitsandbytes.nn.Linear8bitLt(64, 96, has_fp16_weights=False).to("cpu")
     parts = layer.state_dict()
-    check(store(tmp_path, parts), bnb.functional.int8_vectorwise_dequant(parts["weight"], parts["SCB"]), "int8")
+    check(
+        store(tmp_path, parts), bitsandbytes.functional.int8_vectorwise_dequant(parts["weight"], parts["SCB"]), "int8"
+    )
 
 
 @pytest.mark.parametrize(

@@ -73,11 +73,6 @@ class Checkpoint(ABC):
         """The commit that each hub repository in use was resolved to, by id."""
         return {}
 
-    @property
-    def connections(self) -> int:
-        """How many reads are worth running at once beyond one per core; 0 for local files."""
-        return 0
-
     def local_inputs(self) -> list[Path]:
         """The local files that were consulted so far, for a build system to watch."""
         return []
