@@ -217,7 +217,8 @@ def test_a_4bit_tower_gives_the_file_of_its_dequantized_weights(copy, bitsandbyt
         if values.ndim == 2:
             packed[name], state = bitsandbytes.functional.quantize_4bit(values.float(), quant_type="nf4")
             packed |= {f"{name}.{key}": part.clone() for key, part in state.as_dict(packed=True).items()}
-            plain[name] = bitsandbytes.functional.dequantize_4bit(packed[name], state)
+            state.shape = (values.numel() // 64, 64)  # Its AVX-512 kernel errs where a block spans two rows.
+            plain[name] = bitsandbytes.functional.dequantize_4bit(packed[name], state).reshape(values.shape)
     save_file(plain, copy.folder / WEIGHTS)
     expected = copy.convert(copy.folder)
     copy.weights(lambda _: packed)
