@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import vlmconv
+from tests.support import Editable, Outcome
+from vlmconv.cli import main
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -26,3 +30,29 @@ def smolvlm():
 
     patterns = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=patterns))
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return Editable(tmp_path / "tiny")
+
+
+@pytest.fixture(scope="session")
+def mmproj(tmp_path_factory):
+    """The tiny checkpoint's f16 file. Do not change it."""
+    folder = tmp_path_factory.mktemp("mmproj")
+    return vlmconv.convert(Editable(folder / "tiny").save(), folder / "mmproj.gguf", outtype="f16").path
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command line in this process, in a folder of its own."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        outcome = Outcome(status, *capsys.readouterr())
+        assert "fault in vlmconv" not in outcome.err
+        return outcome
+
+    return run

@@ -70,6 +70,11 @@ class Config:
         """The value as stored, unchecked and without defaults, or None."""
         return self._lookup(keys)[1]
 
+    def value(self, key: str) -> Any:
+        """The value as stored, unchecked, else the default, else None."""
+        value = self.get(key)
+        return self.defaults.get(key) if value is None else value
+
     def integer(self, *keys: str, default: int | None = None, minimum: int = 1, maximum: int = _LARGEST) -> int:
         expected = f"a whole number from {minimum} to {maximum}"
         return self._read(keys, default, lambda value: _integer(value, minimum, maximum), expected, max(minimum, 1))
@@ -112,16 +117,12 @@ class Config:
 
     def require(self, key: str, *allowed: object, why: str = "") -> None:
         """Refuse a value that changes the arithmetic in a way that the runtime fixes. An absent key passes."""
-        value = self.get(key)
-        value = self.defaults.get(key) if value is None else value
+        value = self.value(key)
         if value is not None and value not in allowed:
             self.refuse(key, why or f"llama.cpp computes only {' or '.join(map(quoted, allowed))}")
 
     def refuse(self, key: str, why: str) -> None:
-        value = self.get(key)
-        self.reading.findings.problem(
-            f"{self._where(key)} is {quoted(self.defaults.get(key) if value is None else value)}, but {why}"
-        )
+        self.reading.findings.problem(f"{self._where(key)} is {quoted(self.value(key))}, but {why}")
 
     def _where(self, key: str) -> str:
         return f"{self.document.file}: {self.prefix}{key}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,7 +55,9 @@ def convert(
     start = time.perf_counter()
     if verify:
         require_extra("verify", "--verify")
-    recipe = prepare(source, options, progress)
+    if outfile and not dry_run and os.path.isfile(outfile):
+        guard_output(Path(outfile), force)  # Before any minutes of calibrating.
+    recipe = prepare(source, options, progress, threads=threads)
     assert recipe.checkpoint is not None
     plan = recipe.plan()
     path = output_path(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype)

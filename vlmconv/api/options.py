@@ -27,18 +27,21 @@ class SourceOptions(TypedDict, total=False):
     processor: Any
 
 
-class Options(SourceOptions, total=False):
-    only: str | None
-    runtime: str | None
-    exact_clip: bool
-    model_name: str | None
-    metadata: Location | Mapping[str, object] | None
+class PolicyOptions(TypedDict, total=False):
     outtype: str | None
     tensor_type: Assignments | None
     max_size: int | str | None
     calibrate: Location | None
     save_calibration: Location | None
     policy: Policy | None
+
+
+class Options(SourceOptions, PolicyOptions, total=False):
+    only: str | None
+    runtime: str | None
+    exact_clip: bool
+    model_name: str | None
+    metadata: Location | Mapping[str, object] | None
 
 
 def check_options(options: Mapping[str, Any]) -> None:

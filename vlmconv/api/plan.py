@@ -25,14 +25,18 @@ def plan(source: Source, *, progress: ProgressCallback | None = None, **options:
 
 
 def prepare(
-    source: Source, options: Options, progress: ProgressCallback | None = None, pins: Mapping[str, str] | None = None
+    source: Source,
+    options: Options,
+    progress: ProgressCallback | None = None,
+    pins: Mapping[str, str] | None = None,
+    threads: int | None = None,
 ) -> Recipe:
     check_options(options)
     policy = policy_of(options)
     draft, job = draft_source(source, options, pins)
     metadata = options.get("metadata")
     others = () if metadata is None or isinstance(metadata, Mapping) else (Path(metadata),)
-    typing = prepare_typing(draft, policy, progress)
+    typing = prepare_typing(draft, policy, progress, threads)
     return Recipe(job.checkpoint.label, typing, job.reading.findings, job.checkpoint, job.reading.found, others)
 
 
@@ -56,6 +60,8 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
 
 
 def _report_unused(options: Options, job: Job) -> None:
+    if options.get("exact_clip") and not job.exact_clip_consulted:
+        job.reading.findings.warn("--exact-clip has no effect: it is for LLaVA models with a CLIP tower")
     asked = job.reading.asked
     for key in settings(options.get("set")):
         if not any(f"{key}.".startswith(f"{known}.") or known.startswith(f"{key}.") for known in asked):

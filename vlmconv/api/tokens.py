@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from vlmconv.api.opening import Source
 from vlmconv.api.options import Location, Options, SourceOptions, check_options
@@ -54,7 +54,7 @@ def tokens(
     audio: Sound | Sequence[Sound] = (),
     video: Video | Sequence[Video] = (),
     prompt: str | None = None,
-    source: Source = None,
+    source: Source | None = None,
     **options: Unpack[SourceOptions],
 ) -> TokensResult:
     """Count embedding rows from the file's header.
@@ -74,7 +74,7 @@ def tokens(
         raise UsageError("name at least one input: --image WxH, --audio SECONDS or --video WxH:FRAMES")
     trained, checkpoint = graphs, None
     if source is not None:
-        chosen: Options = {**options, "only": next(iter(graphs)) if len(graphs) == 1 else None}
+        chosen = cast(Options, {**options, "only": next(iter(graphs)) if len(graphs) == 1 else None})
         draft, job = draft_source(source, chosen)
         trained = {graph.modality: graph for graph in graphs_of(draft.metadata, draft.tensors)}
         checkpoint = job.checkpoint

@@ -26,10 +26,16 @@ class Job:
     checkpoint: Checkpoint
     reading: Reading
     runtime: str = "current"
-    exact_clip: bool = False
+    _exact_clip: bool = False
+    exact_clip_consulted: bool = False
     workarounds: list[Workaround] = field(default_factory=list)
     #: The canonical names of the tensors taken so far.
     used: set[str] = field(default_factory=set)
+
+    @property
+    def exact_clip(self) -> bool:
+        self.exact_clip_consulted = True
+        return self._exact_clip
 
     @property
     def config(self) -> Config:

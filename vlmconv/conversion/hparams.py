@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from vlmconv.config import Config
 from vlmconv.mmproj.graphs.header import MAX_BLOCKS, full_key
-from vlmconv.mmproj.metadata import Value, boolean, f32, f32s, u32
+from vlmconv.mmproj.metadata import Plain, Value, boolean, f32, f32s, typed, u32
 
 
 class Activation(Enum):
@@ -42,12 +42,13 @@ class Hparams:
     stored_blocks: int | None = None
     #: The text model's width, if the config states it. It is checked against the projector.
     output_width: int | None = None
-    #: The family's own keys, without `clip.vision.` or `clip.audio.` unless they lie elsewhere.
-    keys: Mapping[str, Value] = field(default_factory=dict)
+    #: The family's own keys, without `clip.vision.` or `clip.audio.` unless they lie elsewhere. A plain int
+    #: is a UINT32, a float a FLOAT32, and a list an array of INT32, FLOAT32, BOOL or STRING.
+    keys: Mapping[str, Value | Plain] = field(default_factory=dict)
 
     def metadata(self, modality: str) -> dict[str, Value]:
         values = {**self._common(), **self.keys}
-        return {full_key(modality, key): value for key, value in values.items()}
+        return {full_key(modality, key): typed(value) for key, value in values.items()}
 
     def _common(self) -> dict[str, Value]:
         flag = self.activation.value if self.activation else None
@@ -131,10 +132,10 @@ def pixel_statistics(processor: Config) -> tuple[tuple[float, ...], tuple[float,
 
     A family's defaults fill gaps in a processor file, but do not stand in for a missing one.
     """
-    if processor.get("do_normalize") is False:
+    source = processor if processor.document.found else processor.without_defaults()
+    if source.value("do_normalize") is False:
         mean, std = (0.0,) * 3, (1.0,) * 3
     else:
-        source = processor if processor.document.found else processor.without_defaults()
         mean, std = source.channels("image_mean"), source.channels("image_std")
     rescale = processor.number("rescale_factor") if processor.has("rescale_factor") else 1 / 255
     gain = 255.0 if processor.get("do_rescale") is False else 255 * rescale

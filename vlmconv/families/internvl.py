@@ -1,6 +1,7 @@
 """InternVL 2 to 3.5 and Intern-S1, in OpenGVLab's layout and in transformers'."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import isqrt
 
 from vlmconv.config import Config
@@ -137,7 +138,7 @@ class InternVL(Converter[Vision]):
             },
         )
         self._check_norm(vision)
-        return vision
+        return replace(vision, keys={**vision.keys, "block_count": u32(RMS_BLOCKS)}) if self.rms else vision
 
     def _tiles(self, config: Config) -> dict[str, Value]:
         if not self.original:
@@ -180,6 +181,9 @@ class InternVL(Converter[Vision]):
         stored, wanted = isqrt(max(table.shape[0] - 1, 0)), hparams.image_size // hparams.patch_size
         if stored != wanted and stored == self.tower.side("image_size") // hparams.patch_size:
             tensors[_TABLE] = concat([table.slice(0, 1), resize_table(table.slice(1, table.shape[0]), stored, wanted)])
+        if self.rms and hparams.blocks < RMS_BLOCKS:
+            tensors.update(_idle_blocks(tensors, hparams))
+            self.apply(IDLE_BLOCKS)
 
     def expected(self, config: Config) -> Mapping[str, bool]:
         bias = self.tower.flag("qkv_bias", "attention_bias")
@@ -192,10 +196,6 @@ class InternVL(Converter[Vision]):
         }
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
-        if self.rms and hparams.blocks < RMS_BLOCKS:
-            tensors.update(_idle_blocks(tensors, hparams))
-            metadata["clip.vision.block_count"] = u32(RMS_BLOCKS)
-            self.apply(IDLE_BLOCKS)
         if self.job.runtime == "legacy":
             tensors[_TABLE] = class_row_last(tensors[_TABLE])
             self.apply(CLASS_ROW_LAST)

@@ -174,7 +174,7 @@ def _target(name: str, value: Any, path: Path) -> Target:
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """TOML reads a dotted key as nested tables; these options mean the dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

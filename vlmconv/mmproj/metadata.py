@@ -50,6 +50,7 @@ class Value:
 
 
 Metadata = Mapping[str, Value]
+Plain = bool | int | float | str | list[Any] | tuple[Any, ...]
 
 
 def u32(value: int) -> Value:
@@ -86,6 +87,20 @@ def booleans(values: Iterable[bool]) -> Value:
 
 def strings(values: Iterable[str]) -> Value:
     return Value(Kind.STRING, tuple(values))
+
+
+def typed(value: Value | Plain) -> Value:
+    """A plain value in the type that the runtime reads for nearly all keys of its kind."""
+    if isinstance(value, Value):
+        return value
+    if isinstance(value, list | tuple):
+        kinds = {type(item) for item in value}
+        if kinds <= {int}:
+            return i32s(value)
+        return booleans(value) if kinds == {bool} else strings(value) if kinds == {str} else f32s(value)
+    if isinstance(value, int):
+        return boolean(value) if isinstance(value, bool) else u32(value)
+    return string(value) if isinstance(value, str) else f32(value)
 
 
 def _round(value: float) -> float:

@@ -63,6 +63,7 @@ class Role(Enum):
     ELEMENTWISE = "added, multiplied or joined elementwise"
     LOOKUP = "lookup table"
     CONVOLUTION = "2-D convolution kernel"
+    PRECISE_CONVOLUTION = "convolution kernel whose type also rounds its input"
     CONVOLUTION_1D = "1-D convolution kernel"
 
     def allows(self, type_: TensorType) -> bool:

@@ -42,7 +42,7 @@ def siglip_names(root: str) -> Names:
             "post_layernorm": "post_ln",
             "head": Drop(),
         },
-    ) | Names(f"{root}.encoder.layers.{{block}}", "v.blk.{block}", BLOCK)
+    ) | Names(f"{root}.encoder.layers.{{block}}".lstrip("."), "v.blk.{block}", BLOCK)
 
 
 def clip_names(root: str) -> Names:

@@ -1,0 +1,93 @@
+import gguf
+import pytest
+
+import vlmconv
+from tests.support import edited
+from vlmconv.mmproj.metadata import boolean, i32, i32s, string, u32
+from vlmconv.mmproj.types import BF16, F16
+
+
+def text_model(path, width=160, tokens=("<img>", "</img>"), deepstack=0, filler=10):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_embedding_length(width)
+    writer.add_uint32("llama.n_deepstack_layers", deepstack)
+    writer.add_token_list([*(f"word{index}" for index in range(filler)), *tokens])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def test_a_right_file(cli, mmproj):
+    outcome = cli("inspect", mmproj, "--tensors")
+    assert outcome.status == 0 and not outcome.err
+    assert all(part in outcome.out for part in ("InternVL", "[0.41, 0.52, 0.63]", "v.blk.1.ls2.weight", "No fault"))
+    data = cli("inspect", mmproj, "--json").json
+    assert data["ok"] and data["encoders"][0]["row_width"] == 160
+    assert data["bytes_by_type"]["f16"] == sum(t.n_bytes for t in gguf.GGUFReader(mmproj).tensors if t.tensor_type == 1)
+
+
+def test_workarounds_are_shown(tiny, tmp_path):
+    path = vlmconv.convert(tiny.save(), tmp_path, runtime="legacy").path
+    assert vlmconv.inspect(path).workarounds == ("internvl-class-row-last",)
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"metadata": {"clip.vision.patch_size": None}}, "clip.vision.patch_size is missing"),
+        ({"metadata": {"clip.vision.block_count": i32(2)}}, "is INT32, but the runtime reads it as UINT32"),
+        ({"metadata": {"clip.vision.image_mean": i32s([0, 0, 0])}}, "reads it as FLOAT32[]"),
+        ({"metadata": {"clip.use_silu": boolean(True)}}, "both set"),
+        ({"metadata": {"clip.has_vision_encoder": None}}, "neither clip.has_vision_encoder"),
+        ({"metadata": {"clip.projector_type": string("\x1b[2J")}}, "does not know the vision projector type"),
+        ({"metadata": {"clip.vision.preproc_min_tiles": u32(3)}}, "leaves no such grid"),
+        ({"metadata": {"clip.vision.image_size": u32(112)}}, "v.position_embd.weight has shape"),
+        ({"names": {"mm.model.mlp.1.weight": None}}, "mm.model.mlp.1.weight is missing"),
+        ({"names": {"v.blk.1.ln2.bias": "v.blk.1.ln_2.bias"}}, "v.blk.1.ln2.bias is missing"),
+        ({"types": {"v.position_embd.weight": F16}}, "is f16, on which the runtime aborts"),
+    ],
+)
+def test_faults(cli, mmproj, tmp_path, change, fault):
+    outcome = cli("inspect", edited(mmproj, tmp_path / "bad.gguf", **change))
+    assert outcome.status == 1 and fault in outcome.out and "\x1b" not in outcome.out
+
+
+def test_a_bf16_kernel_is_a_warning(mmproj, tmp_path):
+    result = vlmconv.inspect(edited(mmproj, tmp_path / "a.gguf", types={"v.patch_embd.weight": BF16}))
+    assert result.ok and "not every back end" in result.warnings[0]
+
+
+def test_a_type_without_a_description_gets_the_common_checks(mmproj, tmp_path):
+    result = vlmconv.inspect(edited(mmproj, tmp_path / "a.gguf", {"clip.projector_type": string("cogvlm")}))
+    assert result.ok and "only the common keys" in result.warnings[0]
+
+
+@pytest.mark.hub
+def test_early_files_with_up_and_down_reversed_are_right(smolvlm, tmp_path):
+    path = vlmconv.convert(smolvlm, tmp_path, outtype="q8_0").path
+    pairs = [
+        (f"v.blk.{n}.ffn_up.{part}", f"v.blk.{n}.ffn_down.{part}") for n in range(12) for part in ("weight", "bias")
+    ]
+    names = {**dict(pairs), **{down: up for up, down in pairs}}
+    assert vlmconv.inspect(edited(path, tmp_path / "early.gguf", names=names)).faults == ()
+
+
+@pytest.mark.parametrize(
+    ("model", "fault"),
+    [
+        ({"filler": 150_000}, None),
+        ({"width": 40, "deepstack": 3}, None),
+        ({"width": 192}, "are 160 wide, but"),
+        ({"deepstack": 3}, "takes 640"),
+        ({"tokens": ["<img>"]}, "lacks the marker token '</img>'"),
+    ],
+)
+def test_the_pair(cli, mmproj, tmp_path, model, fault):
+    outcome = cli("inspect", mmproj, "--text-model", text_model(tmp_path / "text.gguf", **model))
+    assert outcome.status == (1 if fault else 0) and (fault or "it fits") in outcome.out
+
+
+def test_the_pair_the_wrong_way_round(cli, mmproj, tmp_path):
+    assert "not an mmproj" in cli("inspect", text_model(tmp_path / "text.gguf"), "--text-model", mmproj).err
+    assert "not a text model" in cli("inspect", mmproj, "--text-model", mmproj).err

@@ -1,0 +1,139 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import gguf
+import numpy as np
+import pytest
+
+import vlmconv
+from tests.support import BLOCK, ROOT, Editable, process
+from vlmconv.mmproj.reader import read_gguf
+from vlmconv.writing import pieces, sinks
+
+
+@pytest.fixture
+def earlier(tmp_path, mmproj):
+    """An output folder with an earlier file, which must come through whole and alone."""
+    path = tmp_path / "out" / "mmproj.gguf"
+    path.parent.mkdir()
+    path.write_bytes(mmproj.read_bytes())
+    yield path
+    assert os.listdir(path.parent) == [path.name]
+    assert path.read_bytes() == mmproj.read_bytes()
+
+
+@pytest.mark.parametrize("outtype", ["f32", "f16", "bf16", "q8_0"])
+def test_the_gguf_library_reads_back_its_own_encoding(tiny, tmp_path, monkeypatch, outtype):
+    monkeypatch.setattr(pieces, "_PIECE_VALUES", 500)
+    reader = gguf.GGUFReader(vlmconv.convert(tiny.save(), tmp_path, outtype=outtype, threads=3).path)
+    stored = {tensor.name: tensor for tensor in reader.tensors}
+    kind = gguf.GGMLQuantizationType[outtype.upper()]
+    expected = gguf.quantize(tiny.tensors[f"{BLOCK}.attn.qkv.weight"][64:128], kind)
+    assert stored["v.blk.1.attn_k.weight"].tensor_type == kind
+    assert stored["v.blk.1.attn_k.weight"].data.tobytes() == expected.tobytes()
+    assert np.array_equal(stored["v.blk.1.ls2.weight"].data, tiny.tensors[f"{BLOCK}.ls2"])
+    assert reader.fields["clip.vision.image_std"].contents() == pytest.approx(tiny.processor["image_std"])
+    assert reader.fields["clip.vision.projection_dim"].types == [gguf.GGUFValueType.UINT32]
+
+
+def test_an_overflow_keeps_the_tensor_wider(tiny, tmp_path):
+    tiny.tensors[f"{BLOCK}.mlp.fc1.weight"][3, 4] = tiny.tensors["mlp1.3.weight"][0, 0] = 1e5
+    result = vlmconv.convert(tiny.save(), tmp_path, outtype="f16")
+    tensors = read_gguf(result.path).tensors
+    assert tensors["v.blk.1.ffn_up.weight"].numpy()[3, 4] == tensors["mm.model.mlp.3.weight"].numpy()[0, 0] == 1e5
+    assert tensors["v.blk.0.ffn_up.weight"].type.name == "f16"
+    assert any("v.blk.1.ffn_up.weight" in warning for warning in result.plan.warnings)
+    assert result.plan.size == result.path.stat().st_size
+
+
+def test_an_overflow_of_a_type_that_was_asked_for_stops(tiny, earlier):
+    tiny.tensors[f"{BLOCK}.mlp.fc1.weight"][3, 4] = 1e5
+    with pytest.raises(vlmconv.PlanError, match="too large"):
+        vlmconv.convert(tiny.save(), earlier, tensor_type={"ffn_up.weight": "f16"})
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.parametrize("name", [f"{BLOCK}.ls1", f"{BLOCK}.attn.qkv.weight"])
+def test_a_value_that_is_not_finite(tiny, earlier, name, value):
+    tiny.tensors[name].flat[-1] = value
+    with pytest.raises(vlmconv.SourceError, match=f"{name}.* holds NaN or infinity"):
+        vlmconv.convert(tiny.save(), earlier)
+
+
+def test_a_disk_that_fills_midway(tiny, earlier, monkeypatch):
+    def full(self, piece, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(sinks._File, "put", full)
+    with pytest.raises(vlmconv.OutputError, match="No space left"):
+        vlmconv.convert(tiny.save(), earlier)
+
+
+def test_a_real_limit_on_file_size(tiny, earlier):
+    code = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50000, 50000)); import vlmconv.__main__"
+    outcome = process("-c", code, "convert", tiny.save(), "--outfile", earlier)
+    assert outcome.status == 2 and "cannot write" in outcome.err and "Traceback" not in outcome.err
+
+
+STALLING = """
+import time
+from vlmconv.writing import pieces
+def stall(piece):
+    print(flush=True)
+    time.sleep(60)
+pieces._encode = stall
+import vlmconv.__main__
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt(tiny, earlier, number):
+    command = [sys.executable, "-c", STALLING, "convert", tiny.save(), "--outfile", earlier]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+        child.stdout.readline()
+        assert len(os.listdir(earlier.parent)) == 2
+        child.send_signal(number)
+        assert child.wait(30) == 130
+        assert child.stderr.read() == "interrupted\n"
+
+
+def test_only_an_mmproj_is_replaced_unasked(tiny, tmp_path, mmproj):
+    path = tmp_path / "file.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    for content in (path.read_bytes(), b"notes"):
+        path.write_bytes(content)
+        with pytest.raises(vlmconv.OutputError, match="--force"):
+            vlmconv.convert(tiny.save(), path)
+        assert path.read_bytes() == content
+    vlmconv.convert(tiny.folder, path, force=True)
+    vlmconv.convert(tiny.folder, path, outtype="f16")
+    assert path.read_bytes() == mmproj.read_bytes()
+
+
+def test_not_even_force_replaces_an_input(tiny):
+    with pytest.raises(vlmconv.OutputError, match="is an input"):
+        vlmconv.convert(tiny.save(), tiny.folder / "model.safetensors", force=True)
+
+
+def test_a_link_is_followed_and_permissions_are_kept(tiny, tmp_path):
+    real, link = tmp_path / "real.gguf", tmp_path / "link.gguf"
+    real.touch(0o640)
+    link.symlink_to(real)
+    vlmconv.convert(tiny.save(), link)
+    assert link.is_symlink() and read_gguf(real).is_mmproj and real.stat().st_mode & 0o777 == 0o640
+
+
+def test_progress_comes_on_the_calling_thread(tmp_path):
+    seen = []
+    source = Editable(tmp_path / "tiny").save()
+    result = vlmconv.convert(source, tmp_path, progress=lambda step: seen.append((threading.get_ident(), step)))
+    assert {thread for thread, _ in seen} == {threading.get_ident()}
+    assert [step.done for _, step in seen] == sorted(step.done for _, step in seen)
+    assert seen[-1][1].done == seen[-1][1].total == result.plan.size
