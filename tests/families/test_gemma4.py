@@ -1,0 +1,164 @@
+import numpy as np
+import pytest
+import transformers
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, audio, image, prefixed, without
+from vlmconv.families import gemma4, gemma4_unified
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.verification.media import Audio
+
+TEXT = {"hidden_size": 160, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
+IMAGES = {
+    "patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 140, "resample": 3,
+    "do_normalize": True, "image_mean": [0.1, 0.15, 0.2], "image_std": [0.7, 0.8, 0.9],
+}  # fmt: skip
+
+GEMMA4 = Tiny(
+    {
+        "config.json": {
+            "architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "text_config": TEXT,
+            "vision_config": {
+                "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
+                "num_key_value_heads": 4, "head_dim": 16, "patch_size": 4, "pooling_kernel_size": 2,
+                "position_embedding_size": 160, "rms_norm_eps": 1e-2, "use_clipped_linears": True,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+            },
+            "audio_config": {
+                "hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 3, "conv_kernel_size": 4,
+                "subsampling_conv_channels": [128, 8], "output_proj_dims": 224,
+            },
+        },
+        "processor_config.json": {"image_processor": IMAGES, "feature_extractor": {"feature_size": 128}},
+    },
+    values={"_max$": lambda bound: 2 * bound, "_min$": lambda bound: -2 * bound},
+)  # fmt: skip
+DEAF = GEMMA4.but({
+    "audio_config": None, "vision_config.use_clipped_linears": False, "vision_config.standardize": True,
+    "vision_config.num_key_value_heads": 2, "vision_config.head_dim": 24,
+})  # fmt: skip
+UNBOUNDED = Tiny(GEMMA4.files, values={"_max$": lambda _: np.inf, "_min$": lambda _: -np.inf})
+EMBEDDING = GEMMA4.but({"architectures": ["EmbeddingGemma2Model"], "model_type": "embedding_gemma2"})
+
+UNIFIED = Tiny({
+    "config.json": {
+        "architectures": ["Gemma4UnifiedForConditionalGeneration"], "model_type": "gemma4_unified", "text_config": TEXT,
+        "vision_config": {
+            "patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 96, "output_proj_dims": 96,
+            "mm_posemb_size": 70, "rms_norm_eps": 1e-2,
+        },
+        "audio_config": {"audio_embed_dim": 640},
+    },
+    "processor_config.json": {"image_processor": IMAGES, "feature_extractor": {"audio_samples_per_token": 640}},
+})  # fmt: skip
+WITH_CELL = UNIFIED.but({"vision_config.model_patch_size": 8}).files
+
+
+def loud(seconds):
+    return Audio(audio(seconds).samples * np.float32(1000))
+
+
+CASES = [
+    Case(
+        "gemma-4",
+        GEMMA4.laid_out(prefixed("model.")),
+        inputs=[image(91, 99), loud(1.237)],
+        differs=[("image size", image(200, 150)), ("mel floor", audio(2)), ("long sound", loud(30.5))],
+        layouts={"bare": GEMMA4},
+        sides=(8, 700),
+        seconds=(0.1, 70),
+    ),
+    Case("without-audio", DEAF.laid_out(prefixed("model.")), variant=True),
+    Case("infinite-bounds", UNBOUNDED, variant=True),
+    Case("embedding-gemma-2", EMBEDDING, variant=True),
+    Case(
+        "unified",
+        UNIFIED.laid_out(prefixed("model."), as_saved),
+        inputs=[image(91, 99), audio(31.237)],
+        differs=[("image size", image(200, 150))],
+        layouts={"in memory": UNIFIED, "model_patch_size": UNIFIED.laid_out(files=WITH_CELL)},
+        sides=(8, 700),
+        swap=("v.patch_norm.2.weight", "v.patch_norm.3.weight"),
+    ),
+    Case("unified-without-audio", UNIFIED.but({"audio_config": None}), variant=True),
+]  # fmt: skip
+
+
+class TestGemma4(FamilyChecks):
+    cases = CASES
+
+    @pytest.mark.parametrize("seconds", [0.011, 0.04, 0.0401, 30, 30.005, 30.05, 60])
+    def test_sound_tokens_at_the_edges(self, benches, seconds):
+        file = benches(CASES[0]).file("f16")
+        with Mtmd(file) as runtime:
+            assert vlmconv.tokens(file, audio=seconds).inputs[0].tokens == runtime.count(audio(seconds))
+
+    def test_a_null_audio_section_means_no_audio(self, benches, tmp_path):
+        files = DEAF.files | {"config.json": DEAF.files["config.json"] | {"audio_config": None}}
+        vlmconv.convert(DEAF.laid_out(files=files)(tmp_path), outfile=tmp_path / "null.gguf", outtype="f16")
+        assert (tmp_path / "null.gguf").read_bytes() == benches(CASES[1]).file("f16").read_bytes()
+        with pytest.raises(vlmconv.VlmconvError, match="has no audio encoder"):
+            vlmconv.plan(tmp_path, only="audio")
+
+    @pytest.mark.parametrize("only", ["vision", "audio"])
+    def test_one_encoder_alone(self, benches, only, tmp_path):
+        bench = benches(CASES[0])
+        vlmconv.convert(bench.source, outfile=tmp_path / "one.gguf", outtype="f16", only=only)
+        (check,) = bench.checks(tmp_path / "one.gguf")
+        assert (check.modality, check.passed) == (only, True)
+
+    @pytest.mark.parametrize("processor", [{}, {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}])
+    def test_pixels_are_not_normalized_by_default(self, processor, tmp_path):
+        source = DEAF.but({"image_processor": processor}, "processor_config.json")(tmp_path)
+        vlmconv.convert(source, outfile=tmp_path / "plain.gguf")
+        metadata = read_mmproj(tmp_path / "plain.gguf").metadata
+        assert [metadata[f"clip.vision.image_{key}"].plain() for key in ("mean", "std")] == [[0, 0, 0], [1, 1, 1]]
+
+    @pytest.mark.parametrize(
+        ("index", "key", "value"),
+        [
+            (0, "vision_config.hidden_activation", "silu"),
+            (0, "vision_config.rope_parameters.rope_theta", 10_000),
+            (0, "pooling_kernel_size", 3),
+            (0, "audio_config.attention_context_right", 2),
+            (0, "audio_config.attention_logit_cap", 30),
+            (0, "audio_config.rms_norm_eps", 1e-5),
+            (0, "preemphasis", 0.97),
+            (0, "per_bin_mean", [0.5]),
+            (4, "vision_config.model_patch_size", 12),
+            (4, "audio_config.audio_embed_dim", 320),
+        ],
+    )
+    def test_refusals(self, benches, index, key, value):
+        with pytest.raises(vlmconv.VlmconvError, match=f"{key} is"):
+            vlmconv.plan(benches(CASES[index]).source, set={key: value})
+
+
+def test_lost_bounds_are_an_error(tmp_path):
+    with pytest.raises(vlmconv.VlmconvError, match="input_max is missing"):
+        vlmconv.plan(GEMMA4.laid_out(without("input_max"))(tmp_path))
+
+
+def test_an_mlx_save_is_refused(tmp_path):
+    def channels_last(tensors):
+        return {name: tensor.mT if "depthwise" in name else tensor for name, tensor in tensors.items()}
+
+    with pytest.raises(vlmconv.VlmconvError, match="MLX"):
+        vlmconv.plan(GEMMA4.laid_out(channels_last)(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "defaults"),
+    [
+        ("Gemma4VisionConfig", gemma4.VISION_DEFAULTS),
+        ("Gemma4AudioConfig", gemma4.AUDIO_DEFAULTS | gemma4.FIXED_AUDIO),
+        ("Gemma4AudioFeatureExtractor", gemma4.FIXED_FEATURES | gemma4.Gemma4Audio.processor_defaults),
+        ("Gemma4ImageProcessorPil", gemma4.Gemma4Vision.processor_defaults),
+        ("Gemma4UnifiedVisionConfig", gemma4_unified.VISION_DEFAULTS),
+    ],
+)
+def test_defaults_are_those_of_transformers(name, defaults):
+    made = getattr(transformers, name)()
+    for key, value in defaults.items():
+        assert np.array_equal(getattr(made, key), value), key

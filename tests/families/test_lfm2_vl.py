@@ -1,0 +1,79 @@
+import pytest
+import transformers
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed, renamed
+from vlmconv.families.lfm2_vl import MODEL_DEFAULTS
+
+LFM2 = Tiny({
+    "config.json": {
+        "architectures": ["Lfm2VlForConditionalGeneration"], "model_type": "lfm2_vl", "projector_hidden_size": 128,
+        "text_config": {"model_type": "lfm2", "hidden_size": 160},
+        "vision_config": {
+            "model_type": "siglip2_vision_model", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3,
+            "num_attention_heads": 4, "patch_size": 4, "num_patches": 324, "layer_norm_eps": 1e-2,
+        },
+    },
+    "preprocessor_config.json": {
+        "image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "encoder_patch_size": 4, "resample": 2,
+        "tile_size": 56, "min_tiles": 3, "max_tiles": 7, "max_pixels_tolerance": 1.5,
+    },
+})  # fmt: skip
+#: The first release states a block more than it runs and stores.
+FIRST = LFM2.but({"model_type": "lfm2-vl", "vision_feature_layer": -2, "vision_config.num_hidden_layers": 4}).files
+
+liquids = renamed({r"^vision_tower\.": "vision_tower.vision_model.", "^": "model."})
+
+
+def processed(tiny=LFM2, **settings):
+    return tiny.but(settings, "preprocessor_config.json")
+
+
+BARE = LFM2.but({"projector_bias": False, "projector_use_layernorm": False, "downsample_factor": 3})
+
+CASES = [
+    Case(
+        "lfm2-vl",
+        LFM2.laid_out(liquids),
+        inputs=[image(75, 125), image(21, 33), image(333, 141)],
+        layouts={"saved": LFM2.laid_out(prefixed("model.")), "first release": LFM2.laid_out(liquids, files=FIRST)},
+        sides=(8, 700),
+    ),
+    Case("bare-projector", processed(BARE, downsample_factor=3, do_image_splitting=False, resample=3),
+         inputs=[image(75, 53)], variant=True),
+    Case("no-thumbnail", processed(use_thumbnail=False, resample=1), inputs=[image(333, 141)],
+         differs=[("thumbnail", image(333, 141))], variant=True),
+    Case("other-limits", processed(min_image_tokens=32, max_image_tokens=100),
+         differs=[("token limits", image(104, 88))], variant=True),
+]  # fmt: skip
+
+
+class TestLfm2VL(FamilyChecks):
+    cases = CASES
+
+    @pytest.mark.parametrize(("index", "warning"), [(2, "without a thumbnail"), (3, "--image-max-tokens 100")])
+    def test_the_processors_own_settings_are_counted_and_warned_of(self, benches, index, warning):
+        bench = benches(CASES[index])
+        assert any(warning in line for line in vlmconv.plan(bench.source).warnings)
+        (cost,) = vlmconv.tokens(bench.file("f16"), image=(333, 141)).inputs
+        assert cost.tokens > cost.training_tokens == bench.references["vision"].count(image(333, 141))
+
+    @pytest.mark.parametrize(
+        ("key", "value", "problem"),
+        [
+            ("projector_hidden_act", "silu", "projector_hidden_act is"),
+            ("projector_bias", False, "projector_bias is"),
+            ("projector_use_layernorm", False, "the config rules it out"),
+            ("resample", 0, "resample is"),
+            ("tile_size", 60, "cannot be cut into cells"),
+            ("min_tiles", 8, "is above"),
+        ],
+    )
+    def test_refusals(self, benches, key, value, problem):
+        with pytest.raises(vlmconv.VlmconvError, match=problem):
+            vlmconv.plan(benches(CASES[0]).source, set={key: value})
+
+
+def test_defaults_are_those_of_transformers():
+    config = transformers.Lfm2VlConfig()
+    assert {key: getattr(config, key) for key in MODEL_DEFAULTS} == MODEL_DEFAULTS
