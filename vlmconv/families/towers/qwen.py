@@ -1,7 +1,7 @@
 """The Qwen2-VL tower and what its descendants share: a patch kernel two frames deep, and 2-D rotary positions."""
 
 from vlmconv.config import Config
-from vlmconv.conversion.hparams import depth
+from vlmconv.conversion.hparams import Vision, depth, text_width
 from vlmconv.conversion.names import Drop, Names, Split
 from vlmconv.tensor import Tensor
 
@@ -44,6 +44,14 @@ def qwen2_sizes(tower: Config) -> dict[str, float]:
     }
 
 
+def output_width(config: Config, tower: Config, key: str = "out_hidden_size") -> int:
+    """The merger's output width, which must be the text model's. Older configs state the latter at the top level."""
+    output, text = tower.integer(key), text_width(config, "text_config", "")
+    if text not in (None, output):
+        tower.refuse(key, f"the text model's width is {text}")
+    return output
+
+
 def require_rotary(tower: Config) -> None:
     """Refuse rotary positions other than the runtime's, which no key changes."""
     for section in ("rope_parameters.", "rope_scaling.", ""):
@@ -64,3 +72,10 @@ def cut_patch_kernel(tensors: dict[str, Tensor]) -> None:
     if len(kernel.shape) != 5 or kernel.shape[2] != 2:
         raise kernel.misfit("it must be [width, 3, 2, patch, patch]")
     tensors["v.patch_embd.weight"], tensors["v.patch_embd.weight.1"] = kernel.select(2, 0), kernel.select(2, 1)
+
+
+def require_table(tensors: dict[str, Tensor], vision: Vision) -> None:
+    """Hold the position table to the config, since a graph that stretches it takes any square one."""
+    table, side = tensors["v.position_embd.weight"], vision.image_size // vision.patch_size
+    if table.shape != (side**2, vision.width):
+        raise table.misfit(f"the config implies {side}x{side} positions of width {vision.width}")

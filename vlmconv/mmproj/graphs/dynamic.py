@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from vlmconv.mmproj.graphs.base import Graph, Layout
-from vlmconv.mmproj.graphs.geometry import Size
+from vlmconv.mmproj.graphs.geometry import Size, ceil_div
 
 #: The least and the most pixels.
 Limits = tuple[int, int]
@@ -16,6 +16,8 @@ PIXEL_KEYS = {"image_min_pixels": "UINT32", "image_max_pixels": "UINT32"}
 #: Where a file keeps limits of the model's processor that the runtime does not read.
 TRAINED_IMAGE_KEYS = ("vlmconv.processor.min_pixels", "vlmconv.processor.max_pixels")
 TRAINED_VIDEO_KEYS = ("vlmconv.processor.video_min_pixels", "vlmconv.processor.video_max_pixels")
+#: True if the video limits bound all frames together, and not each one.
+WHOLE_VIDEO_KEY = "vlmconv.processor.video_limits_all_frames"
 
 
 def runtime_size(width: int, height: int, step: int, limits: Limits, half_even: bool = False) -> Size:
@@ -33,14 +35,17 @@ def runtime_size(width: int, height: int, step: int, limits: Limits, half_even: 
     return int(steps[0]) * step, int(steps[1]) * step
 
 
-def processor_size(width: int, height: int, step: int, limits: Limits, frames: int = 1, counted: int = 0) -> Size:
+def processor_size(
+    width: int, height: int, step: int, limits: Limits, frames: int = 1, counted: int | None = None
+) -> Size:
     """The rule that transformers calls `smart_resize`. The limits bound all `frames` together.
 
     Whether a limit is passed is judged with `counted` frames, where that number differs.
     """
     least, most = limits
     columns, rows = round(width / step), round(height / step)
-    aligned, volume = (counted or frames) * columns * rows * step**2, frames * width * height
+    aligned = (frames if counted is None else counted) * columns * rows * step**2
+    volume = frames * width * height
     if aligned > most:
         shrink = math.sqrt(volume / most)
         columns, rows = math.floor(width / shrink / step), math.floor(height / shrink / step)
@@ -95,15 +100,26 @@ class Dynamic(Graph):
         """The embedding rows of an image of this final size."""
         return (size[0] // self.step) * (size[1] // self.step)
 
+    def layout(self, size: Size, times: int = 1) -> Layout:
+        return Layout((*self.markers[:1], self.rows(size), *self.markers[1:2]) * times, size)
+
     def faults(self) -> Iterator[str]:
         least, most = self.limits
         if least > most:
             yield f"the least number of pixels, {least}, is above the most, {most}"
 
     def image(self, width: int, height: int) -> Layout:
-        size = runtime_size(width, height, self.step, self.limits, self.half_even)
-        return Layout((*self.markers[:1], self.rows(size), *self.markers[1:2]), size)
+        return self.layout(runtime_size(width, height, self.step, self.limits, self.half_even))
 
     def trained_image(self, width: int, height: int) -> int | None:
         limits = self.trained_limits
         return self.rows(processor_size(width, height, self.step, limits)) if limits else None
+
+    def trained_video(self, width: int, height: int, frames: int) -> int | None:
+        """The video processors that state limits all fuse frames in pairs, and repeat a last odd one."""
+        limits, pairs = self.stated_limits(*TRAINED_VIDEO_KEYS), ceil_div(frames, 2)
+        if limits is None:
+            return None
+        if self.flag(WHOLE_VIDEO_KEY):
+            return pairs * self.rows(processor_size(*at_least(width, height, self.step), self.step, limits, 2 * pairs))
+        return pairs * self.rows(processor_size(width, height, self.step, limits))

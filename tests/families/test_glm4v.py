@@ -1,0 +1,75 @@
+import pytest
+
+from tests.families.dynamic import (
+    PIXELS,
+    assert_defaults,
+    assert_processor_defaults,
+    assert_refused,
+    assert_video_counts,
+    named,
+    whole_video_count,
+    with_tower,
+)
+from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed
+from vlmconv.families import glm4v
+
+GLM = Tiny({
+    "config.json": {
+        "architectures": ["Glm4vForConditionalGeneration"],
+        "model_type": "glm4v",
+        "text_config": {"hidden_size": 160},
+        "vision_config": {
+            "hidden_size": 64, "intermediate_size": 96, "out_hidden_size": 160, "depth": 3, "num_heads": 4,
+            "image_size": 112, "patch_size": 14, "rms_norm_eps": 1e-2, "hidden_act": "silu", "attention_bias": False,
+        },
+    },
+    "preprocessor_config.json": PIXELS | {"size": {"shortest_edge": 6000, "longest_edge": 160_000}},
+    "video_preprocessor_config.json": {"size": {"shortest_edge": 20_000, "longest_edge": 150_000}},
+}).laid_out(prefixed("model."))  # fmt: skip
+OCR = named(with_tower(GLM, attention_bias=True), "GlmOcrForConditionalGeneration", "glm_ocr")
+
+#: The table's own size, one that shrinks it and one that stretches it; and one that is resized without a margin.
+INPUTS = [image(112, 112), image(84, 252), image(145, 145)]
+SWAP = ("v.blk.0.ffn_up.weight", "v.blk.0.ffn_gate.weight")
+
+DENSE = Case("glm-4v", GLM, inputs=INPUTS, swap=SWAP,
+             differs=[("letterboxing", image(125, 200)), ("token limits", image(56, 56))])  # fmt: skip
+READER = Case("glm-ocr", OCR, inputs=INPUTS, swap=("v.blk.0.attn_q_norm.weight", "v.blk.1.attn_q_norm.weight"))
+CASES = [
+    DENSE,
+    Case(
+        "moe",
+        named(with_tower(GLM, attention_bias=True), "Glm4vMoeForConditionalGeneration", "glm4v_moe"),
+        variant=True,
+    ),
+    Case("glm-4.6v", named(GLM, "Glm46VForConditionalGeneration", "glm46v"), variant=True),
+    READER,
+]
+
+
+class TestGlm(FamilyChecks):
+    cases = CASES
+
+    @pytest.mark.parametrize(
+        ("base", "settings", "message"),
+        [
+            (DENSE, {"vision_config.attention_bias": True}, "qkv.bias is missing"),
+            (DENSE, {"vision_config.image_size": 140}, "10x10 positions"),
+            (DENSE, {"vision_config.spatial_merge_size": 1}, "spatial_merge_size is 1"),
+            (READER, {"vision_config.attention_bias": False}, "the config rules it out"),
+        ],
+    )
+    def test_refusals(self, benches, base, settings, message):
+        assert_refused(benches(base).source, settings, message)
+
+    def test_video_counts(self, benches):
+        assert_video_counts(benches(DENSE).file(), whole_video_count(28, 20_000, 150_000))
+
+
+@pytest.mark.parametrize(
+    ("converter", "config_class"),
+    [(glm4v.Glm4v, "Glm4vConfig"), (glm4v.Glm4v, "Glm4vMoeConfig"), (glm4v.GlmOcr, "GlmOcrConfig")],
+)
+def test_defaults_are_those_of_transformers(converter, config_class):
+    assert_defaults(converter.tower_defaults, config_class)
+    assert_processor_defaults(converter, "Glm4vImageProcessorPil")

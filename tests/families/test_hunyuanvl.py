@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from tests.families.dynamic import PIXELS, assert_defaults, assert_processor_defaults, assert_refused, with_tower
+from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image
+from vlmconv.families import hunyuanvl
+
+HUNYUAN = Tiny({
+    "config.json": {
+        "architectures": ["HunYuanVLForConditionalGeneration"],
+        "model_type": "hunyuan_vl",
+        "hidden_size": 160, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 80,
+        "vision_config": {
+            "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
+            "max_image_size": 192, "patch_size": 16, "rms_norm_eps": 1e-2, "out_hidden_size": 160,
+        },
+    },
+    "preprocessor_config.json": PIXELS | {"min_pixels": 5000, "max_pixels": 60_000},
+})  # fmt: skip
+
+PLAIN = Case(
+    "hunyuan-vl",
+    HUNYUAN.laid_out(as_saved),
+    inputs=[image(192, 192), image(64, 288)],
+    layouts={"in memory": HUNYUAN},
+    differs=[("resize filter", image(125, 200))],
+)
+MERGE_3 = with_tower(HUNYUAN, spatial_merge_size=3).but({"merge_size": 3}, "preprocessor_config.json")
+CASES = [PLAIN, Case("cells-of-3x3", MERGE_3, variant=True)]
+
+
+class TestHunyuan(FamilyChecks):
+    cases = CASES
+
+    @pytest.mark.parametrize(
+        ("key", "value", "message"),
+        [
+            ("hidden_act", "silu", "hidden_act is 'silu'"),
+            ("interpolate_mode", "bicubic", "interpolate_mode is 'bicubic'"),
+            ("max_image_size", 160, "10x10 positions"),
+        ],
+    )
+    def test_refusals(self, benches, key, value, message):
+        assert_refused(benches(PLAIN).source, {f"vision_config.{key}": value}, message)
+
+    def test_transformers_samples_positions_a_little_apart(self, benches):
+        """The documented difference. If it goes, the reference no longer needs a rule of its own."""
+        stem = benches(PLAIN).references["vision"].model.model.vision_tower.embeddings
+        arguments = (torch.zeros(1), 10, 14)
+        ours, theirs = stem.interpolate_pos_encoding(*arguments), type(stem).interpolate_pos_encoding(stem, *arguments)
+        assert 0.01 < (ours - theirs).norm() / theirs.norm() < 0.3
+
+
+def test_defaults_are_those_of_transformers():
+    assert_defaults(hunyuanvl.TOWER_DEFAULTS, "HunYuanVLConfig")
+    assert_processor_defaults(hunyuanvl.HunyuanVL, "HunYuanVLImageProcessorPil")

@@ -1,0 +1,214 @@
+import numpy as np
+import pytest
+import torch
+
+import vlmconv
+from tests.families.dynamic import (
+    PIXELS,
+    assert_defaults,
+    assert_processor_defaults,
+    assert_refused,
+    assert_video_counts,
+    named,
+    whole_video_count,
+    with_tower,
+)
+from tests.families.harness import Case, FamilyChecks, Published, Tiny, image, prefixed, video, without
+from vlmconv.families import qwen
+from vlmconv.mmproj.graphs.dynamic import processor_size, runtime_size
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.verification.media import Image
+from vlmconv.verification.metrics import relative_error
+
+LIMITS = {"min_pixels": 5000, "max_pixels": 60_000}
+SIZE = {"size": {"shortest_edge": 5000, "longest_edge": 60_000}}
+VIDEO_SIZE = {"size": {"shortest_edge": 20_000, "longest_edge": 150_000}}
+TOWER = {"depth": 3, "num_heads": 4, "patch_size": 14, "spatial_merge_size": 2, "temporal_patch_size": 2}
+
+
+def model(architecture, model_type, tower, processor, text=None, **files):
+    config = {"architectures": [architecture], "model_type": model_type, "vision_config": TOWER | tower}
+    config |= text or {"text_config": {"hidden_size": 160}}
+    return Tiny({"config.json": config, "preprocessor_config.json": PIXELS | processor, **files})
+
+
+def in_thinker(tiny, architecture, model_type):
+    """The whole Omni model of a thinker."""
+    config = {"architectures": [architecture], "model_type": model_type, "thinker_config": tiny.files["config.json"]}
+    return Tiny({**tiny.files, "config.json": config}).laid_out(prefixed("thinker."))
+
+
+def as_transformers_5(tiny):
+    config = {key: value for key, value in tiny.files["config.json"].items() if key != "hidden_size"}
+    processors = {"image_processor": PIXELS | SIZE, "video_processor": PIXELS | SIZE}
+    files = {"config.json": config | {"text_config": {"hidden_size": 160}}, "processor_config.json": processors}
+    return tiny.laid_out(prefixed("model."), files=files)
+
+
+FLAT = {"hidden_size": 160}
+QWEN2 = model(
+    "Qwen2VLForConditionalGeneration", "qwen2_vl", {"embed_dim": 64, "mlp_ratio": 3, "hidden_size": 160}, LIMITS, FLAT
+)
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "out_hidden_size": 160}
+WINDOWED = SIZES | {"depth": 4, "fullatt_block_indexes": [1, 3], "window_size": 112, "hidden_act": "silu"}
+QWEN25 = model("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", WINDOWED, LIMITS, FLAT)
+THINKER25 = model("Qwen2_5OmniThinkerForConditionalGeneration", "qwen2_5_omni_thinker", WINDOWED, LIMITS)
+QWEN3 = model(
+    "Qwen3VLForConditionalGeneration",
+    "qwen3_vl",
+    SIZES | {"patch_size": 16, "num_position_embeddings": 64, "deepstack_visual_indexes": [2, 1]},
+    SIZE | {"patch_size": 16},
+    **{"video_preprocessor_config.json": VIDEO_SIZE},
+)
+QWEN35 = named(with_tower(QWEN3, deepstack_visual_indexes=[]), "Qwen3_5ForConditionalGeneration", "qwen3_5")
+THINKER3 = named(QWEN3, "Qwen3OmniMoeThinkerForConditionalGeneration", "qwen3_omni_moe_thinker")
+
+ODD = [image(75, 125), image(333, 500), image(41, 30), image(70, 154)]
+VISION = {"only": "vision"}
+
+FIRST = Case("qwen2-vl", QWEN2, inputs=ODD, layouts={"transformers 5": as_transformers_5(QWEN2)},
+             differs=[("thin image", image(300, 10))])  # fmt: skip
+SECOND = Case("qwen2.5-vl", QWEN25, inputs=ODD, layouts={"transformers 5": as_transformers_5(QWEN25)})
+THIRD = Case("qwen3-vl", QWEN3.laid_out(prefixed("model.")), inputs=[image(128, 128), *ODD], swap=(
+    "v.deepstack.1.fc1.weight", "v.deepstack.2.fc1.weight"))  # fmt: skip
+CASES = [
+    FIRST,
+    Case("ffn-as-wide-as-the-tower", with_tower(QWEN2, mlp_ratio=1, hidden_act="gelu"), variant=True),
+    SECOND,
+    Case("gated-ffn-as-wide-as-the-tower-and-only-windows",
+         with_tower(QWEN25, intermediate_size=64, fullatt_block_indexes=[]), variant=True),
+    Case("qwen2.5-omni", in_thinker(THINKER25, "Qwen2_5OmniModel", "qwen2_5_omni"), inputs=ODD[:1],
+         layouts={"thinker": THINKER25}, options=VISION, variant=True),
+    THIRD,
+    Case("qwen3-vl-moe", named(QWEN3, "Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe"), variant=True),
+    Case("qwen3.5", QWEN35.laid_out(prefixed("model.")), inputs=ODD[:1], variant=True,
+         layouts={"transformers 5.5": QWEN35.laid_out(prefixed("model.language_model."))}),
+    *(Case(model_type, named(QWEN35, f"{stem}ForConditionalGeneration", model_type), variant=True)
+      for stem, model_type in [("Qwen3_5Moe", "qwen3_5_moe"), ("Qwen4Exp", "qwen4_exp"), ("Qwen4", "qwen4"),
+                               ("Qwen4Moe", "qwen4_moe")]),
+    Case("qwen3-omni", in_thinker(THINKER3, "Qwen3OmniMoeForConditionalGeneration", "qwen3_omni_moe"), inputs=ODD[:1],
+         layouts={"thinker": THINKER3}, options=VISION, variant=True),
+]  # fmt: skip
+
+_OWN_PROCESSOR = [
+    "Qwen2-VL-2B-Instruct", "Qwen2-VL-2B-Instruct-AWQ", "Qwen2-VL-7B-finetune-AIN", "Qwen2.5-VL-3B-Instruct",
+    "Qwen2.5-VL-7B-Instruct", "Qwen2.5-VL-7B-resave-tf5.1", "Qwen3-VL-4B-Instruct", "Qwen3-VL-8B-llamafactory",
+    "Qwen3.5-0.8B",
+]  # fmt: skip
+_LENDERS = {
+    "Qwen2-VL-2B-Instruct": ["Qwen2-VL-7B-Instruct"],
+    "Qwen2.5-VL-3B-Instruct": [
+        "Qwen2.5-VL-7B-resave-tf4.55",
+        "Qwen2.5-VL-7B-resave-tf4.57",
+        "Qwen2.5-VL-32B-merged-tf5.1",
+    ],
+    "Qwen3-VL-4B-Instruct": ["Qwen3-VL-2B-Instruct", "Qwen3-VL-4B-Thinking-FP8"],
+}
+
+
+class TestQwen(FamilyChecks):
+    cases = CASES
+    published = [
+        *map(Published, _OWN_PROCESSOR),
+        *(Published(name, borrow=lender) for lender, names in _LENDERS.items() for name in names),
+        Published("Qwen2.5-Omni-7B", options=VISION),
+        Published("Qwen2.5-Omni-3B", borrow="Qwen2.5-Omni-7B", options=VISION),
+    ]
+
+    @pytest.mark.parametrize(
+        ("base", "settings", "message"),
+        [
+            (FIRST, {"vision_config.temporal_patch_size": 1}, "temporal_patch_size is 1"),
+            (FIRST, {"vision_config.spatial_merge_size": 4}, "spatial_merge_size is 4"),
+            (FIRST, {"vision_config.rope_parameters.rope_theta": 500}, "rope_theta is 500"),
+            (FIRST, {"vision_config.num_heads": 32}, "multiple of 4"),
+            (FIRST, {"vision_config.hidden_act": "relu"}, "hidden_act is 'relu'"),
+            (FIRST, {"hidden_size": 96}, "the text model's width is 96"),
+            (FIRST, {"min_pixels": 70_000}, "is above the most"),
+            (FIRST, {"patch_size": 16}, "patches have a side of 14"),
+            (SECOND, {"vision_config.fullatt_block_indexes": [1]}, "every n-th block"),
+            (SECOND, {"vision_config.fullatt_block_indexes": [1, 2, 3]}, "every n-th block"),
+            (SECOND, {"vision_config.window_size": 56}, "always 112 pixels"),
+            (THIRD, {"vision_config.deepstack_visual_indexes": [1, 3]}, "one of the 3 blocks"),
+            (THIRD, {"vision_config.deepstack_visual_indexes": [1, 1]}, "one of the 3 blocks"),
+            (THIRD, {"vision_config.deepstack_visual_indexes": [1]}, "no rule for tensor"),
+            (THIRD, {"vision_config.deepstack_visual_indexes": [2, 1, 0]}, r"merger_list\.2\S* is missing"),
+            (THIRD, {"vision_config.num_position_embeddings": 81}, "9x9 positions"),
+        ],
+    )
+    def test_refusals(self, benches, base, settings, message):
+        assert_refused(benches(base).source, settings, message)
+
+    @pytest.mark.parametrize("base", [FIRST, SECOND, THIRD], ids=lambda case: case.name)
+    def test_epsilon_is_the_towers(self, benches, base, tmp_path):
+        """It is too small to show in the embeddings, and the text model's is another."""
+        file = tmp_path / "mmproj.gguf"
+        vlmconv.convert(benches(base).source, outfile=file)
+        norm = benches(base).references["vision"].skeleton().visual.blocks[0].norm1
+        eps = getattr(norm, "eps", None) or norm.variance_epsilon
+        assert read_mmproj(file).metadata["clip.vision.attention.layer_norm_epsilon"].value == pytest.approx(eps)
+
+    def test_a_large_mask_gets_a_warning(self, benches):
+        def warnings(max_pixels):
+            return " ".join(vlmconv.plan(benches(SECOND).source, set={"max_pixels": max_pixels}).warnings)
+
+        assert "mask of 16 GiB" in warnings(12_845_056)
+        assert "mask" not in warnings(4096 * 28 * 28)
+
+    @pytest.mark.parametrize("base", [FIRST, SECOND, THIRD], ids=lambda case: case.name)
+    def test_each_frame_of_a_pair_meets_its_own_kernel(self, benches, base):
+        reference = benches(base).references["vision"]
+        clip = video(3 * reference.cell, 4 * reference.cell, 2)
+        first, second = (reference.preprocess(Image(frame)) for frame in clip.frames)
+        frames = [inputs["pixel_values"].unflatten(1, (3, 2, -1))[:, :, 0] for inputs in (first, second)]
+        expected = reference.embed(first | {"pixel_values": torch.stack(frames, 2).flatten(1)})
+        with Mtmd(benches(base).file()) as runtime:
+            assert relative_error(runtime.encode(clip).rows, expected) < 2e-3
+
+    def test_video_counts_with_limits_for_each_frame(self, benches):
+        reference = benches(FIRST).references["vision"]
+        assert_video_counts(benches(FIRST).file(), lambda w, h, frames: -(-frames // 2) * reference.count(image(w, h)))
+
+    def test_video_counts_with_limits_for_all_frames(self, benches):
+        assert_video_counts(benches(THIRD).file(), whole_video_count(32, 20_000, 150_000), presized=True)
+
+
+def test_a_missing_patch_kernel_is_named(tmp_path):
+    assert_refused(QWEN2.laid_out(without("patch_embed"))(tmp_path), {}, "visual.patch_embed.proj.weight is missing")
+
+
+@pytest.mark.parametrize(
+    ("converter", "config_class"),
+    [
+        (qwen.Qwen2VL, "Qwen2VLConfig"),
+        (qwen.Qwen25VL, "Qwen2_5_VLConfig"),
+        (qwen.Qwen25Omni, "Qwen2_5OmniThinkerConfig"),
+        (qwen.Qwen3VL, "Qwen3VLConfig"),
+        (qwen.Qwen3VL, "Qwen3VLMoeConfig"),
+        (qwen.Qwen35, "Qwen3_5Config"),
+        (qwen.Qwen35, "Qwen3_5MoeConfig"),
+        (qwen.Qwen35, "Qwen4ExpConfig"),
+        (qwen.Qwen4, "Qwen4Config"),
+        (qwen.Qwen4, "Qwen4MoeConfig"),
+        (qwen.Qwen3Omni, "Qwen3OmniMoeThinkerConfig"),
+    ],
+)
+def test_defaults_are_those_of_transformers(converter, config_class):
+    assert_defaults(converter.tower_defaults, config_class)
+    assert_processor_defaults(converter, "Qwen2VLImageProcessorPil")
+
+
+def test_the_processors_rule_is_that_of_transformers():
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    for width, height in np.exp(np.random.default_rng(0).uniform(4, 9, (2000, 2))).astype(int).tolist():
+        assert (
+            processor_size(width, height, 28, (50_000, 1_003_520))
+            == smart_resize(height, width, 28, 50_000, 1_003_520)[::-1]
+        )
+
+
+def test_the_runtime_rounds_halves_either_way():
+    assert runtime_size(70, 98, 28, (0, 0), half_even=True) == (56, 112)
+    assert runtime_size(70, 98, 28, (0, 0)) == (84, 112)
