@@ -45,7 +45,7 @@ def assert_processor_defaults(converter, processor_class):
 
 
 def assert_video_counts(file, trained, presized=False):
-    """`trained(width, height, frames)` is the processor's count. `presized` frames are sized before libmtmd gets them."""
+    """`trained(width, height, frames)` counts as in training. If `presized`, libmtmd gets frames already sized."""
     random = np.random.default_rng(0)
     with Mtmd(file) as runtime:
         for width, height, frames in random.integers((15, 15, 2), (300, 300, 8), (8, 3)).tolist():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.families.dynamic import PIXELS, assert_defaults, assert_processor_defaults, assert_refused, with_tower
+from tests.families.dynamic import PIXELS, assert_defaults, assert_processor_defaults, assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image
 from vlmconv.families import hunyuanvl
 
@@ -21,12 +21,11 @@ HUNYUAN = Tiny({
 PLAIN = Case(
     "hunyuan-vl",
     HUNYUAN.laid_out(as_saved),
-    inputs=[image(192, 192), image(64, 288)],
+    inputs=[image(160, 160), image(64, 288)],
     layouts={"in memory": HUNYUAN},
-    differs=[("resize filter", image(125, 200))],
+    differs=[("resize filter", image(125, 200)), ("position sampling", image(192, 192))],
 )
-MERGE_3 = with_tower(HUNYUAN, spatial_merge_size=3).but({"merge_size": 3}, "preprocessor_config.json")
-CASES = [PLAIN, Case("cells-of-3x3", MERGE_3, variant=True)]
+CASES = [PLAIN]
 
 
 class TestHunyuan(FamilyChecks):
@@ -37,6 +36,7 @@ class TestHunyuan(FamilyChecks):
         [
             ("hidden_act", "silu", "hidden_act is 'silu'"),
             ("interpolate_mode", "bicubic", "interpolate_mode is 'bicubic'"),
+            ("spatial_merge_size", 3, "spatial_merge_size is 3"),
             ("max_image_size", 160, "10x10 positions"),
         ],
     )

@@ -18,11 +18,11 @@ TOWER_DEFAULTS = {
     "num_attention_heads": 16,
     "max_image_size": 2048,
     "patch_size": 16,
-    "spatial_merge_size": 2,
     "rms_norm_eps": 1e-5,
 }
 
-_TENCENT_BLOCK = {
+_BLOCK = BLOCK | {
+    "self_attn.o_proj": "attn_out",
     "input_layernorm": "ln1", "post_attention_layernorm": "ln2",
     "mlp.dense_h_to_4h": "ffn_up", "mlp.dense_4h_to_h": "ffn_down",
 }  # fmt: skip
@@ -31,7 +31,7 @@ _TENCENT_BLOCK = {
 def _names(root: str, merger: str, convolutions: tuple[str, str]) -> Names:
     return (
         Names(f"{root}.embeddings", "v", {"patch_embedding": "patch_embd", "position_embedding": "position_embd"})
-        | Names(f"{root}.layers.{{block}}", "v.blk.{block}", {**BLOCK, **_TENCENT_BLOCK, "self_attn.o_proj": "attn_out"})
+        | Names(f"{root}.layers.{{block}}", "v.blk.{block}", _BLOCK)
         | Names(f"{root}.{merger}", "", {
             "before_rms": "mm.pre_norm", convolutions[0]: "mm.0", convolutions[1]: "mm.2",
             "mlp": "mm.model.fc", "after_rms": "mm.post_norm", "image_newline": Bare("v.image_newline"),
@@ -59,8 +59,8 @@ class HunyuanVL(Converter[Vision]):
         tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
         tower.require("hidden_act", *GELUS)
         tower.require("interpolate_mode", "bilinear")
-        merge = tower.integer("spatial_merge_size")
-        require_cells(self.processor, tower.side("patch_size"), merge)
+        tower.require("spatial_merge_size", 2)
+        require_cells(self.processor, tower.side("patch_size"))
         return Vision.from_config(
             tower,
             self.processor,
@@ -69,7 +69,7 @@ class HunyuanVL(Converter[Vision]):
             activation=Activation.GELU,
             image_size=tower.integer("max_image_size"),
             output_width=text_width(config, "text_config", ""),
-            keys={"spatial_merge_size": u32(merge), **limit_keys(pixel_limits(self.processor))},
+            keys={"spatial_merge_size": u32(2), **limit_keys(pixel_limits(self.processor))},
         )
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:

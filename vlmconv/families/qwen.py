@@ -10,6 +10,7 @@ from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.registry import register
+from vlmconv.families.towers.omni import qwen3_omni, qwen25_omni, thinker
 from vlmconv.families.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults, video_keys
 from vlmconv.families.towers.qwen import (
     GATED_FFN,
@@ -60,11 +61,6 @@ def merger_names(
     source: str, layers: tuple[str, ...], targets: tuple[str, ...] = ("v.post_ln", "mm.0", "mm.2")
 ) -> Names:
     return Names(f"visual.{source}", "", dict(zip(layers, targets, strict=True)))
-
-
-def thinker(config: Config) -> Config:
-    """Omni models keep the encoders' settings in their thinker's, unless the thinker was saved alone."""
-    return config.section("thinker_config", "")
 
 
 @register(
@@ -148,13 +144,7 @@ class Qwen25VL(Qwen2VL):
             )
 
 
-@register(
-    "Qwen2_5OmniModel",
-    "Qwen2_5OmniForConditionalGeneration",
-    "Qwen2_5OmniThinkerForConditionalGeneration",
-    model_types=["qwen2_5_omni", "qwen2_5_omni_thinker"],
-    examples=["Qwen/Qwen2.5-Omni-3B"],
-)
+@qwen25_omni()
 class Qwen25Omni(Qwen25VL):
     family = "Qwen2.5-Omni"
     layouts = "whole model, thinker alone"
@@ -230,12 +220,7 @@ class Qwen4(Qwen35):
     tower_defaults = QWEN35_DEFAULTS | {"out_hidden_size": 2048}
 
 
-@register(
-    "Qwen3OmniMoeForConditionalGeneration",
-    "Qwen3OmniMoeThinkerForConditionalGeneration",
-    model_types=["qwen3_omni_moe", "qwen3_omni_moe_thinker"],
-    examples=["Qwen/Qwen3-Omni-30B-A3B-Instruct"],
-)
+@qwen3_omni()
 class Qwen3Omni(Qwen3VL):
     family = "Qwen3-Omni"
     layouts = "whole model, thinker alone"

@@ -35,7 +35,7 @@ def video_keys(job: Job, defaults: Limits, all_frames: bool) -> dict[str, Value]
     return {**limit_keys(limits, TRAINED_VIDEO_KEYS), WHOLE_VIDEO_KEY: boolean(all_frames)}
 
 
-def require_cells(processor: Config, patch_size: int, merge: int = 2) -> None:
+def require_cells(processor: Config, patch_size: int) -> None:
     """Refuse a processor that cuts other patches than the tower takes: it belongs to another model."""
     processor.require("patch_size", patch_size, why=f"the tower's patches have a side of {patch_size}")
-    processor.require("merge_size", merge, why=f"the tower merges {merge}x{merge} patches")
+    processor.require("merge_size", 2, why="the tower merges 2x2 patches")

@@ -101,7 +101,8 @@ class Dynamic(Graph):
         return (size[0] // self.step) * (size[1] // self.step)
 
     def layout(self, size: Size, times: int = 1) -> Layout:
-        return Layout((*self.markers[:1], self.rows(size), *self.markers[1:2]) * times, size)
+        once: list[str | int] = [*self.markers[:1], self.rows(size), *self.markers[1:2]]
+        return Layout(tuple(once * times), size)
 
     def faults(self) -> Iterator[str]:
         least, most = self.limits

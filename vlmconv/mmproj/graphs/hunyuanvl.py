@@ -6,7 +6,7 @@ from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Slot, graph
 from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic
 from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.qwen import resized_table
+from vlmconv.mmproj.graphs.qwen import merge_faults, resized_table
 from vlmconv.mmproj.types import Role
 
 _BAR, _LOW = "\N{FULLWIDTH VERTICAL LINE}", "\N{LOWER ONE EIGHTH BLOCK}"
@@ -19,7 +19,6 @@ class HunyuanVL(Dynamic):
     optional_keys = {**PIXEL_KEYS, "spatial_merge_size": "UINT32"}
     markers = (_BEGIN, _END)
     placeholders = (_BEGIN + _ROW + _END,)
-
     default_cells = (256, 16_384)
 
     def slots(self) -> Iterator[Slot]:
@@ -28,13 +27,17 @@ class HunyuanVL(Dynamic):
         yield resized_table(self)
         yield from parts.blocks(self)
         yield from parts.norm("mm.pre_norm", width, bias=False)
-        yield Slot("mm.0.weight", (first, width, self.merge, self.merge), Role.CONVOLUTION)
+        yield Slot("mm.0.weight", (first, width, 2, 2), Role.CONVOLUTION)
         yield Slot("mm.0.bias", (first,))
         yield Slot("mm.2.weight", (second, first, 1, 1), Role.CONVOLUTION)
         yield from (Slot(name, (second,)) for name in ("mm.2.bias", "v.image_newline"))
         yield from parts.linear("mm.model.fc", OUT, second)
         yield from (Slot(name, (OUT,)) for name in ("mm.image_begin", "mm.image_end", "mm.post_norm.weight"))
         yield Slot("v.view_seperator", (OUT,), required=False)  # Loaded, but never used.
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        yield from merge_faults(self)  # The graph takes any, but the runtime aborts when it lays out the rows.
 
     def rows(self, size: Size) -> int:
         return (size[0] // self.step + 1) * (size[1] // self.step) + 2

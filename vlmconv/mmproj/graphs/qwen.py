@@ -28,9 +28,13 @@ def resized_table(graph: Graph, required: bool = True) -> Slot:
     return Slot(_TABLE, (side**2, graph.width), required=required)
 
 
-def rotary_faults(graph: Dynamic) -> Iterator[str]:
+def merge_faults(graph: Dynamic) -> Iterator[str]:
     if graph.merge != 2:
         yield f"spatial_merge_size is {graph.merge}, but this graph merges 2x2 patches"
+
+
+def rotary_faults(graph: Dynamic) -> Iterator[str]:
+    yield from merge_faults(graph)
     if graph.width // graph.heads % 4:
         yield f"2-D rotary positions need heads whose width is a multiple of 4, not {graph.width // graph.heads}"
 

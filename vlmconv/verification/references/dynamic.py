@@ -2,11 +2,12 @@
 
 import importlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import PIL.Image
 from torch import nn
 
 from vlmconv.verification.media import Image, Media
@@ -66,6 +67,11 @@ class DynamicSize(Reference):
     def differences(self, trial: Trial) -> Iterator[KnownDifference]:
         if 2 * min(trial.media.size) <= self.cell:
             yield THIN_IMAGE
+        picture, size = PIL.Image.fromarray(trial.media.pixels), self.resized(trial.inputs)
+        resample = self.processor.resample
+        if picture.resize(size, resample) != picture.resize((size[0], picture.height), resample).resize(size, resample):
+            explanation = "Pillow resizes this image's height first and llama.cpp its width, so they round differently."
+            yield KnownDifference("resize order", explanation, "No pixel differs by more than a level or two.")
 
     def letterboxing(self, trial: Trial) -> Iterator[KnownDifference]:
         """For a runtime that keeps proportions, and rounds the canvas in its own way."""
@@ -81,9 +87,12 @@ class Visual(DynamicSize):
 
     parts = ("visual",)
 
+    @classmethod
+    def claim(cls, config: Mapping[str, Any]) -> int:
+        return super().claim(config) if _tower_settings(config) is not None else 0
+
     def settings(self) -> dict[str, Any]:
-        settings = super().settings()
-        return dict((settings.get("thinker_config") or settings).get("vision_config") or {})
+        return dict(_tower_settings(super().settings()))
 
     @property
     def tower_class(self) -> Any:
@@ -103,3 +112,8 @@ class Visual(DynamicSize):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.model.visual.blocks)
+
+
+def _tower_settings(config: Mapping[str, Any]) -> Any:
+    thinker = config.get("thinker_config")
+    return (thinker if isinstance(thinker, Mapping) else config).get("vision_config")

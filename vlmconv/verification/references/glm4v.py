@@ -1,6 +1,7 @@
 """GLM-4.1V to 4.6V, dense and MoE, and GLM-OCR."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from vlmconv.verification.references.base import Trial
 from vlmconv.verification.references.dynamic import Visual
@@ -14,8 +15,13 @@ TOKEN_LIMITS = KnownDifference(
 
 
 class Glm4v(Visual):
-    architectures = ("Glm4vForConditionalGeneration", "Glm4vModel", "Glm46VForConditionalGeneration", "Glm46VModel")
-    model_types = ("glm4v", "glm46v")
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Glm4vForConditionalGeneration",
+        "Glm4vModel",
+        "Glm46VForConditionalGeneration",
+        "Glm46VModel",
+    )
+    model_types: ClassVar[tuple[str, ...]] = ("glm4v", "glm46v")
     model_class = "Glm4vVisionModel"
     processor_class = "Glm4vImageProcessorPil"
 
@@ -23,6 +29,7 @@ class Glm4v(Visual):
         if not 8 <= len(trial.expected) <= 4096:
             yield TOKEN_LIMITS
         yield from self.letterboxing(trial)
+        yield from super().differences(trial)
 
 
 class Glm4vMoe(Glm4v):

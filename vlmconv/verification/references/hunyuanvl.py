@@ -46,6 +46,9 @@ class HunyuanVL(DynamicSize):
         if (size := self.resized(trial.inputs)) != trial.media.size:
             explanation = "llama.cpp resizes with the Lanczos filter, and the model's processor with the bicubic one."
             yield KnownDifference("resize filter", explanation, "Resize the image to {}x{} first.".format(*size))
+        if (side := self.config.vision_config.max_image_size) in size:
+            explanation = "PyTorch copies a position table whose length stays the same, but llama.cpp resamples it."
+            yield KnownDifference("position sampling", explanation, f"Avoid a side of exactly {side} pixels.")
 
     def boxes(self, trial: Trial) -> Boxes:
         lines = np.split(super().boxes(trial), self.cells(trial.inputs)[1])

@@ -25,6 +25,7 @@ class PaddleOcrVL(DynamicSize):
 
     def differences(self, trial: Trial) -> Iterator[KnownDifference]:
         yield from self.letterboxing(trial)
+        yield from super().differences(trial)
         if min(self.cells(trial.inputs)) < self.table_cells:
             yield KnownDifference(
                 "position smoothing",

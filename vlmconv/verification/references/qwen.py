@@ -1,6 +1,6 @@
 """The vision encoders of Qwen2-VL and its successors, and of the Omni models."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -9,8 +9,8 @@ from vlmconv.verification.references.dynamic import Visual
 
 
 class Qwen2VL(Visual):
-    architectures = ("Qwen2VLForConditionalGeneration", "Qwen2VLModel")
-    model_types = ("qwen2_vl",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen2VLForConditionalGeneration", "Qwen2VLModel")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
     model_class = "Qwen2VisionTransformerPretrainedModel"
     processor_class = "Qwen2VLImageProcessorPil"
 
@@ -32,8 +32,8 @@ class Qwen25Omni(Qwen2VL):
 
 
 class Qwen3VL(Qwen2VL):
-    architectures = ("Qwen3VLForConditionalGeneration", "Qwen3VLModel")
-    model_types = ("qwen3_vl",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration", "Qwen3VLModel")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
     model_class = "Qwen3VLVisionModel"
 
     def forward(self, inputs: Inputs) -> Any:
