@@ -33,6 +33,8 @@ class Thinker(MelReference):
     """The audio encoder of a whole model, or of a save of its thinker."""
 
     parts = ("model.audio_tower",)
+    #: llama.cpp's spectrogram ends at a multiple of this many frames.
+    frame_step = 1
 
     @classmethod
     def claim(cls, config: Mapping[str, Any]) -> int:
@@ -42,6 +44,12 @@ class Thinker(MelReference):
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
         return settings.get("thinker_config") or settings
+
+    def preprocess(self, media: Audio) -> Inputs:
+        """First the part of the spectrogram that llama.cpp has too; the model masks what follows."""
+        inputs = super().preprocess(media)
+        frames = int(inputs["attention_mask"].sum())
+        return {"shared": inputs["input_features"][..., : frames + -frames % self.frame_step], **inputs}
 
     def forward(self, inputs: Inputs) -> Any:
         return self.model.get_audio_features(inputs["input_features"], inputs["attention_mask"])
@@ -59,6 +67,7 @@ class Qwen25Omni(Thinker, ChunkedReference):
     model_class = "Qwen2_5OmniThinkerForConditionalGeneration"
     name = f"transformers' {model_class}, with its audio window set to llama.cpp's 30 s"
     optional = "audio_bos_eos_token"
+    frame_step = FRAMES
 
     def forward(self, inputs: Inputs, window: int = FRAMES // 2) -> Any:
         self.model.model.audio_tower.n_window = window

@@ -38,6 +38,10 @@ class _Projector(nn.Module):
         return self.linear_2(self.ln_mid(values * functional.silu(gates)))
 
 
+def _has_tower(checkpoint: Checkpoint) -> bool:
+    return any(name.startswith("audio_tower.") for name in checkpoint.tensors)
+
+
 class Ultravox(ChunkedReference):
     architectures = ("UltravoxModel",)
     model_types = ("ultravox",)
@@ -47,9 +51,7 @@ class Ultravox(ChunkedReference):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         settings = checkpoint.config().data
-        self.own_tower = any(name.startswith("audio_tower.") for name in checkpoint.tensors)
-        complete = settings.get("audio_config") and self.own_tower
-        if settings.get("audio_model_id") and not complete:
+        if settings.get("audio_model_id") and not (settings.get("audio_config") and _has_tower(checkpoint)):
             checkpoint = checkpoint.with_tower(settings["audio_model_id"])
         super().__init__(checkpoint)
 
@@ -73,7 +75,7 @@ class Ultravox(ChunkedReference):
         return nn.ModuleDict({"audio_tower": WhisperEncoder(config.audio_config), "multi_modal_projector": projector})
 
     def tensors(self) -> dict[str, Tensor]:
-        stored, root = self.checkpoint.tensors, "audio_tower." if self.own_tower else "encoder."
+        stored, root = self.checkpoint.tensors, "audio_tower." if _has_tower(self.checkpoint) else "encoder."
         wanted = (name for name in stored if name.startswith((root, "multi_modal_projector.")))
         return {name.replace(root, "audio_tower.", 1): stored[name] for name in wanted}
 

@@ -1,0 +1,56 @@
+import pytest
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Tiny, audio, renamed, without
+from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, WHISPER, assert_refused, text_config
+
+ENCODER = {**WHISPER, "model_type": "whisper", "d_model": STACKING_WIDTH, "encoder_layers": 1}
+PROJECTOR = {
+    "architectures": ["UltravoxModel"], "model_type": "ultravox",
+    "hidden_size": 192, "stack_factor": 8, "projector_act": "swiglu", "projector_ln_mid": True,
+}  # fmt: skip
+ULTRAVOX = Tiny(
+    {
+        "config.json": {**PROJECTOR, "audio_config": ENCODER, "text_config": text_config("llama")},
+        "preprocessor_config.json": EXTRACTOR,
+    }
+)
+
+CASES = [
+    Case(
+        "ultravox",
+        ULTRAVOX,
+        inputs=[audio(33.3)],
+        differs=[("silence padding", audio(2.7)), ("last row dropped", audio(30))],
+        seconds=(5, 50),
+    ),
+    Case("stacks-of-4", ULTRAVOX.but({"stack_factor": 4, "audio_config.d_model": 64}), variant=True),
+]
+
+
+class TestUltravox(FamilyChecks):
+    cases = CASES
+
+    def test_the_encoder_may_lie_in_a_whisper_checkpoint(self, benches, tmp_path):
+        named = {"config.json": {**PROJECTOR, "audio_model_id": "openai/whisper-large-v3-turbo"}}
+        source = ULTRAVOX.laid_out(without("^audio_tower"), files=named)(tmp_path / "ultravox")
+        as_whisper = (without("^multi_modal"), renamed({"^audio_tower": "model.encoder"}))
+        files = {"config.json": ENCODER, "preprocessor_config.json": EXTRACTOR}
+        base = ULTRAVOX.laid_out(*as_whisper, files=files)(tmp_path / "whisper")
+        file = tmp_path / "mmproj.gguf"
+        vlmconv.convert(source, base=base, outfile=file, outtype="f16")
+        assert file.read_bytes() == benches(CASES[0]).file("f16").read_bytes()
+        assert vlmconv.verify(file, source, base=base).checks[0].passed
+
+    @pytest.mark.parametrize(
+        ("key", "value"),
+        [
+            ("projector_ln_mid", False),
+            ("projector_act", "gelu"),
+            ("projector_type", "transformer"),
+            ("audio_latency_block_size", 100),
+            ("audio_config.model_type", "wav2vec2"),
+        ],
+    )
+    def test_refuses_what_the_runtime_lacks(self, benches, key, value):
+        assert_refused(benches(CASES[0]).source, {key: value}, f"{key} is ")
