@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import transformers
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image, renamed
+from tests.families.processor_rules import functions_of
+from tests.families.sounds import assert_refused
+from vlmconv.families.kimi import TOWER_DEFAULTS
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
+PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "patch_size": 7}
+TEXT = {"model_type": "kimi_k2", "hidden_size": 160}
+
+KIMI = Tiny({
+    "config.json": {
+        "architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25", "text_config": TEXT,
+        "vision_config": {
+            **{f"vt_{key}": value for key, value in SIZES.items()}, "patch_size": 7, "merge_kernel_size": [2, 2],
+            "init_pos_emb_height": 8, "init_pos_emb_width": 8, "init_pos_emb_time": 4, "merge_type": "sd2_tpool",
+            "mm_projector_type": "patchmerger", "projector_hidden_act": "gelu", "projector_ln_eps": 1e-5,
+        },
+    },
+    "preprocessor_config.json": {
+        "media_proc_cfg": {
+            **PIXELS, "in_patch_limit": 300, "patch_limit_on_one_side": 512, "fixed_output_tokens": None,
+        },
+    },
+})  # fmt: skip
+SAVED = {
+    "config.json": {
+        "architectures": ["Kimi_K25ForConditionalGeneration"], "model_type": "kimi_k25", "text_config": TEXT,
+        "projection_hidden_size": 64,
+        "vision_config": {
+            **SIZES, "patch_size": 7, "pos_emb_height": 8, "pos_emb_width": 8,
+            "rope_parameters": {"rope_type": "axial", "rope_theta": 10000.0},
+        },
+    },
+    "preprocessor_config.json": {**PIXELS, "max_patches": 300, "size": {"max_height": 512, "max_width": 512}},
+}  # fmt: skip
+
+CASES = [
+    Case(
+        "kimi-k2.5",
+        KIMI.laid_out(as_saved, renamed({r"encoder\.patch_embed": "patch_embed"})),
+        inputs=[image(56, 56), image(75, 125), image(333, 141)],
+        layouts={"saved": KIMI.laid_out(as_saved, files=SAVED), "in memory": KIMI.laid_out(files=SAVED)},
+        swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"),
+    )
+]
+
+
+class TestKimi(FamilyChecks):
+    cases = CASES
+
+    def test_the_fixture_has_moonshots_names(self, bench, case):
+        assert "vision_tower.encoder.blocks.0.wqkv.weight" in case.write.tensors()
+
+    def test_counts_follow_transformers_rule(self, bench, case):
+        resize = functions_of("kimi_k25").navit_resize
+        sizes = np.exp(np.random.default_rng(0).uniform(1, 9, (150, 2))).astype(int).tolist()
+        costs = vlmconv.tokens(bench.file("f16"), image=sizes).inputs
+        for (width, height), cost in zip(sizes, costs, strict=True):
+            resized, padded = resize(height, width, 7, 2, 300, 512)
+            assert bench.references["vision"].resized(width, height) == resized[::-1]
+            assert (cost.resized, cost.training_tokens) == (padded[::-1], padded[0] * padded[1] // 14**2)
+
+    @pytest.mark.parametrize(
+        ("key", "value"),
+        [
+            ("vision_config.projector_ln_eps", 1e-6),
+            ("vision_config.mm_projector_type", "patchmergerv2"),
+            ("vision_config.merge_kernel_size", [2, 4]),
+            ("vision_config.rope_parameters.rope_theta", 100),
+            ("media_proc_cfg.fixed_output_tokens", 64),
+        ],
+    )
+    def test_refuses_what_the_runtime_fixes(self, benches, key, value):
+        assert_refused(benches(CASES[0]).source, {key: value}, f"{key} is ")
+
+
+def test_defaults_are_those_of_transformers():
+    config = transformers.Kimi_K25VisionConfig()
+    assert {key: getattr(config, key) for key in TOWER_DEFAULTS} == TOWER_DEFAULTS

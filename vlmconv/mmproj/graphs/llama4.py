@@ -1,0 +1,68 @@
+"""A ViT with rotary positions and its class token last, a pixel shuffle and an MLP, run on tiles and an overview."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from vlmconv.mmproj.graphs import parts
+from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.geometry import MAX_TILES, best_fit, tile_grids
+from vlmconv.mmproj.graphs.rotary import rotary_faults
+from vlmconv.mmproj.types import Role
+
+MOST_TILES = "vlmconv.processor.max_patches"
+FILLS_CANVAS = "vlmconv.processor.resize_to_max_canvas"
+
+#: No key changes the runtime's grids.
+_GRIDS = [(columns, rows) for columns in (1, 2, 3) for rows in (1, 2, 3)][1:]
+
+
+@graph("llama4")
+class Llama4(Graph):
+    title = "Llama 4"
+    required_keys = {"projector.scale_factor": "UINT32"}
+    markers = ("<|image_start|>", "<|image_end|>")
+    placeholders = ("<|image|>",)
+
+    @property
+    def scale(self) -> int:
+        return self.integer("projector.scale_factor")
+
+    @property
+    def rows_per_view(self) -> int:
+        return (self.side // self.scale) ** 2
+
+    def slots(self) -> Iterator[Slot]:
+        width = self.width
+        # A matrix, but one that the graph reshapes to a kernel, which blocks of values do not allow.
+        yield Slot("v.patch_embd.weight", (width, 3 * self.patch_size**2), Role.CONVOLUTION)
+        yield Slot("v.class_embd", (width,))
+        yield Slot("v.position_embd.weight", (self.side**2 + 1, width))
+        yield from parts.norm("v.pre_ln", width)
+        yield from parts.blocks(self)
+        yield from parts.norm("v.post_ln", width)
+        yield from parts.linear("mm.model.mlp.1", "adapter width", width * self.scale**2, bias=False)
+        yield from parts.linear("mm.model.mlp.2", "adapter output", "adapter width", bias=False)
+        yield from parts.linear("mm.model.fc", OUT, "adapter output", bias=False)
+
+    def faults(self) -> Iterator[str]:
+        if self.side % self.scale:
+            yield f"a side of {self.side} patches cannot be merged in groups of {self.scale}"
+        yield from rotary_faults(self)
+
+    def image(self, width: int, height: int) -> Layout:
+        tile, (start, end) = self.image_size, self.markers
+        if max(width, height) <= tile:
+            return Layout((start, self.rows_per_view, end), (tile, tile))
+        canvas = best_fit(width, height, [(columns * tile, rows * tile) for columns, rows in _GRIDS])
+        columns, rows = canvas[0] // tile, canvas[1] // tile
+        return Layout((start, self.rows_per_view * (columns * rows + 1), end), canvas, (columns, rows))
+
+    def trained_image(self, width: int, height: int) -> int:
+        """The processor takes the fewest tiles among the grids that enlarge the image least, or shrink it least."""
+        grids = np.array(tile_grids(1, self.integer(MOST_TILES, 16, maximum=MAX_TILES)))
+        scales = ((grids * self.image_size).astype(np.float32) / np.array((width, height), np.float32)).min(axis=1)
+        fitting = scales[scales >= 1]
+        chosen = fitting.min() if len(fitting) and not self.flag(FILLS_CANVAS) else scales.max()
+        tiles = int(grids[scales == chosen].prod(axis=1).min())
+        return self.rows_per_view * (tiles + (tiles > 1))
