@@ -163,6 +163,18 @@ def test_a_tower_tensor_that_matches_nothing_is_a_problem(tmp_path, module):
     assert "Did you mean 'visual.blocks.0.fc.weight'" in problem
 
 
+def test_a_saved_module_that_matches_nothing_is_a_problem(tmp_path):
+    lora = adapter(tmp_path / "lora", {"visual.blocks.7.fc.weight": (6, 8)})
+    assert "match nothing" in review(open_checkpoint(save(tmp_path / "model"), lora=[lora])).problems[0]
+
+
+def test_trained_tokens_are_not_lost_quietly(base, tmp_path):
+    tuned(llava(), target_modules=["fc1"], trainable_token_indices=[3]).save_pretrained(tmp_path)
+    assert not review(open_checkpoint(base, lora=[tmp_path]), LLAVA_ROOTS).problems
+    problems = review(open_checkpoint(base, lora=[tmp_path]), [*LLAVA_ROOTS, "embed_tokens"]).problems
+    assert any("trains tokens of embed_tokens.weight" in problem for problem in problems)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -16,7 +16,7 @@ BUFFERS = frozenset({"position_ids", "inv_freq", "num_batches_tracked"})
 
 
 def canonical(name: str) -> str:
-    if "_mod" in name or "base_layer" in name:
+    if "_orig_mod" in name or "_module." in name or "base_layer" in name:
         name = _ANYWHERE.sub("", name)
     match = _LEADING.match(name)
     assert match  # Every part of the pattern is optional.

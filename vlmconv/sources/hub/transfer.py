@@ -36,7 +36,7 @@ LONGEST_PAUSE = 310.0
 _LONGEST_SKIP = 8 * MIB
 #: A broken body that brought this much counts as progress, so a long transfer over a bad line goes on.
 _PROGRESS = 4096
-_TRANSIENT = {408, 425, 429, 500, 502, 503, 504}
+_TRANSIENT = {408, 425, 429, *range(500, 600)}
 
 
 class UnreachableError(SourceError):

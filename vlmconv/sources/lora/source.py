@@ -37,6 +37,9 @@ class Merged(Wrapper):
         self.inner.review([name for name in used if name in self.inner.tensors], roots, findings)
         adapter.checkpoint.review((), (), findings)
         self._review_strays(roots, findings)
+        for name in used:
+            if f"{name.removesuffix('.weight')}.token_adapter.trainable_tokens_delta" in adapter.changes:
+                findings.problem(f"{adapter.label} trains tokens of {printable(name)}. Merge it with peft first")
         changed = [name for name in used if name in adapter.changes]
         if not changed and used:
             findings.warn(
@@ -63,13 +66,13 @@ class Merged(Wrapper):
         """An update that is meant for the tower and lands nowhere would quietly lose the training."""
         base = self.inner.tensors
         known = set(map(root, base))
-        strays = [
-            name
-            for name in sorted(self._adapter.changes)
-            if (name not in self.tensors and root(name) in roots)
-            or (root(name) not in known and root(name) not in roots and sounds_like_encoder(name))
-        ]
-        if strays:
+
+        def is_stray(name: str) -> bool:
+            if root(name) in known:
+                return root(name) in roots and name not in base
+            return name not in self.tensors if root(name) in roots else sounds_like_encoder(name)
+
+        if strays := sorted(filter(is_stray, self._adapter.changes)):
             names = [next(iter(self._adapter.changes[name].values())) for name in strays]
             near = suggestion(strays[0], [name for name in base if root(name) in roots][:_SUGGESTED])
             findings.problem(
