@@ -8,7 +8,7 @@ from tests.support import Outcome
 
 @pytest.fixture(scope="session")
 def run():
-    """Runs a program as a user would: nothing of this checkout or of a surrounding git command is in its environment."""
+    """Runs a program as a user would, without this checkout or a surrounding git command in its environment."""
     clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH" and not key.startswith("GIT_")}
     clean |= {f"GIT_{role}_{part}": "test" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
 
