@@ -1,0 +1,137 @@
+"""Calibration in the real runtime, judged on an image that it never saw."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import vlmconv
+from tests.families.harness import edited
+from tests.families.test_smolvlm import SMOLVLM
+from tests.quant.helpers import by_name, error
+from vlmconv.calibration import measuring, survey
+from vlmconv.calibration.effects import fit_reach
+from vlmconv.mmproj.types import Q4_K
+from vlmconv.quant import conditioning
+from vlmconv.quant.calibration import Calibration
+
+
+@pytest.fixture(scope="module")
+def measured(wide, pictures, tmp_path_factory):
+    folder, steps = tmp_path_factory.mktemp("measured"), []
+    saved = folder / "calibration.safetensors"
+    result = vlmconv.convert(
+        wide, folder / "q4_k.gguf", outtype="q4_k", calibrate=pictures, save_calibration=saved, progress=steps.append
+    )
+    return SimpleNamespace(saved=saved, file=result.path, plan=result.plan, steps=steps)
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setattr(survey, "_PASSES", 4)
+    monkeypatch.setattr(measuring, "_PROBES", 1)
+
+
+def test_it_lowers_the_error_and_predicts_it(measured, wide, wide_f16, tmp_path):
+    plain = vlmconv.convert(wide, tmp_path / "plain.gguf", outtype="q4_k").path
+    actual = error(measured.file, wide_f16)
+    assert actual < 0.5 * error(plain, wide_f16)
+    predicted = sum(errors[Q4_K] for errors in Calibration.load(measured.saved).errors.values()) ** 0.5
+    assert predicted == pytest.approx(actual, rel=0.3)
+    assert not measured.plan.warnings
+    assert {"calibrating: vision activations", "calibrating: vision effects"} < {step.step for step in measured.steps}
+
+
+def test_the_rewrites_are_exact(measured, wide, tmp_path):
+    exact = vlmconv.convert(wide, tmp_path / "exact.gguf", outtype="f32").path
+    entries, rewrites = by_name(measured.plan), Calibration.load(measured.saved).rewrites
+    assert (len(rewrites.orders), len(rewrites.folds)) == (3, 6)
+    changed = edited(exact, tmp_path / "changed.gguf", lambda _, t: t.update({n: entries[n].tensor.numpy() for n in t}))
+    assert error(changed, exact) < 1e-3
+
+
+def test_a_rewrite_that_changes_the_embeddings_is_dropped(wide_f16, pictures, tmp_path, monkeypatch, brief):
+    """As in a block whose norm has a reader that the names do not tell of."""
+    monkeypatch.setitem(conditioning._READERS, "ln1", ("attn_q", "attn_k"))
+    result = vlmconv.quantize(wide_f16, tmp_path, calibrate=pictures, save_calibration=tmp_path / "saved")
+    assert {norm[-3:] for norm in Calibration.load(tmp_path / "saved").rewrites.folds} == {"ln2"}
+    assert error(result.path, wide_f16) < 0.02
+
+
+def test_a_saved_calibration_gives_the_same_bytes(measured, wide, tmp_path):
+    again = vlmconv.convert(wide, tmp_path / "again.gguf", outtype="q4_k", calibrate=measured.saved, threads=3)
+    assert again.path.read_bytes() == measured.file.read_bytes()
+
+
+def test_a_saved_calibration_serves_other_sizes_and_the_f16_file(measured, wide_f16, tmp_path):
+    plain = vlmconv.quantize(wide_f16, tmp_path / "plain.gguf", max_size="1.4M")
+    tuned = vlmconv.quantize(wide_f16, tmp_path / "tuned.gguf", max_size="1.4M", calibrate=measured.saved)
+    assert tuned.path.stat().st_size <= 1_400_000
+    assert "measured" in by_name(tuned.plan)["v.blk.0.attn_q.weight"].reason
+    assert [entry.type for entry in tuned.plan.tensors] != [entry.type for entry in plain.plan.tensors]
+    assert error(tuned.path, wide_f16) < 0.5 * error(plain.path, wide_f16)
+
+
+def test_it_is_locked_like_any_input(measured, wide, tmp_path):
+    saved, manifest = tmp_path / "calibration.safetensors", tmp_path / "vlmconv.toml"
+    saved.write_bytes(measured.saved.read_bytes())
+    manifest.write_text(
+        f'[targets.small]\nsource = "{wide}"\noutfile = "small.gguf"\nouttype = "q4_k"\ncalibrate = "{saved.name}"\n'
+    )
+    vlmconv.lock(manifest=manifest)
+    locked = (tmp_path / "vlmconv.lock").read_text()
+    assert Calibration.load(saved).digest in locked
+    assert "llama-cpp-python 0." in locked
+    vlmconv.build(manifest=manifest)
+    assert (tmp_path / "small.gguf").read_bytes() == measured.file.read_bytes()
+
+
+def test_reach_is_recovered_from_groups():
+    kinds, depths = {"a": 1.0, "b": 7.0}, {"0": 3.0, "1": 0.5, "2": 1.0}
+    true = {kind + depth: x * y for kind, x in kinds.items() for depth, y in depths.items()}
+    own = dict(zip(true, np.random.default_rng(0).uniform(0.5, 2, 6), strict=True))
+    groups = [[name for name in true if letter in name] for letter in "ab012"]
+    assert fit_reach(own, groups, [sum(true[n] * own[n] for n in group) for group in groups]) == pytest.approx(true)
+
+
+def test_bad_calibrations(measured, wide, tmp_path):
+    with pytest.raises(vlmconv.UsageError, match="other weights"):
+        vlmconv.plan(SMOLVLM(tmp_path / "other"), outtype="q4_k", calibrate=measured.saved)
+    retrained = edited(
+        vlmconv.convert(wide, tmp_path, outtype="f16").path,
+        tmp_path / "retrained.gguf",
+        lambda _, tensors: tensors.update({"mm.model.fc.weight": tensors["mm.model.fc.weight"] * 1.01}),
+    )
+    with pytest.raises(vlmconv.UsageError, match="other weights"):
+        vlmconv.quantize(retrained, calibrate=measured.saved, dry_run=True)
+
+    (tmp_path / "cut").write_bytes(measured.saved.read_bytes()[:-9])
+    with safetensors.safe_open(measured.saved, "numpy") as file:
+        arrays = safetensors.numpy.load_file(measured.saved) | {"order/v.blk.0": np.zeros(500, np.int32)}
+        safetensors.numpy.save_file(arrays, tmp_path / "no permutation", file.metadata())
+    for path in (tmp_path / "cut", tmp_path / "no permutation", wide / "model.safetensors", tmp_path / "absent"):
+        with pytest.raises(vlmconv.FormatError, match="--save-calibration wrote"):
+            vlmconv.plan(wide, outtype="q4_k", calibrate=path)
+
+
+def test_faults_show_before_measuring(wide, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "_measure", lambda *_: pytest.fail("measured"))
+    notes = tmp_path / "notes.txt"
+    notes.write_text("mine")
+    for options, message in (
+        ({"max_size": "1K", "calibrate": pictures}, "smallest"),
+        ({"outtype": "f16", "calibrate": pictures}, "only block types"),
+        ({"outtype": "q4_k", "calibrate": tmp_path}, "holds nothing"),
+        ({"outtype": "q4_k", "calibrate": pictures, "save_calibration": notes}, "not a calibration"),
+        ({"outtype": "q4_k", "calibrate": pictures, "save_calibration": notes / "below"}, "cannot write"),
+    ):
+        with pytest.raises(vlmconv.VlmconvError, match=message):
+            vlmconv.plan(wide, **options)
+    assert notes.read_text() == "mine"
+
+
+def test_an_unreadable_image_is_named(wide, tmp_path):
+    (tmp_path / "broken.png").write_bytes(b"\x89PNG")
+    with pytest.raises(vlmconv.UsageError, match=r"broken\.png"):
+        vlmconv.plan(wide, outtype="q4_k", calibrate=tmp_path)
