@@ -49,7 +49,7 @@ class OriginalLlava(Llava):
             job.checkpoint = job.checkpoint.with_tower(config.text("mm_vision_tower"))
         base = job.checkpoint.base
         assert base is not None
-        document, stated = base.config(), job.config.get("vision_config")
+        document, stated = base.config(), job.checkpoint.config().data.get("vision_config")
         if not document.found:
             raise SourceError(f"the tower in {printable(base.label)} has no {document.file}")
         alone = {} if "vision_config" in document.data else document.data

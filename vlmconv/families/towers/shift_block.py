@@ -74,7 +74,7 @@ class _Shift:
         bits, head_size = (rows - 1).bit_length(), hparams.width // hparams.heads
         if head_size < 2 * bits - 1:
             raise SourceError(
-                f"--exact-clip needs heads of {2 * bits - 1} channels to number {rows} tokens, but they have {head_size}"
+                f"--exact-clip needs heads of {2 * bits - 1} channels for {rows} tokens, but they have {head_size}"
             )
         step = math.lcm(head_size, 32) if hparams.width % 32 == 0 else head_size  # Keeps the rows quantizable.
         extra = math.ceil(2 * (2 * bits + 1) / step) * step

@@ -1,0 +1,166 @@
+import pytest
+import transformers
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, edited, image, prefixed, renamed
+from tests.families.harness.checkpoints import write_files
+from vlmconv.api.plan import draft_source
+from vlmconv.families import pixtral
+from vlmconv.mmproj.graphs.pixtral import BREAK_ROW
+from vlmconv.verification.libmtmd import Mtmd
+
+TOWER = {
+    "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4, "image_size": 150,
+    "patch_size": 7, "rope_theta": 10000.0,
+}  # fmt: skip
+PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "size": {"longest_edge": 130}}
+TOKENS = {"tokenizer_config.json": {"added_tokens_decoder": {"12": {"content": "[IMG_BREAK]"}}}}
+TABLE = "language_model.model.embed_tokens.weight"
+
+
+def model(name, model_type, **settings):
+    config = {
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "model_type": model_type,
+        "text_config": {"model_type": "mistral", "hidden_size": 160, "rms_norm_eps": 1e-5},
+        "vision_config": TOWER | {"model_type": "pixtral", "hidden_act": "silu"},
+        "vision_feature_layer": -1,
+    }
+    return Tiny({"config.json": config | settings, "preprocessor_config.json": PIXELS} | TOKENS, {TABLE: (20, 160)})
+
+
+PIXTRAL = model("Llava", "llava", vision_feature_select_strategy="full")
+MISTRAL3 = model("Mistral3", "mistral3", spatial_merge_size=2)
+LIGHTON = model("LightOnOCR", "mistral3", spatial_merge_size=2).but({"text_config.rms_norm_eps": 1e-6})
+MERGING = {
+    "mm_projector_id": "patch_merge", "spatial_merge_size": 2, "add_pre_mm_projector_layer_norm": True,
+    "adapter_bias": False, "max_image_size": 140,
+}  # fmt: skip
+TEKKEN = {"tekken.json": {"special_tokens": [{"rank": 12, "token_str": "[IMG_BREAK]"}]}}
+
+
+def mistral_names(tensors):
+    """Mistral's names, and its order of the rows of Q and K."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if ".q_proj." in name or ".k_proj." in name]:
+        tensors[name] = tensors[name].view(4, 2, 8, 64).transpose(1, 2).reshape(64, 64)
+    return renamed({
+        "vision_tower": "vision_encoder", r"\.([qkvo])_proj": r".w\1", "gate_proj": "w1", "down_proj": "w2",
+        "up_proj": "w3", r"multi_modal_projector\.norm": "pre_mm_projector_norm", r"multi_modal_projector\.": "",
+        "linear_1": "vision_language_adapter.w_in", "linear_2": "vision_language_adapter.w_out",
+        TABLE: "tok_embeddings.weight",
+    })(tensors)  # fmt: skip
+
+
+def mistral(tiny, tower, files=()):
+    def write(folder):
+        params = {"params.json": {"dim": 160, "norm_eps": 1e-6, "vision_encoder": TOWER | tower}}
+        tiny.laid_out(mistral_names, files=params | dict(files))(folder)
+        (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+        return folder
+
+    return write
+
+
+def without_processor(folder):
+    """transformers' weights beside Mistral's settings, as Mistral Small 3.2 is published."""
+    MISTRAL3.laid_out(as_saved, files={"config.json": MISTRAL3.files["config.json"]})(folder)
+    return write_files(folder, TEKKEN | {"params.json": {"dim": 160, "vision_encoder": TOWER | MERGING}})
+
+
+WITH_PROCESSOR = {"preprocessor_config.json": PIXELS}
+ODD = [image(75, 125), image(333, 190)]
+
+CASES = [
+    Case(
+        "pixtral",
+        PIXTRAL.laid_out(as_saved),
+        inputs=ODD,
+        layouts={
+            "model-prefix": PIXTRAL.laid_out(renamed({r"\.model\.": "."}), prefixed("model.")),
+            "mistral": mistral(PIXTRAL, {"image_break_token_id": 12}, WITH_PROCESSOR),
+        },
+    ),
+    Case(
+        "mistral3",
+        MISTRAL3.laid_out(as_saved),
+        inputs=ODD,
+        layouts={"mistral": mistral(MISTRAL3, MERGING | {"image_break_token_id": -1}, WITH_PROCESSOR | TEKKEN)},
+    ),
+    Case(
+        "lightonocr",
+        LIGHTON.laid_out(prefixed("model.")),
+        inputs=[image(112, 70), image(75, 50)],
+        differs=[("letterboxing", image(75, 125))],
+        layouts={
+            "saved": LIGHTON.but(
+                {"architectures": ["LightOnOcrForConditionalGeneration"], "model_type": "lighton_ocr"}
+            ).laid_out(renamed({"^vision": "model.vision"}))
+        },
+    ),
+    Case("mistral-alone", mistral(MISTRAL3, MERGING, TEKKEN), inputs=ODD[1:], variant=True),
+    Case("no-processor", without_processor, inputs=ODD[1:], variant=True),
+    Case("feature-layer", PIXTRAL.but({"vision_feature_layer": -2, "vision_config.hidden_act": None}), variant=True),
+    Case("merge-3", MISTRAL3.but({"spatial_merge_size": 3, "multimodal_projector_bias": True}), variant=True),
+]
+PUBLISHED = {"files": TOKENS, "extra": {TABLE: (20, 5120)}}
+
+
+class TestPixtral(FamilyChecks):
+    cases = CASES
+    published = [
+        Published("pixtral-12b", **PUBLISHED),
+        Published("Pixtral-12B-2409-unsloth", **PUBLISHED),
+        Published("Mistral-Small-3.1-24B-Instruct", **PUBLISHED),
+        Published("Mistral-Small-3.2-24B-Instruct", borrow="Mistral-Small-3.1-24B-Instruct", **PUBLISHED),
+    ]
+
+    def test_only_the_break_row_of_the_text_table_is_read(self, benches):
+        draft, _ = draft_source(benches(CASES[0]).source, {})
+        ((table, start, stop),) = draft.tensors[BREAK_ROW].leaves()
+        assert (table.shape, start, stop) == ((20, 160), 12 * 160, 13 * 160)
+
+    def test_counts_tokens_of_a_file_without_a_longest_edge(self, benches, tmp_path):
+        def forget(metadata, _):
+            del metadata["clip.vision.preproc_image_size"]
+
+        file = edited(benches(CASES[1]).file("f32"), tmp_path / "bare.gguf", forget)
+        with Mtmd(file) as runtime:
+            for size in ((20, 23), (203, 91), (900, 611)):
+                (cost,) = vlmconv.tokens(file, image=size).inputs
+                assert (cost.tokens, cost.training_tokens) == (runtime.count(image(*size)), None)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "name"),
+    [
+        (pixtral.TOWER_DEFAULTS, "PixtralVisionConfig"),
+        (pixtral.LLAVA_DEFAULTS, "LlavaConfig"),
+        (pixtral.MISTRAL3_DEFAULTS, "Mistral3Config"),
+    ],
+)
+def test_defaults_are_those_of_transformers(defaults, name):
+    config = getattr(transformers, name)()
+    assert {key: getattr(config, key) for key in defaults} == defaults
+
+
+@pytest.mark.parametrize(
+    ("write", "settings", "named"),
+    [
+        (PIXTRAL, {"vision_config.rope_theta": 1e6}, "rope_theta"),
+        (PIXTRAL, {"vision_config.rope_parameters.rope_theta": 1e6}, "rope_theta"),
+        (PIXTRAL, {"vision_feature_select_strategy": "default"}, "select_strategy"),
+        (PIXTRAL, {"vision_feature_layer": [-2, -1]}, "one layer"),
+        (PIXTRAL, {"projector_hidden_act": "silu"}, "projector_hidden_act"),
+        (PIXTRAL, {"multimodal_projector_bias": False}, "rules it out"),
+        (PIXTRAL, {"vision_config.image_break_token_id": 20}, "rows 20 to 21"),
+        (MISTRAL3, {"text_config.rms_norm_eps": 1e-2}, "rms_norm_eps"),
+        (MISTRAL3.but({"added_tokens_decoder": None}, "tokenizer_config.json"), {}, r"IMG_BREAK.*--set"),
+        (Tiny(MISTRAL3.files), {}, "embed_tokens"),
+        (mistral(MISTRAL3, MERGING | {"add_pre_mm_projector_layer_norm": False}, TEKKEN), {}, "add_pre_mm"),
+        (LIGHTON, {"vision_feature_layer": -2}, "vision_feature_layer"),
+    ],
+)
+def test_refuses_what_would_give_a_wrong_file(tmp_path, write, settings, named):
+    with pytest.raises(vlmconv.VlmconvError, match=named):
+        vlmconv.plan(write(tmp_path), set=settings)
