@@ -27,7 +27,7 @@ PINPOINTS = [[42, 84], [84, 84], [126, 42], [84, 126]]
 
 def model(name, model_type, **settings):
     config = {"architectures": [f"{name}ForConditionalGeneration"], "model_type": model_type, "vision_config": CLIP}
-    text = {"text_config": {"model_type": "llama", "hidden_size": 160}}
+    text = {"text_config": {"model_type": "llama", "hidden_size": 160, "num_attention_heads": 2}}
     return Tiny({"config.json": config | text | settings, "preprocessor_config.json": PIXELS | settings})
 
 

@@ -49,7 +49,8 @@ class LlavaTower:
 
     def names(self, root: str) -> Names:
         """Hidden states never pass the final norm."""
-        return (clip_names if self.is_clip else siglip_names)(root) | Names(root, "", {"post_layernorm": Drop()})
+        final_norm = Names(root, "", {"post_layernorm.weight": Drop(), "post_layernorm.bias": Drop()})
+        return (clip_names if self.is_clip else siglip_names)(root) | final_norm
 
     def hparams(self, processor: Config, keys: Mapping[str, Value], **given: Any) -> Vision:
         siglip_pixels = str(processor.get("image_processor_type")).startswith("Siglip")
