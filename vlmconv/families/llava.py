@@ -58,6 +58,7 @@ class Llava(Converter[Vision]):
     family = "LLaVA"
     projector = "mlp"
     resample = 3
+    names = PROJECTOR  # `prepare` adds the tower.
     differences: tuple[str, ...] = (CROPPING,)
     #: The first part of the names of the tower's tensors.
     root = "vision_tower"
