@@ -1,0 +1,127 @@
+"""The runtime fixes the overview at 1024 pixels and needs SAM's third block, whose global attention takes most of the
+time here, in proportion to the number of heads."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed
+from tests.families.harness.checkpoints import write_files
+from tests.families.harness.published import write_weightless
+from vlmconv.families import deepseek_ocr, deepseek_ocr2
+from vlmconv.families.towers.sam import SAM_DEFAULTS
+
+PROCESSOR = "preprocessor_config.json"
+SAM, ENCODER = "vision_config.sam_config", "vision_config.encoder_config"
+
+
+def original(architecture, encoder):
+    """DeepSeek's form of config. It states neither SAM's window nor the width of its neck."""
+    sam = {"width": 32, "layers": 3, "heads": 1, "global_attn_indexes": [2, 5, 8, 11], "downsample_channels": [8, 64]}
+    return {"config.json": {
+        "architectures": [architecture], "model_type": "deepseek_vl_v2", "hidden_size": 160,
+        "language_config": {"hidden_size": 160}, "projector_config": {"projector_type": "linear", "n_embed": 160},
+        "vision_config": {"image_size": 1024, "width": {"sam_vit_b": sam, **encoder}},
+    }}  # fmt: skip
+
+
+def converted(name, model_type, encoder):
+    """transformers' form of config."""
+    sam = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 1, "mlp_dim": 128}
+    return {
+        "config.json": {
+            "architectures": [f"{name}ForConditionalGeneration"], "model_type": model_type,
+            "text_config": {"hidden_size": 160},
+            "vision_config": {"sam_config": sam | {"downsample_channels": [8, 64]}, "encoder_config": encoder},
+        },
+        PROCESSOR: {"size": {"height": 1024, "width": 1024}},
+    }  # fmt: skip
+
+
+def as_published(tensors):
+    """DeepSeek's names, with the patch embedding that its CLIP stores and never uses."""
+    saved = prefixed("model.")(as_saved(tensors))
+    unused = {"model.vision_model.embeddings.patch_embedding.weight": torch.ones(2, 3, 14, 14)}
+    return saved | unused if "model.image_newline" in saved else saved
+
+
+def narrowed(model):
+    """A thin neck, and settings unlike the defaults. Without position tables, tiles can match too."""
+    changes = {f"{SAM}.output_channels": 12, f"{SAM}.window_size": 6}
+    pixels = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "min_patches": 1, "max_patches": 5}
+    return model.but(changes).but(pixels, PROCESSOR)
+
+
+def without_positions(model):
+    return replace(model, values={r"pos_embed|position_embedding": lambda values: 0 * values})
+
+
+CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+ORIGINAL_CLIP = {"clip-l-14-224": {"width": 64, "layers": 2, "heads": 4, "image_size": 224, "patch_size": 14}}
+QWEN2 = CLIP | {"intermediate_size": 96, "num_key_value_heads": 2, "rms_norm_eps": 1e-2}
+
+OCR = Tiny(original("DeepseekOCRForCausalLM", ORIGINAL_CLIP))
+UNLIMITED = Tiny(converted("UnlimitedOcr", "unlimited_ocr", CLIP))
+ORIGINAL_OCR2 = Tiny(original("DeepseekOCR2ForCausalLM", {"qwen2-0-5b": QWEN2}))
+OCR2 = Tiny(converted("DeepseekOcr2", "deepseek_ocr2", QWEN2 | {"rope_parameters": {"rope_theta": 1e6}}))
+TWO_HEADS = {f"{SAM}.num_attention_heads": 2}
+SIDES = (300, 2500)
+
+CASES = [
+    Case("deepseek-ocr", OCR.laid_out(as_published), inputs=[image(331, 203)], variant=True,
+         differs=[("odd margin", image(333, 200))]),
+    Case("unlimited-ocr", Tiny(original("UnlimitedOCRForCausalLM", ORIGINAL_CLIP)).laid_out(as_published), variant=True,
+         layouts={"transformers": UNLIMITED.laid_out(prefixed("model."))}),
+    Case("unlimited-ocr-narrow", narrowed(UNLIMITED), sides=SIDES, swap=("v.image_newline", "v.view_seperator"),
+         differs=[("tile positions", image(400, 800))]),
+    Case("tiles-without-positions", without_positions(narrowed(UNLIMITED)), inputs=[image(1100, 1100)], variant=True),
+    Case("deepseek-ocr-2", ORIGINAL_OCR2.laid_out(as_published), variant=True,
+         layouts={"transformers": OCR2.laid_out(prefixed("model."))}),
+    Case("deepseek-ocr-2-narrow", narrowed(OCR2), sides=SIDES, swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"),
+         inputs=[image(900, 450)]),
+    Case("two-heads-without-positions", without_positions(narrowed(OCR2).but(TWO_HEADS)), inputs=[image(800, 400)],
+         variant=True),
+]  # fmt: skip
+
+
+class TestDeepSeekOCR(FamilyChecks):
+    cases = CASES
+    published = (Published("DeepSeek-OCR", [as_published]), Published("DeepSeek-OCR-resave-fp32", [as_published]))
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "changes"),
+    [
+        (OCR, "config.json", {"projector_config.projector_type": "mlp_gelu"}),
+        (OCR, "config.json", {"vision_config.width.sam_vit_b.global_attn_indexes": [0]}),
+        (UNLIMITED, "config.json", {f"{SAM}.layer_norm_eps": 1e-5, f"{SAM}.use_rel_pos": False}),
+        (UNLIMITED, "config.json", {f"{SAM}.image_size": 512, f"{SAM}.patch_size": 8}),
+        (UNLIMITED, "config.json", {f"{ENCODER}.hidden_act": "gelu", f"{ENCODER}.layer_norm_eps": 1e-6}),
+        (UNLIMITED, PROCESSOR, {"tile_size": 768, "size.height": 1280, "crop_to_patches": False}),
+        (UNLIMITED, PROCESSOR, {"background_color": [0, 0, 0], "max_patches": 300}),
+        (OCR2, "config.json", {f"{ENCODER}.rope_parameters.rope_theta": None, f"{ENCODER}.hidden_act": "gelu"}),
+        (OCR2, "config.json", {f"{ENCODER}.rope_parameters.rope_type": "yarn", f"{ENCODER}.use_sliding_window": True}),
+    ],
+)
+def test_what_the_runtime_fixes_is_refused(tmp_path, model, file, changes):
+    write_weightless(write_files(tmp_path, model.files))
+    with pytest.raises(vlmconv.VlmconvError) as refusal:
+        vlmconv.plan(write_files(tmp_path, model.but(changes, file).files))
+    assert [key for key in changes if f"{key} is " not in str(refusal.value)] == []
+
+
+def test_defaults_are_those_of_transformers():
+    first, second = transformers.UnlimitedOcrConfig().vision_config, transformers.DeepseekOcr2Config().vision_config
+    qwen2 = dict(deepseek_ocr2.ENCODER_DEFAULTS)
+    assert qwen2.pop("rope_parameters.rope_theta") == second.encoder_config.rope_parameters["rope_theta"]
+    for theirs, ours in [
+        (first.sam_config, SAM_DEFAULTS),
+        (second.sam_config, SAM_DEFAULTS),
+        (first.encoder_config, deepseek_ocr.ENCODER_DEFAULTS),
+        (second.encoder_config, qwen2),
+        (transformers.DeepseekOcr2ImageProcessorPil(), deepseek_ocr2.DeepSeekOCR2.processor_defaults),
+    ]:
+        assert {key: getattr(theirs, key) for key in ours} == ours

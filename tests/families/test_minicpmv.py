@@ -1,0 +1,145 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+import vlmconv
+from tests.families.harness import Case, FamilyChecks, Published, Tiny, image, prefixed, without
+from tests.families.harness.checkpoints import write_files
+from tests.families.harness.published import write_weightless
+from vlmconv.families.minicpmv4_6 import MODEL_DEFAULTS, MiniCPMV46
+from vlmconv.families.towers.siglip import SIGLIP_DEFAULTS
+from vlmconv.mmproj.reader import read_mmproj
+
+PROCESSOR = "preprocessor_config.json"
+# The runtime fixes the table at 70 patches a side, the epsilon, and the resampler's heads at a width of 128.
+TOWER = {
+    "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "image_size": 280, "patch_size": 4,
+}  # fmt: skip
+MEAN, STD = [0.4, 0.5, 0.6], [0.21, 0.26, 0.31]
+
+V26 = Tiny(
+    {
+        "config.json": {
+            "architectures": ["MiniCPMV"], "model_type": "minicpmv", "version": 2.6, "hidden_size": 256,
+            "query_num": 7, "drop_vision_last_layer": False, "image_size": 48,
+            "vision_config": TOWER | {"model_type": "siglip"},
+        },
+        PROCESSOR: {"scale_resolution": 48, "max_slice_nums": 6, "patch_size": 4, "norm_mean": MEAN, "norm_std": STD},
+    },
+    extra={"llm.model.embed_tokens.weight": (10, 256)},
+    # Sharper attention, so that each query depends on few patches and on where they lie.
+    values={r"ln_q\.weight": lambda values: values * 2},
+)  # fmt: skip
+V25 = V26.but({"version": None, "query_num": 96, "drop_vision_last_layer": None})
+OMNI = V26.but({"architectures": ["MiniCPMO"], "model_type": "minicpmo", "version": "4.5"})
+SPEECH = ("apm.conv1.weight", "audio_projection_layer.linear1.weight", "tts.emb_text.weight")
+
+V46 = Tiny({
+    "config.json": {
+        "architectures": ["MiniCPMV4_6ForConditionalGeneration"], "model_type": "minicpmv4_6", "insert_layer_id": 1,
+        "text_config": {"model_type": "qwen3_5_text", "hidden_size": 160},
+        "vision_config": TOWER | {"model_type": "minicpmv4_6_vision"},
+    },
+    PROCESSOR: {"scale_resolution": 64, "max_slice_nums": 6, "patch_size": 4, "image_mean": MEAN, "image_std": STD},
+})  # fmt: skip
+SEPARATOR_IDS = {"image_end_id": 5, "slice_start_id": 2, "slice_end_id": 9, "newline_id": 0}
+VOCABULARY = {"</image>": 5, "<slice>": 2, "</slice>": 9, "Ċ": 0, "x": 1}
+BARE_47 = Tiny(
+    V46.but({"architectures": ["MiniCPMV4_7ForConditionalGeneration"], "model_type": "minicpmv4_7"}).files,
+    extra={"language_model.embed_tokens.weight": (12, 160)},
+).but({"vision_config.model_type": "minicpmv4_7_vision"})
+V47 = BARE_47.but(SEPARATOR_IDS)
+FOUR = {"downsample_mode": "4x"}
+
+
+def with_last_block(tensors):
+    """The block that the model drops may still be stored."""
+    return tensors | {name.replace(".1.", ".2."): value for name, value in tensors.items() if "layers.1." in name}
+
+
+CASES = [
+    Case("2.6", V26, inputs=[image(31, 31), image(101, 101), image(125, 75)],
+         differs=[("letterboxing", image(125, 75)), ("slice choice", image(40, 25)), ("slice choice", image(90, 20)),
+                  ("position rounding", image(300, 66)), ("size rounding", image(96, 48))],
+         layouts={"float32": V26.laid_out(dtype=torch.float32)}),
+    Case("2.5", V25, inputs=[image(144, 48)], layouts={"all blocks": V25.laid_out(with_last_block)}),
+    Case("o-4.5", OMNI.laid_out(lambda tensors: tensors | {name: torch.ones(2, 2) for name in SPEECH}), variant=True),
+    Case("tower-as-wide-as-its-ffn-and-the-text",
+         V26.but({"hidden_size": 128, "vision_config.hidden_size": 128, "vision_config.intermediate_size": 128}),
+         variant=True),
+    Case("4.6", V46.laid_out(prefixed("model.")), inputs=[image(75, 125), image(90, 31), image(333, 141)],
+         layouts={"bare": V46}),
+    Case("4.6-4x", V46.but(FOUR, PROCESSOR).laid_out(prefixed("model.")), inputs=[image(125, 75), image(90, 31)]),
+    Case("4.6-4x-plain", V46.but(FOUR), options={"runtime": "plain"}, differs=[("view size", image(75, 125))],
+         variant=True),
+    Case("4.6-unsliced", V46.but({"slice_mode": False}, PROCESSOR), inputs=[image(90, 31)],
+         differs=[("slice choice", image(75, 125))], variant=True),
+    Case("4.7", V47.laid_out(prefixed("model.")), inputs=[image(90, 31), image(150, 131)],
+         layouts={"ids in the tokenizer": V47.laid_out(
+             files=BARE_47.files | {"tokenizer.json": {"model": {"vocab": VOCABULARY}}})}),
+]  # fmt: skip
+
+
+class TestMiniCPMV(FamilyChecks):
+    cases = CASES
+    published = (Published("MiniCPM-V-2_6"), Published("MiniCPM-V-4"))
+
+
+def weightless(folder, model, files=None):
+    """The model's tensors without values, beside `files` if those differ from its own."""
+    write_weightless(write_files(folder, model.files), model.layouts, model.extra)
+    return write_files(folder, files or {})
+
+
+def test_published_4_5_plans(published, tmp_path):
+    """Its config is published only inside an inventory, and without the processor's file."""
+    (entry,) = json.loads((published / "MiniCPM-V-4_5/release_inventory_entry.json").read_text()).values()
+    files = {"config.json": entry["config"], PROCESSOR: (published / "MiniCPM-V-4" / PROCESSOR).read_text()}
+    assert vlmconv.plan(weightless(tmp_path, Tiny(files))).metadata["clip.minicpmv_version"].value == 6
+
+
+@pytest.mark.parametrize(
+    ("model", "version", "number"),
+    [(V25, None, 2), (V26, "2.5", 2), (V26, 2.6, 3), (V26, 4.0, 5), (V26, 4, 5), (V26, 4.5, 6), (OMNI, 2.6, 4),
+     (OMNI, "4.5", 100045)],
+)  # fmt: skip
+def test_the_version_comes_from_the_config(tmp_path, model, version, number):
+    source = weightless(tmp_path, model.but({"version": version}))
+    vlmconv.convert(source, outfile=tmp_path / "out.gguf")
+    assert read_mmproj(tmp_path / "out.gguf").metadata["clip.minicpmv_version"].value == number
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "message"),
+    [
+        (V26, {"version": None}, "--set version="),
+        (V26, {"version": 2.0}, "runs only MiniCPM-V 2.5, 2.6, 4.0, 4.5"),
+        (V26, {"scale_emb": 12}, "scale_emb is 12"),
+        (V26, {"query_num": 8}, "resampler.query"),
+        (V26, {"vision_config.layer_norm_eps": 1e-5}, "one epsilon"),
+        (V26, {"vision_config.image_size": 140}, "70 patches a side"),
+        (V26.but({"hidden_size": 160}), {}, "heads of 128"),
+        (V26.laid_out(without("post_layernorm")), {}, "post_layernorm.weight is missing"),
+        (V46, {"merger_times": 2}, "merger_times is 2"),
+        (V46, {"merge_kernel_size": [4, 1]}, "merge_kernel_size"),
+        (V46, {"vision_config.window_kernel_size": [3, 3]}, "window_kernel_size"),
+        (V46, {"insert_layer_id": 3}, "after block 3"),
+        (V46.but(FOUR, PROCESSOR), {"downsample_mode": "16x"}, "choose with --set downsample_mode"),
+        (V47, {"newline_id": None}, "--set newline_id="),
+        (V47, {"slice_end_id": 12}, "rows 12 to 13"),
+    ],
+)
+def test_refusals(tmp_path, model, changes, message):
+    with pytest.raises(vlmconv.VlmconvError, match=message):
+        vlmconv.plan(weightless(tmp_path, model, model.but(changes).files))
+
+
+@pytest.mark.parametrize("name", ["MiniCPMV4_6Config", "MiniCPMV4_7Config"])
+def test_defaults_are_those_of_transformers(name):
+    config, processor = getattr(transformers, name)(), transformers.MiniCPMV4_6ImageProcessorPil()
+    sides = [(config, MODEL_DEFAULTS), (config.vision_config, SIGLIP_DEFAULTS)]
+    for theirs, ours in [*sides, (processor, MiniCPMV46.processor_defaults)]:
+        assert {key: getattr(theirs, key) for key in ours} == ours
