@@ -113,6 +113,15 @@ def test_intern_s1_plans(published, tmp_path, model):
     (tmp_path / "model.safetensors").unlink()
 
 
+def test_a_shortened_6b_tower_is_filled_to_45_blocks(tmp_path):
+    """Only planned: the runtime takes RMS norm only at the full width and depth, which makes a file of gigabytes."""
+    tower = {"hidden_size": 3200, "num_attention_heads": 25, "norm_type": "rms_norm", "qk_normalization": True}
+    write_files(tmp_path, CHAT.but({f"vision_config.{key}": value for key, value in tower.items()}).files)
+    plan = vlmconv.plan(write_weightless(tmp_path, [opengvlab]))
+    (tmp_path / "model.safetensors").unlink()
+    assert sum(tensor.name.endswith("attn_q_norm.weight") for tensor in plan.tensors) == 45
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [

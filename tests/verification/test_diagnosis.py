@@ -27,6 +27,13 @@ def test_the_copy_passes_without_a_fault(smol, tmp_path):
     assert 0.99999 < check.min_cosine <= check.mean_cosine <= 1
 
 
+def test_a_tall_photo_is_resized_alike_in_every_pillow(smol):
+    resize = PIL.Image.Image.resize
+    (check,) = smol.checks(smol.file(), [image(150, 700)], defaults=False)
+    assert check.passed and check.stages[0].error < 1e-6
+    assert PIL.Image.Image.resize is resize
+
+
 def test_a_wrong_token_count_is_blamed_on_preprocessing(smol, tmp_path):
     file = edited(
         smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.preproc_image_size": u32(96)})

@@ -1,7 +1,7 @@
 """Runs one input through a file and through the original model, and judges the gap."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,9 +11,11 @@ from vlmconv.mmproj.reader import GgufFile, StoredTensor
 from vlmconv.text import printable
 from vlmconv.verification import diagnosis, metrics
 from vlmconv.verification.encoding import Runner
+from vlmconv.verification.libmtmd import Mtmd
 from vlmconv.verification.media import Media
 from vlmconv.verification.probes import Probes
 from vlmconv.verification.references.base import Pairing, Reference, Trial
+from vlmconv.verification.resizing import width_first
 from vlmconv.verification.results import Diagnosis, EncoderCheck, KnownDifference
 
 
@@ -86,7 +88,8 @@ def _run(file: GgufFile, runner: Runner, reference: Reference, media: Media | No
     metadata = {key: value.plain() for key, value in file.metadata.items()}
     with original_model_errors(reference):
         media = media or reference.default_input()
-        inputs = reference.preprocess(media)
+        with width_first() if isinstance(runner, Mtmd) else nullcontext():
+            inputs = reference.preprocess(media)
         probes = Probes(reference, reference.added_blocks(metadata))
         with probes.watching_model():
             expected = reference.embed(inputs)

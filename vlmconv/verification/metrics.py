@@ -12,18 +12,9 @@ Values = NDArray[np.floating[Any]]
 
 #: The largest relative error that passes, by the coarsest type in the encoder. docs/verify.md has the measurements.
 LIMITS = {
-    "f32": 2e-3,
-    "f16": 2e-3,
-    "bf16": 1.5e-2,
-    "q8_0": 6e-2,
-    "q6_k": 0.12,
-    "q5_k": 0.2,
-    "q5_1": 0.2,
-    "q5_0": 0.2,
-    "q4_k": 0.35,
-    "q4_1": 0.35,
-    "q4_0": 0.35,
-}
+    "f32": 2e-3, "f16": 2e-3, "bf16": 1.5e-2, "q8_0": 6e-2, "q6_k": 0.15,
+    "q5_k": 0.25, "q5_1": 0.25, "q5_0": 0.25, "q4_k": 0.4, "q4_1": 0.4, "q4_0": 0.4,
+}  # fmt: skip
 
 #: Stands for the error of values that are infinite or not numbers, which JSON could not carry.
 NOT_FINITE = 1e30

@@ -16,7 +16,6 @@ from tests.families.harness.cases import Workbench
 from tests.families.harness.editing import edited, swap
 from tests.families.harness.token_counts import compare_counts
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.quant.policy import OUTTYPES
 
 EXACT = 2e-3
 DIGESTS = Path(__file__).parent.parent / "digests"
@@ -97,8 +96,6 @@ class FamilyChecks:
 
     @pytest.mark.parametrize("outtype", ["q4_0", "q5_1", "q4_k"])
     def test_low_bit_types_run(self, bench, outtype):
-        if outtype not in OUTTYPES:
-            pytest.skip(f"vlmconv does not write {outtype}")
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
         for check in bench.checks(bench.file(outtype)):
             assert check.passed or check.diagnosis.where == "runtime" or check.mean_cosine > 0.8, explain(check)
