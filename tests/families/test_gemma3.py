@@ -28,6 +28,11 @@ PALIGEMMA = Tiny({
 COLPALI = PALIGEMMA.files | {
     "config.json": {"architectures": ["ColPaliForRetrieval"], "vlm_config": PALIGEMMA.files["config.json"]}
 }
+#: The widest text model and small weights: after scaling, most of them lie near the least normal number of F16.
+FAINT = Tiny(
+    PALIGEMMA.but({"projection_dim": 4608, "text_config.hidden_size": 4608}).files,
+    values={r"\.linear\.": lambda values: 0.04 * values},
+)
 PAN_AND_SCAN = {
     "do_pan_and_scan": True,
     "pan_and_scan_min_crop_size": 20,
@@ -79,6 +84,11 @@ class TestGemma3(FamilyChecks):
         tensors = read_mmproj(benches(NAMED[name]).file(outtype)).tensors
         assert {tensors[name].type.name for name in precise} == {"f16"}
         assert tensors["v.blk.0.attn_q.weight"].type.name == outtype
+
+    def test_small_projector_weights_survive_f16(self, benches):
+        bench = benches(Case("faint", FAINT))
+        (check,) = bench.checks(bench.file("f16"))
+        assert check.passed
 
     def test_paligemma_warns_of_its_prefix(self, benches):
         assert any("bidirectional prefix" in line for line in vlmconv.plan(benches(NAMED["paligemma"]).source).warnings)

@@ -11,7 +11,7 @@ from vlmconv.verification.media import Audio
 
 TEXT = {"hidden_size": 160, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
 IMAGES = {
-    "patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 140, "resample": 3,
+    "patch_size": 4, "pooling_kernel_size": 3, "max_soft_tokens": 140, "resample": 3,
     "do_normalize": True, "image_mean": [0.1, 0.15, 0.2], "image_std": [0.7, 0.8, 0.9],
 }  # fmt: skip
 
@@ -21,8 +21,8 @@ GEMMA4 = Tiny(
             "architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "text_config": TEXT,
             "vision_config": {
                 "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
-                "num_key_value_heads": 4, "head_dim": 16, "patch_size": 4, "pooling_kernel_size": 2,
-                "position_embedding_size": 160, "rms_norm_eps": 1e-2, "use_clipped_linears": True,
+                "num_key_value_heads": 4, "head_dim": 16, "patch_size": 4, "pooling_kernel_size": 3,
+                "position_embedding_size": 240, "use_clipped_linears": True,
                 "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
             },
             "audio_config": {
@@ -34,37 +34,41 @@ GEMMA4 = Tiny(
     },
     values={"_max$": lambda bound: 2 * bound, "_min$": lambda bound: -2 * bound},
 )  # fmt: skip
+UNUSUAL = {"vision_config.pooling_kernel_size": 2, "vision_config.rms_norm_eps": 1e-2}
+SMALL_CELLS = {"image_processor.pooling_kernel_size": 2}
 DEAF = GEMMA4.but({
     "audio_config": None, "vision_config.use_clipped_linears": False, "vision_config.standardize": True,
-    "vision_config.num_key_value_heads": 2, "vision_config.head_dim": 24,
-})  # fmt: skip
-UNBOUNDED = Tiny(GEMMA4.files, values={"_max$": lambda _: np.inf, "_min$": lambda _: -np.inf})
-EMBEDDING = GEMMA4.but({"architectures": ["EmbeddingGemma2Model"], "model_type": "embedding_gemma2"})
+    "vision_config.num_key_value_heads": 2, "vision_config.head_dim": 24, **UNUSUAL,
+}).but(SMALL_CELLS, "processor_config.json")  # fmt: skip
+SMALL = GEMMA4.but(UNUSUAL).but(SMALL_CELLS, "processor_config.json")
+UNBOUNDED = Tiny(SMALL.files, values={"_max$": lambda _: np.inf, "_min$": lambda _: -np.inf})
+EMBEDDING = SMALL.but({"architectures": ["EmbeddingGemma2Model"], "model_type": "embedding_gemma2"})
 
 UNIFIED = Tiny({
     "config.json": {
         "architectures": ["Gemma4UnifiedForConditionalGeneration"], "model_type": "gemma4_unified", "text_config": TEXT,
         "vision_config": {
-            "patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 96, "output_proj_dims": 96,
-            "mm_posemb_size": 70, "rms_norm_eps": 1e-2,
+            "patch_size": 4, "pooling_kernel_size": 3, "mm_embed_dim": 96, "output_proj_dims": 96,
+            "mm_posemb_size": 70,
         },
         "audio_config": {"audio_embed_dim": 640},
     },
     "processor_config.json": {"image_processor": IMAGES, "feature_extractor": {"audio_samples_per_token": 640}},
 })  # fmt: skip
-WITH_CELL = UNIFIED.but({"vision_config.model_patch_size": 8}).files
+DEAF_UNIFIED = UNIFIED.but(UNUSUAL | {"audio_config": None}).but(SMALL_CELLS, "processor_config.json")
+WITH_CELL = UNIFIED.but({"vision_config.model_patch_size": 12}).files
 
 
-def loud(seconds):
-    return Audio(audio(seconds).samples * np.float32(1000))
+def sound(seconds, gain):
+    return Audio(audio(seconds).samples * np.float32(gain))
 
 
 CASES = [
     Case(
         "gemma-4",
         GEMMA4.laid_out(prefixed("model.")),
-        inputs=[image(91, 99), loud(1.237)],
-        differs=[("image size", image(200, 150)), ("mel floor", audio(2)), ("long sound", loud(30.5))],
+        inputs=[image(137, 149), sound(1.237, 1000)],
+        differs=[("image size", image(200, 150)), ("mel floor", sound(2, 0.01)), ("long sound", sound(30.5, 1000))],
         layouts={"bare": GEMMA4},
         sides=(8, 700),
         seconds=(0.1, 70),
@@ -75,13 +79,13 @@ CASES = [
     Case(
         "unified",
         UNIFIED.laid_out(prefixed("model."), as_saved),
-        inputs=[image(91, 99), audio(31.237)],
+        inputs=[image(137, 149), audio(31.237)],
         differs=[("image size", image(200, 150))],
         layouts={"in memory": UNIFIED, "model_patch_size": UNIFIED.laid_out(files=WITH_CELL)},
         sides=(8, 700),
         swap=("v.patch_norm.2.weight", "v.patch_norm.3.weight"),
     ),
-    Case("unified-without-audio", UNIFIED.but({"audio_config": None}), variant=True),
+    Case("unified-without-audio", DEAF_UNIFIED, variant=True),
 ]  # fmt: skip
 
 
@@ -120,13 +124,13 @@ class TestGemma4(FamilyChecks):
         [
             (0, "vision_config.hidden_activation", "silu"),
             (0, "vision_config.rope_parameters.rope_theta", 10_000),
-            (0, "pooling_kernel_size", 3),
+            (0, "pooling_kernel_size", 2),
             (0, "audio_config.attention_context_right", 2),
             (0, "audio_config.attention_logit_cap", 30),
             (0, "audio_config.rms_norm_eps", 1e-5),
             (0, "preemphasis", 0.97),
             (0, "per_bin_mean", [0.5]),
-            (4, "vision_config.model_patch_size", 12),
+            (4, "vision_config.model_patch_size", 16),
             (4, "audio_config.audio_embed_dim", 320),
         ],
     )

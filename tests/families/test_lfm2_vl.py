@@ -11,12 +11,12 @@ LFM2 = Tiny({
         "text_config": {"model_type": "lfm2", "hidden_size": 160},
         "vision_config": {
             "model_type": "siglip2_vision_model", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3,
-            "num_attention_heads": 4, "patch_size": 4, "num_patches": 324, "layer_norm_eps": 1e-2,
+            "num_attention_heads": 4, "patch_size": 16, "num_patches": 324, "layer_norm_eps": 1e-2,
         },
     },
     "preprocessor_config.json": {
-        "image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "encoder_patch_size": 4, "resample": 2,
-        "tile_size": 56, "min_tiles": 3, "max_tiles": 7, "max_pixels_tolerance": 1.5,
+        "image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "encoder_patch_size": 16, "resample": 2,
+        "tile_size": 224, "min_tiles": 3, "max_tiles": 7, "max_pixels_tolerance": 1.5,
     },
 })  # fmt: skip
 #: The first release states a block more than it runs and stores.
@@ -29,34 +29,37 @@ def processed(tiny=LFM2, **settings):
     return tiny.but(settings, "preprocessor_config.json")
 
 
-BARE = LFM2.but({"projector_bias": False, "projector_use_layernorm": False, "downsample_factor": 3})
+BARE = LFM2.but(
+    {"projector_bias": False, "projector_use_layernorm": False, "downsample_factor": 3, "vision_config.patch_size": 4}
+)
 
 CASES = [
     Case(
         "lfm2-vl",
         LFM2.laid_out(liquids),
-        inputs=[image(75, 125), image(21, 33), image(333, 141)],
+        inputs=[image(301, 499), image(21, 33), image(1101, 461)],
         layouts={"saved": LFM2.laid_out(prefixed("model.")), "first release": LFM2.laid_out(liquids, files=FIRST)},
-        sides=(8, 700),
+        sides=(30, 1800),
     ),
-    Case("bare-projector", processed(BARE, downsample_factor=3, do_image_splitting=False, resample=3),
+    Case("bare-projector", processed(BARE, downsample_factor=3, encoder_patch_size=4, max_tiles=1, min_tiles=1),
          inputs=[image(75, 53)], variant=True),
-    Case("no-thumbnail", processed(use_thumbnail=False, resample=1), inputs=[image(333, 141)],
-         differs=[("thumbnail", image(333, 141))], variant=True),
+    Case("no-splitting", processed(do_image_splitting=False, resample=3), inputs=[image(1101, 461)], variant=True),
+    Case("no-thumbnail", processed(use_thumbnail=False, resample=1), inputs=[image(1101, 461)],
+         differs=[("thumbnail", image(1101, 461))], variant=True),
     Case("other-limits", processed(min_image_tokens=32, max_image_tokens=100),
-         differs=[("token limits", image(104, 88))], variant=True),
+         differs=[("token limits", image(416, 352))], variant=True),
 ]  # fmt: skip
 
 
 class TestLfm2VL(FamilyChecks):
     cases = CASES
 
-    @pytest.mark.parametrize(("index", "warning"), [(2, "without a thumbnail"), (3, "--image-max-tokens 100")])
+    @pytest.mark.parametrize(("index", "warning"), [(3, "without a thumbnail"), (4, "--image-max-tokens 100")])
     def test_the_processors_own_settings_are_counted_and_warned_of(self, benches, index, warning):
         bench = benches(CASES[index])
         assert any(warning in line for line in vlmconv.plan(bench.source).warnings)
-        (cost,) = vlmconv.tokens(bench.file("f16"), image=(333, 141)).inputs
-        assert cost.tokens > cost.training_tokens == bench.references["vision"].count(image(333, 141))
+        (cost,) = vlmconv.tokens(bench.file("f16"), image=(1101, 461)).inputs
+        assert cost.tokens > cost.training_tokens == bench.references["vision"].count(image(1101, 461))
 
     @pytest.mark.parametrize(
         ("key", "value", "problem"),

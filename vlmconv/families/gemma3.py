@@ -1,6 +1,5 @@
 """Gemma 3 and MedGemma."""
 
-from collections.abc import Mapping
 from math import isqrt
 
 from vlmconv.config import Config
@@ -48,6 +47,3 @@ class Gemma3(Converter[Vision]):
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
         tensors[_NORM] = tensors[_NORM].add(1)  # Gemma stores the gain of an RMS norm less one.
-
-    def expected(self, config: Config) -> Mapping[str, bool]:
-        return {"v.post_ln.weight": True, "v.post_ln.bias": True}

@@ -1,6 +1,5 @@
 """The understanding side of Janus and Janus-Pro, in DeepSeek's layout and in transformers'."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from vlmconv.config import Config
@@ -116,6 +115,3 @@ class JanusPro(Converter[Vision]):
             for name in (f"v.blk.{block}.attn_{part}.bias" for block in range(hparams.blocks) for part in "qkv"):
                 if tensors.setdefault(name, zeros := full((hparams.width,), 0)) is not zeros:
                     self.tower.refuse("attention_bias", "the checkpoint holds such biases")
-
-    def expected(self, config: Config) -> Mapping[str, bool]:
-        return {"v.post_ln.weight": True, "v.post_ln.bias": True}

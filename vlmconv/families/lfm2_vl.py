@@ -113,5 +113,4 @@ class Lfm2VL(Converter[Vision]):
                 tensors[f"{layer}.bias"] = full(tensors[f"{layer}.weight"].shape[:1], 0)
 
     def expected(self, config: Config) -> Mapping[str, bool]:
-        needed = {"v.post_ln": True, "mm.input_norm": self.model.flag("projector_use_layernorm")}
-        return {f"{norm}.{part}": there for norm, there in needed.items() for part in ("weight", "bias")}
+        return {f"mm.input_norm.{part}": self.model.flag("projector_use_layernorm") for part in ("weight", "bias")}

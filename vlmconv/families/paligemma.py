@@ -1,7 +1,6 @@
 """PaliGemma 1 and 2, and ColPali. llama.cpp has no graph for them, but Janus-Pro's can compute the same."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -61,9 +60,6 @@ class PaliGemma(Converter[Vision]):
         tensors["mm.0.bias"] = full((2 * width,), 0)
         tensors["mm.1.weight"] = weight.scale(shrink).map_rows(lambda w: np.hstack([w, -w]), "and negated", 2 * width)
         tensors["mm.1.bias"] = tensors["mm.1.bias"].scale(shrink)
-
-    def expected(self, config: Config) -> Mapping[str, bool]:
-        return {"v.post_ln.weight": True, "v.post_ln.bias": True}
 
 
 def _both_signs(width: int) -> np.ndarray:

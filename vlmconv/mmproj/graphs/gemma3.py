@@ -27,6 +27,7 @@ class Gemma3(Graph):
 
     def slots(self) -> Iterator[Slot]:
         yield from parts.siglip(self)
+        yield from parts.norm("v.post_ln", self.width)  # Here it is not optional.
         yield Slot("mm.soft_emb_norm.weight", (self.width,))
         # The graph copies its transpose, which no back end can do for block types, and some not for BF16.
         yield Slot("mm.input_projection.weight", (self.width, OUT), Role.PRECISE)

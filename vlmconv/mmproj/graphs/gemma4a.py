@@ -27,10 +27,10 @@ class Gemma4Audio(Graph):
     placeholders = ("<|audio|>",)
 
     def slots(self) -> Iterator[Slot]:
-        for index, inputs in enumerate((1, "channels of convolution 0")):
-            channels = f"channels of convolution {index}"
-            yield Slot(f"a.conv1d.{index}.weight", (channels, inputs, 3, 3), Role.CONVOLUTION)
-            yield Slot(f"a.conv1d.{index}.norm.weight", (channels,))
+        yield Slot("a.conv1d.0.weight", ("first channels", 1, 3, 3), Role.CONVOLUTION)
+        yield Slot("a.conv1d.0.norm.weight", ("first channels",))
+        yield Slot("a.conv1d.1.weight", ("second channels", "first channels", 3, 3), Role.CONVOLUTION)
+        yield Slot("a.conv1d.1.norm.weight", ("second channels",))
         bands = ceil_div(self.integer("num_mel_bins", maximum=256), 4)
         flattened = bands * self.shape("a.conv1d.1.weight", 4)[0] if "a.conv1d.1.weight" in self.tensors else None
         yield from parts.linear("a.input_projection", self.width, flattened, bias=False)

@@ -18,6 +18,7 @@ class JanusPro(Graph):
     def slots(self) -> Iterator[Slot]:
         role = Role.PRECISE if self.flag(LINEAR_PROJECTOR) else Role.MATRIX
         yield from parts.siglip(self)
+        yield from parts.norm("v.post_ln", self.width)  # Here it is not optional.
         yield from parts.linear("mm.0", "projector width", self.width, role=role)
         yield from parts.linear("mm.1", OUT, "projector width", role=role)
 

@@ -43,6 +43,7 @@ class Lfm2(Dynamic):
     def slots(self) -> Iterator[Slot]:
         merged = self.width * self.merge**2
         yield from parts.siglip(self, positions=None)
+        yield from parts.norm("v.post_ln", self.width)  # Here it is not optional.
         yield from parts.norm("mm.input_norm", merged, required=False)
         yield from parts.linear("mm.1", "projector width", merged)
         yield from parts.linear("mm.2", OUT, "projector width")

@@ -1,7 +1,7 @@
 """Janus and Janus-Pro. DeepSeek's own layout runs in transformers' class, which computes the same."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import Reference, Trial, text_stand_in
@@ -15,7 +15,7 @@ PADDING = KnownDifference(
 
 
 class Janus(Reference):
-    architectures = ("JanusForConditionalGeneration", "JanusModel")
+    architectures: ClassVar[tuple[str, ...]] = ("JanusForConditionalGeneration", "JanusModel")
     model_types = ("janus",)
     model_class = "JanusModel"
     processor_class = "JanusImageProcessorPil"
@@ -67,7 +67,7 @@ class DeepSeekJanus(Janus):
 
     def tensors(self) -> Mapping[str, Tensor]:
         stored = super().tensors()
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name in (name for name in stored if name.startswith(self.parts)):
             tensor = stored[name]
             if ".attn.qkv." in name:

@@ -107,7 +107,8 @@ class Lfm2VL(Reference):
             yield TOKEN_LIMITS
 
     def boxes(self, trial: Trial) -> Boxes:
-        whole = grid(*(side // self._cell for side in self._whole(*trial.media.size)))
+        width, height = self._whole(*trial.media.size)
+        whole = grid(width // self._cell, height // self._cell)
         tiled = self._tiling(*trial.media.size)
         if tiled is None:
             return whole
@@ -120,7 +121,7 @@ class Lfm2VL(Reference):
         if tiled is None:
             return [whole]
         canvas = self._resize(media, tiled[0] * side, tiled[1] * side)
-        views = [tile for strip in canvas.split(side) for tile in strip.split(side, 1)]
+        views = [tile for strip in canvas.chunk(tiled[1]) for tile in strip.chunk(tiled[0], 1)]
         return [*views, whole] if self.processor.use_thumbnail and len(views) > 1 else views
 
     def _whole(self, width: int, height: int) -> tuple[int, int]:
