@@ -1,7 +1,7 @@
 """Putting the layers together, from the inside out: files, dequantizing, the base, adapters, settings."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from vlmconv.sources.discovery import discover
 from vlmconv.sources.files import Files
 from vlmconv.sources.filled import Filled
 from vlmconv.sources.locate import Location, follow, locate, no_checkpoint
-from vlmconv.sources.lora import ADAPTER_CONFIG, Adapter, Merged, open_adapter
+from vlmconv.sources.lora import ADAPTER_CONFIG, Adapter, Identity, Merged, open_adapter
 from vlmconv.sources.lora.adapter import is_adapter_tensor
 from vlmconv.sources.names import root
 from vlmconv.sources.quantized import Dequantized
@@ -43,11 +43,13 @@ def open_checkpoint(
     pins: Mapping[str, str] | None = None,
     config: object = None,
     processor: object = None,
+    identities: Callable[[Document], Identity] = lambda config: lambda name: None,
 ) -> Checkpoint:
     """Open a folder, a file in it, a hub id, a state dict or a model. Reads no weights.
 
     `settings` maps dotted keys to JSON values. `pins` maps hub ids to the commits to use, as `Checkpoint.commits`
     gave them. `config` and `processor`, dicts or transformers objects, go with a source in memory.
+    `identities` tells, for the model of a config, which of an adapter's names and the base's mean one tensor.
     """
     settings, pins = dict(settings or {}), dict(pins or {})
     check_settings(settings)
@@ -62,7 +64,7 @@ def open_checkpoint(
         if revision is not None:
             raise UsageError("`revision` applies to a hub id, but the source is in memory")
         saved, adapters = hold(source, config, processor)
-    layers = _Layers(saved.files, Dequantized(saved), None, tuple(adapters), settings, pins)
+    layers = _Layers(saved.files, Dequantized(saved), None, tuple(adapters), settings, pins, identities)
     if base is not None:
         layers = replace(layers, base=_model(*locate(base, None, pins)))
     if saved.files.has(ADAPTER_CONFIG):
@@ -80,6 +82,7 @@ class _Layers:
     adapters: tuple[Adapter, ...]
     settings: Mapping[str, Any]
     pins: Mapping[str, str]
+    identities: Callable[[Document], Identity]
     #: The source holds an adapter beside full weights, which may or may not include it.
     has_idle_adapter: bool = False
 
@@ -111,7 +114,7 @@ class _Opened(Wrapper):
     def __init__(self, layers: _Layers) -> None:
         stack = layers.main if layers.base is None else Filled(layers.main, layers.base)
         for adapter in layers.adapters:
-            stack = Merged(stack, adapter)
+            stack = Merged(stack, adapter, layers.identities(apply_settings(stack.config(), layers.settings)))
         super().__init__(stack)
         self._layers = layers
 

@@ -1,6 +1,7 @@
 """A source with one adapter merged in."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -18,18 +19,39 @@ from vlmconv.text import counted, printable, some, suggestion
 
 _SUGGESTED = 2000
 
+#: Gives equal values for two canonical names of one tensor, and None for a name that it does not know.
+Identity = Callable[[str], Hashable]
+
 
 class Merged(Wrapper):
-    def __init__(self, inner: Checkpoint, adapter: Adapter) -> None:
+    def __init__(self, inner: Checkpoint, adapter: Adapter, identity: Identity) -> None:
         super().__init__(inner, [adapter.checkpoint])
         self._adapter = adapter
+        self._identity = identity
         self._recent = Recent()
+
+    @cached_property
+    def _targets(self) -> dict[str, str]:
+        """The adapter's name for each tensor that it changes, by the base's name.
+
+        They differ where transformers renames modules as it loads them, since PEFT saves the names in memory.
+        """
+        base, changes = self.inner.tensors, self._adapter.changes
+        foreign = {name: key for name in changes if name not in base and (key := self._identity(name)) is not None}
+        candidates = defaultdict(list)
+        for name in base if foreign else ():
+            candidates[self._identity(name)].append(name)
+        targets = {name: name for name in changes}
+        for name, key in sorted(foreign.items()):
+            if len(candidates[key]) == 1 and candidates[key][0] not in targets:
+                targets[candidates[key][0]] = targets.pop(name)
+        return targets
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         names = [name for name in self.inner.tensors if not is_adapter_tensor(name)]
         # A module that was saved whole needs no counterpart: LLaVA's projector is trained beside a text-only base.
-        added = [name for name, parts in self._adapter.changes.items() if parts.keys() == {"whole"}]
+        added = [name for name, own in self._targets.items() if self._adapter.changes[own].keys() == {"whole"}]
         return Table(dict.fromkeys(names + added), self._tensor)
 
     def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
@@ -40,7 +62,7 @@ class Merged(Wrapper):
         for name in used:
             if f"{name.removesuffix('.weight')}.token_adapter.trainable_tokens_delta" in adapter.changes:
                 findings.problem(f"{adapter.label} trains tokens of {printable(name)}. Merge it with peft first")
-        changed = [name for name in used if name in adapter.changes]
+        changed = [name for name in used if name in self._targets]
         if not changed and used:
             findings.warn(
                 f"{adapter.label} changes no tensor of the tower or the projector, so it does not alter the mmproj. "
@@ -52,14 +74,14 @@ class Merged(Wrapper):
             findings.note(f"merged {adapter.label}: {counted(len(changed), 'tensor')} changed")
 
     def _tensor(self, name: str) -> Tensor:
-        if name not in self._adapter.changes:
+        if name not in self._targets:
             return self.inner.tensors[name]
-        parts = self._adapter.parts(name)
+        parts = self._adapter.parts(self._targets[name])
         base = self.inner.tensors[name] if name in self.inner.tensors else parts["whole"]
         return merge(base, parts, self._adapter, self._recent)
 
     def _has_effect(self, name: str) -> bool:
-        parts = self._adapter.parts(name)
+        parts = self._adapter.parts(self._targets[name])
         return parts.keys() != {"A", "B"} or bool(np.any(parts["B"].numpy()))
 
     def _review_strays(self, roots: Collection[str], findings: Findings) -> None:
@@ -72,10 +94,10 @@ class Merged(Wrapper):
                 return root(name) in roots and name not in base
             return name not in self.tensors if root(name) in roots else sounds_like_encoder(name)
 
-        if strays := sorted(filter(is_stray, self._adapter.changes)):
+        if strays := sorted(filter(is_stray, self._targets)):
             names = [next(iter(self._adapter.changes[name].values())) for name in strays]
             near = suggestion(strays[0], [name for name in base if root(name) in roots][:_SUGGESTED])
             findings.problem(
                 f"{self._adapter.label} has tensors for the tower that match nothing in {printable(self.label)}: "
-                f"{some(names, 3)}.{near}"
+                f"{some(names, 3)}.{near} If it was trained on this model, merge it with peft first"
             )

@@ -1,0 +1,65 @@
+"""What the source layer solves once must hold for every family."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import vlmconv
+from tests.families.harness import Tiny, all_cases, as_saved, prefixed
+from tests.sources.kit import write_json
+
+CASES = {
+    case.name: case
+    for cases in all_cases().values()
+    for case in cases
+    if isinstance(case.write, Tiny) and not case.variant
+}
+WRAPPERS = prefixed("module._orig_mod.model.language_model.")
+
+
+def convert(case, tiny, folder, **options):
+    folder.mkdir()
+    result = vlmconv.convert(tiny(folder), folder / "mmproj.gguf", outtype="f32", **case.options, **options)
+    return result.path.read_bytes()
+
+
+def trainer(folder, is_target):
+    """A layout that adds an update to linear layers, and saves it as an adapter under the names in memory.
+
+    The factors are small multiples of a power of two, so the sum is the same however it is computed.
+    """
+
+    def train(tensors):
+        generator, factors, trained = torch.Generator().manual_seed(0), {}, dict(tensors)
+        for name, module in tensors.model.named_modules():
+            if isinstance(module, torch.nn.Linear) and f"{name}.weight" in tensors and is_target(name):
+                shapes = (2, module.in_features), (module.out_features, 2)
+                down, up = (torch.randint(-4, 5, shape, generator=generator) / 32 for shape in shapes)
+                factors[f"base_model.model.{name}.lora_A.weight"] = down
+                factors[f"base_model.model.{name}.lora_B.weight"] = up
+                trained[f"{name}.weight"] = tensors[f"{name}.weight"] + 2 * up @ down
+        assert factors
+        save_file(factors, folder / "adapter_model.safetensors")
+        write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": 2, "lora_alpha": 4})
+        return trained
+
+    return train
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_an_adapter_under_the_names_in_memory_merges_into_a_wrapped_save(case, tmp_path):
+    tiny = replace(case.write, dtype=torch.float32, layouts=case.write.layouts or (as_saved,))
+    is_fused = any("qkv" in name for name in tiny.tensors())
+    train = trainer(tmp_path, lambda name: not (is_fused and re.search(r"\.[qkv]_proj$", name)))
+    expected = convert(case, replace(tiny, layouts=(train, *tiny.layouts)), tmp_path / "merged")
+    assert convert(case, tiny.laid_out(WRAPPERS), tmp_path / "base", lora=tmp_path) == expected
+
+
+def test_an_adapter_for_a_query_that_the_file_holds_fused_and_reordered_is_refused(tmp_path):
+    case = CASES["kimi-k2.5"]
+    replace(case.write, layouts=(trainer(tmp_path, lambda name: name.endswith("q_proj")),)).tensors()
+    with pytest.raises(vlmconv.PlanError, match=r"match nothing.*q_proj.*merge it with peft first"):
+        convert(case, case.write, tmp_path / "base", lora=tmp_path)
