@@ -14,10 +14,10 @@ import PIL.Image
 from vlmconv.text import printable
 from vlmconv.verification.comparison import Comparison
 from vlmconv.verification.media import Image
+from vlmconv.verification.metrics import Values
 from vlmconv.verification.results import EncoderCheck, Stage, VerifyResult
 
-# Colours for an error of ten to these powers, times the limit.
-_POWERS = (-1, -0.4, 0, 1, 2)
+# From well below the limit, through yellow at it, to the worst token.
 _COLOURS = np.array([(25, 85, 200), (60, 190, 200), (255, 225, 80), (240, 90, 10), (150, 0, 40)])
 _MOST_BARS = 180
 
@@ -85,6 +85,7 @@ def _tokens(comparison: Comparison) -> Iterator[str]:
     # An overview and its tiles cover the same pixels, so tokens of each size get a picture of their own.
     shown = np.flatnonzero(~np.isnan(errors) & ~np.isnan(boxes).any(axis=1))
     areas = np.log2(np.prod(boxes[shown, 2:] - boxes[shown, :2], axis=1)).round(1)
+    stops = _stops(errors[~np.isnan(errors)], limit)
     width, height = media.size
     frame = f"aspect-ratio: {width} / {height}; max-width: {max(420 * width // height, 8)}px"
     yield f'<div class="maps" style="--picture: url({_picture(media)})">'
@@ -96,18 +97,25 @@ def _tokens(comparison: Comparison) -> Iterator[str]:
             left, top, right, bottom = boxes[token]
             place = f'x="{left:.5f}" y="{top:.5f}" width="{right - left:.5f}" height="{bottom - top:.5f}"'
             title = f"<title>token {token}: {errors[token]:.1e}</title>"
-            yield f'<rect {place} fill="{_colour(errors[token] / limit)}">{title}</rect>'
+            yield f'<rect {place} fill="{_colour(errors[token], stops)}">{title}</rect>'
         span = f"{errors[tokens].min():.1e} to {errors[tokens].max():.1e}"
         yield f"</svg></div><figcaption>{len(tokens)} tokens, error {span}</figcaption></figure>"
-    gradient = ", ".join(_colour(10.0**power) for power in np.linspace(-1, 2, 16))
-    yield f'</div><div class="scale soft">{limit / 10:.0e}'
+    gradient = ", ".join(_colour(error, stops) for error in np.geomspace(stops[0], stops[-1], 24))
+    yield f'</div><div class="scale soft">{stops[0]:.0e}'
     yield f'<i style="background: linear-gradient(90deg, {gradient})"></i>'
-    yield f"{limit * 100:.0e}. Yellow is the limit.</div>"
+    yield f"{stops[-1]:.0e}. Yellow is the limit.</div>"
 
 
-def _colour(times_limit: float) -> str:
-    position = math.log10(max(times_limit, 1e-9))
-    return "#" + "".join(f"{round(np.interp(position, _POWERS, channel)):02x}" for channel in _COLOURS.T)
+def _stops(errors: Values, limit: float) -> list[float]:
+    """The error of each colour. The reds stretch over the errors found, to show a pattern even where all fail."""
+    worst = max(float(errors.max()), 10 * limit)
+    orange = min(max(float(errors.min()), math.sqrt(limit * worst)), worst / 2)
+    return [limit / 10, limit / 2.5, limit, orange, worst]
+
+
+def _colour(error: float, stops: Sequence[float]) -> str:
+    position = math.log(max(error, stops[0]))
+    return "#" + "".join(f"{round(np.interp(position, np.log(stops), channel)):02x}" for channel in _COLOURS.T)
 
 
 def _picture(image: Image) -> str:

@@ -15,6 +15,7 @@ import vlmconv
 from tests.families.harness.cases import Workbench
 from tests.families.harness.editing import edited, swap
 from tests.families.harness.token_counts import compare_counts
+from vlmconv.api.options import SourceOptions
 from vlmconv.mmproj.reader import read_mmproj
 
 EXACT = 2e-3
@@ -103,8 +104,12 @@ class FamilyChecks:
     def test_swapping_two_tensors_fails(self, bench, case, tmp_path):
         file = bench.file("f32")
         faulty = edited(file, tmp_path / "faulty.gguf", swap(*(case.swap or _twins(file))))
-        pairs = zip(bench.checks(file), bench.checks(faulty), strict=True)
-        assert any(not bad.passed and bad.relative_error != good.relative_error for good, bad in pairs)
+        options = {key: value for key, value in case.options.items() if key in SourceOptions.__optional_keys__}
+        result = vlmconv.verify(faulty, bench.source, report=tmp_path / "report.html", **options)
+        assert not result.passed
+        assert "Failed" in result.report.read_text("utf-8")
+        if not case.defaults_match:  # It fails anyway, so the swap must show in the error.
+            assert [bad.relative_error for bad in result.checks] != [good.relative_error for good in bench.checks(file)]
 
     def test_known_differences_are_named(self, bench, case):
         for name, media in case.differs:
