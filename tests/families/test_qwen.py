@@ -13,9 +13,10 @@ from tests.families.dynamic import (
     whole_video_count,
     with_tower,
 )
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, image, prefixed, video, without
+from tests.families.harness import Case, FamilyChecks, Published, Tiny, edited, image, prefixed, video, without
 from vlmconv.families import qwen
 from vlmconv.mmproj.graphs.dynamic import processor_size, runtime_size
+from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.verification.libmtmd import Mtmd
 from vlmconv.verification.media import Image
@@ -151,6 +152,30 @@ class TestQwen(FamilyChecks):
         norm = benches(base).references["vision"].skeleton().visual.blocks[0].norm1
         eps = getattr(norm, "eps", None) or norm.variance_epsilon
         assert read_mmproj(file).metadata["clip.vision.attention.layer_norm_epsilon"].value == pytest.approx(eps)
+
+    def test_llama_cpps_omni_type_without_limits(self, benches, tmp_path):
+        def as_llama_cpp_writes_it(metadata, _):
+            metadata["clip.projector_type"] = string("qwen2.5o")
+            del metadata["clip.vision.image_min_pixels"], metadata["clip.vision.image_max_pixels"]
+
+        file = edited(benches(SECOND).file(), tmp_path / "omni.gguf", as_llama_cpp_writes_it)
+        assert not vlmconv.inspect(file).faults
+        assert benches(SECOND).checks(file)[0].passed
+        with Mtmd(file) as runtime:
+            for size in [(41, 30), (333, 500), (2100, 1700)]:
+                (cost,) = vlmconv.tokens(file, image=size).inputs
+                assert (cost.tokens, cost.training_tokens) == (runtime.count(image(*size)), None)
+
+    def test_inspect_finds_a_wrong_projection_dim(self, benches, tmp_path):
+        wrong = {"clip.vision.projection_dim": u32(96)}
+        file = edited(benches(SECOND).file(), tmp_path / "wrong.gguf", lambda metadata, _: metadata.update(wrong))
+        assert any("reshapes its output" in fault for fault in vlmconv.inspect(file).faults)
+
+    def test_the_models_own_placeholders_expand(self, benches):
+        prompt = "<|vision_start|><|image_pad|><|vision_end|> and <|vision_start|><|video_pad|><|vision_end|>"
+        result = vlmconv.tokens(benches(FIRST).file(), image="84x112", video="84x84:3", prompt=prompt)
+        pair = "<|vision_start|>[9 video rows]<|vision_end|>"
+        assert result.prompt == f"<|vision_start|>[12 image rows]<|vision_end|> and {pair}{pair}"
 
     def test_a_large_mask_gets_a_warning(self, benches):
         def warnings(max_pixels):

@@ -3,7 +3,7 @@
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Vision, text_width
-from vlmconv.conversion.names import Bare, Drop, Names
+from vlmconv.conversion.names import Bare, Names
 from vlmconv.conversion.registry import register
 from vlmconv.families.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.towers.qwen import require_table
@@ -35,7 +35,8 @@ def _names(root: str, merger: str, convolutions: tuple[str, str]) -> Names:
         | Names(f"{root}.{merger}", "", {
             "before_rms": "mm.pre_norm", convolutions[0]: "mm.0", convolutions[1]: "mm.2",
             "mlp": "mm.model.fc", "after_rms": "mm.post_norm", "image_newline": Bare("v.image_newline"),
-            "image_begin": Bare("mm.image_begin"), "image_end": Bare("mm.image_end"), "image_sep": Drop(),
+            "image_begin": Bare("mm.image_begin"), "image_end": Bare("mm.image_end"),
+            "image_sep": Bare("v.view_seperator"),
         })
     )  # fmt: skip
 

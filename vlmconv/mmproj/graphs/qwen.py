@@ -44,10 +44,11 @@ class Qwen2(Dynamic):
     title = "Qwen2-VL"
     optional_keys = {**PIXEL_KEYS, "spatial_merge_size": "UINT32", "n_wa_pattern": "UINT32"}
     markers = ("<|vision_start|>", "<|vision_end|>")
-    placeholders = tuple(
-        f"<|vision_{begin}|><|{pad}|><|vision_{end}|>"
-        for begin, end, pads in (("start", "end", ("image_pad", "video_pad")), ("bos", "eos", ("IMAGE", "VIDEO")))
-        for pad in pads
+    placeholders = (
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        "<|vision_start|><|video_pad|><|vision_end|>",
+        "<|vision_bos|><|IMAGE|><|vision_eos|>",
+        "<|vision_bos|><|VIDEO|><|vision_eos|>",
     )
     swaps_ffn = True
     default_cells = (8, 4096)
