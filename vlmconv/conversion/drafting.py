@@ -29,17 +29,21 @@ def draft_file(converters: Sequence[type[AnyConverter]], job: Job) -> Draft:
     metadata = {"general.architecture": string("clip"), "general.type": string("mmproj")}
     tensors: dict[str, Tensor] = {}
     roots: set[str] = set()
+    row_widths: set[int] = set()
     for cls in converters:
         converter = cls(job)
         encoder = _Encoder(converter, alone=len(converters) == 1)
         encoder.run()
         roots |= converter.names.roots
+        row_widths |= {encoder.row_width} if encoder.row_width else set()
         for key, value in encoder.metadata.items():
             if metadata.setdefault(key, value) != value:
                 findings.problem(f"the encoders need different values of {key}; convert each with --only")
         if shared := tensors.keys() & encoder.tensors.keys():
             findings.problem(f"two encoders have tensors named {some(sorted(shared))}; convert each with --only")
         tensors.update(encoder.tensors)
+    if len(row_widths) > 1:
+        findings.problem("the encoders give rows of different widths, which llama.cpp refuses; choose with --only")
     if job.workarounds:
         metadata["vlmconv.workarounds"] = strings(sorted({workaround.name for workaround in job.workarounds}))
     job.checkpoint.review(job.used, roots, findings)
@@ -66,6 +70,7 @@ class _Encoder:
         self.alone = alone
         self.metadata: dict[str, Value] = {}
         self.tensors = _Tensors()
+        self.row_width: int | None = None
         #: Names whose source is there, but failed with a problem of its own.
         self.failed: set[str] = set()
 
@@ -98,7 +103,10 @@ class _Encoder:
         converter.rewrite(self.tensors, self.metadata, hparams)
         if pad_against_swap(self._graph(), self.tensors):
             converter.apply(FFN_PADDED)
-        self._report(check_graph(self._graph()))
+        graph = self._graph()
+        conformance = check_graph(graph)
+        self._report(conformance)
+        self.row_width = conformance.output_width and graph.row_width(conformance.output_width)
         self._warn()
 
     def _graph(self) -> Graph:
