@@ -12,8 +12,8 @@ from tests.families.harness import Tiny, all_cases, as_saved, prefixed
 from tests.sources.kit import write_json
 
 CASES = {
-    case.name: case
-    for cases in all_cases().values()
+    f"{family}-{case.name}": case
+    for family, cases in all_cases().items()
     for case in cases
     if isinstance(case.write, Tiny) and not case.variant
 }
@@ -24,6 +24,10 @@ def convert(case, tiny, folder, **options):
     folder.mkdir()
     result = vlmconv.convert(tiny(folder), folder / "mmproj.gguf", outtype="f32", **case.options, **options)
     return result.path.read_bytes()
+
+
+def published(tensors):
+    return as_saved(tensors) if hasattr(tensors.model, "save_pretrained") else tensors
 
 
 def trainer(folder, is_target):
@@ -51,7 +55,7 @@ def trainer(folder, is_target):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_an_adapter_under_the_names_in_memory_merges_into_a_wrapped_save(case, tmp_path):
-    tiny = replace(case.write, dtype=torch.float32, layouts=case.write.layouts or (as_saved,))
+    tiny = replace(case.write, dtype=torch.float32, layouts=case.write.layouts or (published,))
     is_fused = any("qkv" in name for name in tiny.tensors())
     train = trainer(tmp_path, lambda name: not (is_fused and re.search(r"\.[qkv]_proj$", name)))
     expected = convert(case, replace(tiny, layouts=(train, *tiny.layouts)), tmp_path / "merged")
@@ -59,7 +63,7 @@ def test_an_adapter_under_the_names_in_memory_merges_into_a_wrapped_save(case, t
 
 
 def test_an_adapter_for_a_query_that_the_file_holds_fused_and_reordered_is_refused(tmp_path):
-    case = CASES["kimi-k2.5"]
+    case = CASES["kimi-kimi-k2.5"]
     replace(case.write, layouts=(trainer(tmp_path, lambda name: name.endswith("q_proj")),)).tensors()
     with pytest.raises(vlmconv.PlanError, match=r"match nothing.*q_proj.*merge it with peft first"):
         convert(case, case.write, tmp_path / "base", lora=tmp_path)
