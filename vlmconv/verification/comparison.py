@@ -92,7 +92,7 @@ def _run(file: GgufFile, runner: Runner, reference: Reference, media: Media | No
             inputs = reference.preprocess(media)
         probes = Probes(reference, reference.added_blocks(metadata))
         with probes.watching_model():
-            expected = reference.embed(inputs)
+            expected = reference.as_in_file(reference.embed(inputs), metadata)
     if not np.isfinite(expected).all():
         raise RunError(f"the original model in {reference.checkpoint.label} gives values that are not finite")
     return Trial(media, inputs, expected, runner.encode(media, probes.taps), metadata), probes

@@ -152,6 +152,10 @@ class Reference:
 
     # Comparing.
 
+    def as_in_file(self, rows: Floats, metadata: Mapping[str, Any]) -> Floats:
+        """The model's rows in the form that a workaround of the file gives them."""
+        return rows
+
     def pair(self, trial: Trial) -> Pairing | None:
         """Which rows are to be equal, or None for all of them in order."""
         return None
