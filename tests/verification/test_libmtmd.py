@@ -9,7 +9,7 @@ import pytest
 
 from tests.families.harness import audio, edited, image, video
 from vlmconv.errors import RunError, UsageError
-from vlmconv.mmproj.metadata import string
+from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.verification.encoding import Taps
 from vlmconv.verification.libmtmd import Mtmd
@@ -88,6 +88,13 @@ def test_a_hang_is_stopped(smol, side):
     with pytest.raises(RunError, match=r"hung for 0\.3 s.*last log lines:\n  \S"):
         runtime.encode(image(side, side))
     assert runtime._process.poll() is not None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_an_absurd_count_cannot_take_the_machines_memory(smol, tmp_path):
+    blocks = {"clip.vision.block_count": u32(10_000_000)}
+    with pytest.raises(RunError, match="bad_alloc"):
+        Mtmd(edited(smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update(blocks)))
 
 
 def test_an_input_of_the_wrong_kind_is_refused(smol):

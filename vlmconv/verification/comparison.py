@@ -12,7 +12,7 @@ from vlmconv.text import printable
 from vlmconv.verification import diagnosis, metrics
 from vlmconv.verification.encoding import Runner
 from vlmconv.verification.libmtmd import Mtmd
-from vlmconv.verification.media import Media
+from vlmconv.verification.media import Image, Media
 from vlmconv.verification.probes import Probes
 from vlmconv.verification.references.base import Pairing, Reference, Trial
 from vlmconv.verification.resizing import width_first
@@ -95,6 +95,11 @@ def _run(file: GgufFile, runner: Runner, reference: Reference, media: Media | No
             expected = reference.as_in_file(reference.embed(inputs), metadata)
     if not np.isfinite(expected).all():
         raise RunError(f"the original model in {reference.checkpoint.label} gives values that are not finite")
+    if isinstance(runner, Mtmd) and isinstance(media, Image) and runner.count(media) > 50 * len(expected) + 5000:
+        raise RunError(
+            f"{file.path} turns a {media} into {runner.count(media)} tokens, where the model has {len(expected)}. "
+            "Its sizes or limits are far too large to run; `vlmconv inspect` shows them"
+        )
     return Trial(media, inputs, expected, runner.encode(media, probes.taps), metadata), probes
 
 

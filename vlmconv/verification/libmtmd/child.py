@@ -99,6 +99,19 @@ class Refused(Exception):
     """The runtime reported a failure, and left the reason in its log."""
 
 
+def limit_memory(size: int | None) -> None:
+    """The runtime believes every number in a file. Under a limit, an absurd one fails at once and harms nothing.
+
+    None stands for all of the machine's memory.
+    """
+    if sys.platform == "linux":
+        import resource
+
+        size = size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (size if hard == resource.RLIM_INFINITY else min(size, hard), hard))
+
+
 class Library:
     def __init__(self, folder: str) -> None:
         pattern = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
@@ -202,6 +215,9 @@ class Session:
     def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
         self.channel = channel
         self.library = lib = Library(request["libraries"])
+        # Until the first graph runs: the weights, the threads' stacks, and room for preprocessing.
+        self.allowance: int | None = 2 * os.path.getsize(request["file"]) + (request["threads"] << 24) + (2 << 30)
+        limit_memory(self.allowance)
         self.watcher = Watcher(lib, channel)
         lib.llama_backend_init()
         model_params = lib.llama_model_default_params()
@@ -225,6 +241,7 @@ class Session:
 
     def serve(self, request: dict[str, Any], data: bytes) -> None:
         lib = self.library
+        limit_memory(self.allowance and self.allowance + 64 * len(data))
         bitmaps, chunks = self.bitmaps(request, data), lib.mtmd_input_chunks_init()
         try:
             prompt = MARKER * len(bitmaps)
@@ -263,6 +280,8 @@ class Session:
             tokens = lib.mtmd_input_chunk_get_tokens_text(chunk, c.byref(c.c_size_t()))
             return b"".join(map(self.piece, tokens[:count])).decode(errors="replace")
         if encode:
+            self.allowance = None
+            limit_memory(None)
             self.watcher.begin(taps)
             if lib.mtmd_encode_chunk(self.context, chunk):
                 raise Refused("could not encode the input")
