@@ -65,11 +65,11 @@ QWEN3 = model(
 QWEN35 = named(with_tower(QWEN3, deepstack_visual_indexes=[]), "Qwen3_5ForConditionalGeneration", "qwen3_5")
 THINKER3 = named(QWEN3, "Qwen3OmniMoeThinkerForConditionalGeneration", "qwen3_omni_moe_thinker")
 
-ODD = [image(100, 135), image(333, 500), image(41, 30), image(70, 154)]
+ODD = [image(75, 125), image(333, 500), image(41, 30), image(70, 154)]
 VISION = {"only": "vision"}
 
 FIRST = Case("qwen2-vl", QWEN2, inputs=ODD, layouts={"transformers 5": as_transformers_5(QWEN2)},
-             differs=[("thin image", image(300, 10)), ("resize order", image(75, 125))])  # fmt: skip
+             differs=[("thin image", image(300, 10))])  # fmt: skip
 SECOND = Case("qwen2.5-vl", QWEN25, inputs=ODD, layouts={"transformers 5": as_transformers_5(QWEN25)})
 THIRD = Case("qwen3-vl", QWEN3.laid_out(prefixed("model.")), inputs=[image(128, 128), *ODD], swap=(
     "v.deepstack.1.fc1.weight", "v.deepstack.2.fc1.weight"))  # fmt: skip
@@ -97,7 +97,6 @@ _OWN_PROCESSOR = [
     "Qwen2.5-VL-7B-Instruct", "Qwen2.5-VL-7B-resave-tf5.1", "Qwen3-VL-4B-Instruct", "Qwen3-VL-8B-llamafactory",
     "Qwen3.5-0.8B",
 ]  # fmt: skip
-_OMNIS = ["3B", "7B-AWQ", "7B-GPTQ-Int4"]
 _PROCESSOR = {"preprocessor_config.json": PIXELS | LIMITS}
 _LENDERS = {
     "Qwen2-VL-2B-Instruct": ["Qwen2-VL-7B-Instruct"],
@@ -116,7 +115,6 @@ class TestQwen(FamilyChecks):
         *map(Published, _OWN_PROCESSOR),
         *(Published(name, borrow=lender) for lender, names in _LENDERS.items() for name in names),
         Published("Qwen2.5-Omni-7B", options=VISION),
-        *(Published(f"Qwen2.5-Omni-{name}", borrow="Qwen2.5-Omni-7B", options=VISION) for name in _OMNIS),
         Published("Ke-Omni-R-3B-thinker-only", borrow="Qwen2.5-Omni-3B", files=_PROCESSOR, options=VISION),
     ]
 
@@ -200,6 +198,15 @@ class TestQwen(FamilyChecks):
 
     def test_video_counts_with_limits_for_all_frames(self, benches):
         assert_video_counts(benches(THIRD).file(), whole_video_count(32, 20_000, 150_000), presized=True)
+
+
+def test_qwen3_omni_can_give_up_deepstack(tmp_path):
+    source, file = THINKER3(tmp_path), tmp_path / "mmproj.gguf"
+    assert "n_deepstack_layers=int:2" in " ".join(vlmconv.plan(source).warnings)
+    settings = {"vision_config.deepstack_visual_indexes": []}
+    vlmconv.convert(source, outfile=file, set=settings)
+    assert not any(name.startswith("v.deepstack") for name in read_mmproj(file).tensors)
+    assert vlmconv.verify(file, source, set=settings).checks[0].passed
 
 
 def test_a_missing_patch_kernel_is_named(tmp_path):

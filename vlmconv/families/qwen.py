@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth
-from vlmconv.conversion.names import Names
+from vlmconv.conversion.names import Drop, Names
 from vlmconv.conversion.registry import register
 from vlmconv.families.towers.omni import qwen3_omni, qwen25_omni, thinker
 from vlmconv.families.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults, video_keys
@@ -227,3 +227,15 @@ class Qwen3Omni(Qwen3VL):
     video = Qwen2VL.video
     merger_list = "merger_list"
     merger_layers = _QWEN2_MERGER
+
+    def prepare(self, config: Config) -> None:
+        super().prepare(config)
+        if self.deepstack:
+            self.findings.warn(
+                "llama.cpp's converter declares no deepstack layers in Qwen3-Omni's text model, which then rejects "
+                f"this file. Run llama.cpp with --override-kv qwen3vlmoe.n_deepstack_layers=int:{len(self.deepstack)}, "
+                f"or give up those features with --set '{self.tower.prefix}deepstack_visual_indexes=[]'"
+            )
+        else:
+            self.names |= Names("visual", "", {"merger_list": Drop()})
+            self.findings.note("deepstack_visual_indexes is empty, so no deepstack merger is written")

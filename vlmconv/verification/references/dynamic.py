@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import PIL.Image
 from torch import nn
 
 from vlmconv.verification.media import Image, Media
@@ -67,11 +66,6 @@ class DynamicSize(Reference):
     def differences(self, trial: Trial) -> Iterator[KnownDifference]:
         if 2 * min(trial.media.size) <= self.cell:
             yield THIN_IMAGE
-        picture, size = PIL.Image.fromarray(trial.media.pixels), self.resized(trial.inputs)
-        resample = self.processor.resample
-        if picture.resize(size, resample) != picture.resize((size[0], picture.height), resample).resize(size, resample):
-            explanation = "Pillow resizes this image's height first and llama.cpp its width, so they round differently."
-            yield KnownDifference("resize order", explanation, "No pixel differs by more than a level or two.")
 
     def letterboxing(self, trial: Trial) -> Iterator[KnownDifference]:
         """For a runtime that keeps proportions, and rounds the canvas in its own way."""
