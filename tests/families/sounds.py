@@ -1,10 +1,12 @@
 """What the tests of the audio families share."""
 
-import pytest
-
 import vlmconv
+from tests.families.harness import audio
+from vlmconv.verification.libmtmd import Mtmd
 
-WHISPER = {"d_model": 64, "encoder_attention_heads": 2, "encoder_layers": 2, "encoder_ffn_dim": 96, "num_mel_bins": 40}
+#: llama.cpp's converter finds the name of convolution N only if there are more than N blocks.
+WHISPER = {"d_model": 64, "encoder_attention_heads": 2, "encoder_layers": 3, "encoder_ffn_dim": 96, "num_mel_bins": 40}
+QWEN3_ENCODER = WHISPER | {"encoder_layers": 4, "n_window": 50, "n_window_infer": 800, "downsample_hidden_size": 32}
 EXTRACTOR = {"feature_size": 40, "sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "chunk_length": 30}
 #: llama.cpp stacks frames only at certain widths, of which this is the smallest multiple of 32.
 STACKING_WIDTH = 160
@@ -15,6 +17,10 @@ def text_config(model_type, width=128):
     return {"model_type": model_type, "hidden_size": width, **sizes}
 
 
-def assert_refused(source, settings, message):
-    with pytest.raises(vlmconv.VlmconvError, match=message):
-        vlmconv.plan(source, set=settings)
+def assert_sound_counts(bench, lengths):
+    """At these seconds, `tokens` equals the runtime's count and the model's."""
+    file = bench.file("f16")
+    with Mtmd(file) as runtime:
+        for seconds, cost in zip(lengths, vlmconv.tokens(file, audio=lengths).inputs, strict=True):
+            assert cost.tokens == runtime.count(audio(seconds))
+            assert cost.training_tokens == bench.references["audio"].count(audio(seconds))

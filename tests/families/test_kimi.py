@@ -3,9 +3,9 @@ import pytest
 import transformers
 
 import vlmconv
+from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image, renamed
 from tests.families.processor_rules import functions_of
-from tests.families.sounds import assert_refused
 from vlmconv.families.kimi import TOWER_DEFAULTS
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -39,12 +39,20 @@ SAVED = {
     "preprocessor_config.json": {**PIXELS, "max_patches": 300, "size": {"max_height": 512, "max_width": 512}},
 }  # fmt: skip
 
+MOONSHOT = (as_saved, renamed({r"encoder\.patch_embed": "patch_embed", r"^model\.": ""}))
+#: With Moonshot's keys alone, llama.cpp's converter takes transformers' default sizes.
+BOTH_SPELLINGS = KIMI.but({f"vision_config.{key}": value for key, value in SIZES.items()})
+
 CASES = [
     Case(
         "kimi-k2.5",
-        KIMI.laid_out(as_saved, renamed({r"encoder\.patch_embed": "patch_embed"})),
+        BOTH_SPELLINGS.laid_out(*MOONSHOT),
         inputs=[image(56, 56), image(75, 125), image(333, 141)],
-        layouts={"saved": KIMI.laid_out(as_saved, files=SAVED), "in memory": KIMI.laid_out(files=SAVED)},
+        layouts={
+            "Moonshot's keys": KIMI.laid_out(*MOONSHOT),
+            "saved": KIMI.laid_out(as_saved, files=SAVED),
+            "in memory": KIMI.laid_out(files=SAVED),
+        },
         swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"),
     )
 ]

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import vlmconv
+from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, image
 from tests.families.processor_rules import functions_of
-from tests.families.sounds import assert_refused
 from vlmconv.families.llama4 import TOWER_DEFAULTS
 
 LLAMA4 = Tiny({

@@ -1,10 +1,11 @@
 import pytest
 
 import vlmconv
+from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, audio, renamed, without
-from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, WHISPER, assert_refused, text_config
+from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, WHISPER, text_config
 
-ENCODER = {**WHISPER, "model_type": "whisper", "d_model": STACKING_WIDTH, "encoder_layers": 1}
+ENCODER = {**WHISPER, "model_type": "whisper", "d_model": STACKING_WIDTH}
 PROJECTOR = {
     "architectures": ["UltravoxModel"], "model_type": "ultravox",
     "hidden_size": 192, "stack_factor": 8, "projector_act": "swiglu", "projector_ln_mid": True,
@@ -24,7 +25,11 @@ CASES = [
         differs=[("silence padding", audio(2.7)), ("last row dropped", audio(30))],
         seconds=(5, 50),
     ),
-    Case("stacks-of-4", ULTRAVOX.but({"stack_factor": 4, "audio_config.d_model": 64}), variant=True),
+    Case(
+        "stacks-of-4",
+        ULTRAVOX.but({"stack_factor": 4, "audio_config.d_model": 64, "audio_config.encoder_layers": 1}),
+        variant=True,
+    ),
 ]
 
 

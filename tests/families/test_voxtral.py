@@ -1,12 +1,13 @@
+from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, audio, prefixed
-from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, assert_refused, text_config
+from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, text_config
 
 VOXTRAL = Tiny({
     "config.json": {
         "architectures": ["VoxtralForConditionalGeneration"], "model_type": "voxtral", "projector_hidden_act": "gelu",
         "audio_config": {
             "model_type": "voxtral_encoder", "hidden_size": STACKING_WIDTH, "intermediate_size": 4 * STACKING_WIDTH,
-            "num_hidden_layers": 1, "num_attention_heads": 2, "num_mel_bins": 40,
+            "num_hidden_layers": 3, "num_attention_heads": 2, "num_mel_bins": 40,
         },
         "text_config": text_config("llama"),
     },

@@ -6,6 +6,7 @@ from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Drop, Names
 from vlmconv.conversion.registry import register
+from vlmconv.conversion.workarounds import Workaround
 from vlmconv.families.towers.omni import qwen3_omni, qwen25_omni, thinker
 from vlmconv.families.towers.whisper import (
     LARGE_DEFAULTS,
@@ -17,8 +18,13 @@ from vlmconv.families.towers.whisper import (
 )
 from vlmconv.mmproj.graphs.qwen3a import ATTENDED_FRAMES, SHORTEST_SOUND, STEM_FRAMES
 from vlmconv.mmproj.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, TABLE
-from vlmconv.mmproj.metadata import u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.tensor import Tensor
+
+ROWS_PADDED = Workaround(
+    "audio-rows-padded-for-deepstack",
+    "padded the audio rows with zeros to the width of an image's rows, because llama.cpp takes one width for both",
+)
 
 
 @register("Qwen2AudioForConditionalGeneration", model_types=["qwen2_audio"], examples=["Qwen/Qwen2-Audio-7B-Instruct"])
@@ -83,6 +89,16 @@ class Qwen3OmniAudio(_ThinkerAudio):
         self.section.require("n_window", STEM_FRAMES // 2)
         self.section.require("n_window_infer", ATTENDED_FRAMES)
         return super().hparams(config)
+
+    def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Audio) -> None:
+        """The text model adds the rest of a row to its first layers, so zeros there leave a sound as it is."""
+        mergers = {name.split(".")[2] for name in self.job.used if name.startswith("visual.merger_list.")}
+        if mergers:
+            width = tensors["mm.a.mlp.2.bias"].size * (1 + len(mergers))
+            for name in ("mm.a.mlp.2.weight", "mm.a.mlp.2.bias"):
+                tensors[name] = tensors[name].pad_first(width)
+            metadata["clip.audio.projection_dim"] = u32(width)
+            self.apply(ROWS_PADDED)
 
 
 @register(

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
+from vlmconv.tensor import Floats
 from vlmconv.verification.media import Audio
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.references.base import Inputs, Pairing, Trial, rows_of, text_stand_in
@@ -99,6 +101,13 @@ class Qwen3Omni(Thinker):
     def default_input(self) -> Audio:
         """Two windows, the second of which ends within a second."""
         return Audio.generate(9.5)
+
+    def as_in_file(self, rows: Floats, metadata: Mapping[str, Any]) -> Floats:
+        """Beside a vision encoder, a row also holds what is added to the text model's first layers: nothing."""
+        if "audio-rows-padded-for-deepstack" not in metadata.get("vlmconv.workarounds", ()):
+            return rows
+        layers = len(self.config.vision_config.deepstack_visual_indexes)
+        return np.pad(rows, ((0, 0), (0, layers * rows.shape[1])))
 
     def shortest(self) -> float:
         """The seconds below which the two sides pad differently."""

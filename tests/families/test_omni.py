@@ -1,0 +1,104 @@
+"""The Omni models, whose files hold a vision and an audio encoder."""
+
+import numpy as np
+import pytest
+
+import vlmconv
+from tests.families.dynamic import assert_refused
+from tests.families.harness import Case, FamilyChecks, Published, Tiny, audio, edited, prefixed, renamed
+from tests.families.sounds import EXTRACTOR, QWEN3_ENCODER, WHISPER, assert_sound_counts
+from tests.families.test_qwen import LIMITS, PIXELS, THINKER3, THINKER25, in_thinker
+from vlmconv.mmproj.metadata import string
+from vlmconv.mmproj.reader import read_mmproj
+
+BARE = renamed({r"^model\.": ""})
+
+
+def hearing(thinker, encoder, **extractor):
+    files = thinker.files
+    config = files["config.json"] | {"audio_config": encoder | {"output_dim": 160, "encoder_layers": 2}}
+    config["text_config"] = config["text_config"] | {"num_hidden_layers": 1}
+    processor = files["preprocessor_config.json"] | EXTRACTOR | extractor
+    return Tiny({**files, "config.json": config, "preprocessor_config.json": processor})
+
+
+def joint(name, thinker, architecture, model_type, **fields):
+    whole = in_thinker(thinker, architecture, model_type).laid_out(renamed({r"\.model\.": "."}))
+    layouts = {"thinker only": thinker.laid_out(BARE, prefixed("model."))}
+    return Case(name, whole, layouts=layouts, variant=True, **fields)
+
+
+OMNI25 = joint(
+    "qwen2.5-omni",
+    hearing(THINKER25, WHISPER | {"n_window": 100}, chunk_length=60),
+    "Qwen2_5OmniModel",
+    "qwen2_5_omni",
+    inputs=[audio(33.33)],
+    differs=[("silence padding", audio(4.3))],
+)
+OMNI3 = joint(
+    "qwen3-omni",
+    hearing(THINKER3, QWEN3_ENCODER),
+    "Qwen3OmniMoeForConditionalGeneration",
+    "qwen3_omni_moe",
+    inputs=[audio(1.013)],
+    differs=[("very short sound", audio(0.62))],
+)
+CASES = [OMNI25, OMNI3]
+
+
+class TestOmni(FamilyChecks):
+    cases = CASES
+    published = (
+        Published("Qwen2.5-Omni-7B"),
+        *(Published(f"Qwen2.5-Omni-{name}", borrow="Qwen2.5-Omni-7B") for name in ("3B", "7B-AWQ", "7B-GPTQ-Int4")),
+        Published(
+            "Ke-Omni-R-3B-thinker-only", borrow="Qwen2.5-Omni-3B", files={"preprocessor_config.json": PIXELS | LIMITS}
+        ),
+    )
+
+    @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
+    def test_both_encoders_verify_from_one_file(self, bench, case, outtype):
+        checks = vlmconv.verify(bench.file(outtype), bench.source).checks
+        assert [(check.modality, check.passed) for check in checks] == [("vision", True), ("audio", True)]
+
+    def test_only_takes_one_encoder(self, bench, case, tmp_path):
+        both, seen = read_mmproj(bench.file("f16")), []
+        for modality in ("vision", "audio"):
+            file = tmp_path / f"{modality}.gguf"
+            vlmconv.convert(bench.source, outfile=file, outtype="f16", only=modality)
+            single = read_mmproj(file)
+            assert single.metadata["clip.projector_type"] == both.metadata[f"clip.{modality}.projector_type"]
+            assert [(check.modality, check.passed) for check in bench.checks(file)] == [(modality, True)]
+            for name, tensor in single.tensors.items():
+                own, padding = np.split(both.tensors[name].numpy(), [tensor.shape[0]])
+                assert np.array_equal(own, tensor.numpy())
+                assert not padding.any()
+            seen += single.tensors
+        assert sorted(seen) == sorted(both.tensors)
+
+    def test_sound_counts(self, bench, case):
+        assert_sound_counts(bench, [0.05, 2.019, 30.001, 65] if case is OMNI25 else [0.3, 7.999, 8.01])
+
+    def test_verify_says_how_far_the_window_moves_the_model(self, benches):
+        bench = benches(OMNI25)
+        (check,) = vlmconv.verify(bench.file("f32"), bench.source, only="audio").checks
+        (window,) = check.known_differences
+        assert "30 s" in check.reference
+        assert float(window.explanation.rstrip(".").split()[-1]) > 0.1
+
+    def test_llama_cpps_joint_type_is_described(self, benches, tmp_path):
+        def as_peer(metadata, _):
+            metadata["clip.projector_type"] = string("qwen2.5o")
+            for key in ("clip.vision.projector_type", "clip.audio.projector_type", "vlmconv.processor.chunk_length"):
+                del metadata[key]
+
+        bench = benches(OMNI25)
+        file = edited(bench.file("f16"), tmp_path / "joint.gguf", as_peer)
+        assert not vlmconv.inspect(file).faults
+        assert [check.passed for check in bench.checks(file)] == [True, True]
+        cost = vlmconv.tokens(file, audio=100)
+        assert (cost.tokens, cost.training_tokens) == (3000, 2500)
+
+    def test_refuses_another_window(self, benches):
+        assert_refused(benches(OMNI3).source, {"thinker_config.audio_config.n_window": 100}, "n_window is 100")
