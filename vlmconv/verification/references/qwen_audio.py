@@ -34,7 +34,7 @@ class Qwen2Audio(ChunkedReference):
 class Thinker(MelReference):
     """The audio encoder of a whole model, or of a save of its thinker."""
 
-    parts = ("model.audio_tower",)
+    parts: tuple[str, ...] = ("model.audio_tower",)
     #: llama.cpp's spectrogram ends at a multiple of this many frames.
     frame_step = 1
 
@@ -94,7 +94,7 @@ class Qwen3Omni(Thinker):
         "Qwen3OmniMoeForConditionalGeneration",
         "Qwen3OmniMoeThinkerForConditionalGeneration",
     )
-    model_types = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
     model_class = "Qwen3OmniMoeThinkerForConditionalGeneration"
     extraction = {"padding": True, "truncation": False}
 

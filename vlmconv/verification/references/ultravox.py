@@ -33,8 +33,8 @@ class _Projector(nn.Module):
         self.linear_2 = nn.Linear(hidden // 2, outputs, bias=False)
 
     def forward(self, frames: torch.Tensor) -> Any:
-        stacks = functional.pad(frames, (0, 0, 0, -len(frames) % self.stack)).unflatten(0, (-1, self.stack))
-        values, gates = self.linear_1(self.ln_pre(stacks.flatten(1))).chunk(2, -1)
+        stacks = functional.pad(frames, (0, 0, 0, -len(frames) % self.stack)).reshape(-1, self.stack * frames.shape[1])
+        values, gates = self.linear_1(self.ln_pre(stacks)).chunk(2, -1)
         return self.linear_2(self.ln_mid(values * functional.silu(gates)))
 
 

@@ -27,7 +27,7 @@ class Voxtral(MelReference):
         stack = self.config.audio_config.intermediate_size // self.config.audio_config.hidden_size
 
         def averaged(_: object, args: tuple[torch.Tensor]) -> torch.Tensor:
-            pairs = args[0].unflatten(1, (-1, 2)).mean(2)
+            pairs = (args[0][:, 0::2] + args[0][:, 1::2]) / 2
             return pairs[:, : pairs.shape[1] // stack * stack]
 
         with self.model.audio_tower.layer_norm.register_forward_pre_hook(averaged):
