@@ -12,6 +12,8 @@ from tests.families.harness.checks import EXACT, explain
 from tests.families.harness.published import write_weightless
 from vlmconv.families import llava
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.verification.metrics import relative_error
 
 CLIP = {
     "model_type": "clip_vision_model", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3,
@@ -158,7 +160,7 @@ class TestLlava(FamilyChecks):
         assert cost.training_tokens == bench.references["vision"].count(image(101, 53))
 
 
-@pytest.mark.parametrize(("scale", "ffn"), [(1e-3, 64), (1, 96), (6, 128)])
+@pytest.mark.parametrize(("scale", "ffn"), [(1e-3, 64), (1, 96), (10, 128)])
 def test_shift_block_holds_for_faint_and_strong_embeddings(tmp_path, scale, ffn):
     """At CLIP's real epsilon. The FFN is as wide as the tower before widening, after it, and neither."""
     tiny = LLAVA.but({"vision_config.layer_norm_eps": 1e-5, "vision_config.intermediate_size": ffn})
@@ -166,6 +168,9 @@ def test_shift_block_holds_for_faint_and_strong_embeddings(tmp_path, scale, ffn)
     bench = Workbench(Case("scaled", tiny, options=EXACT_CLIP), tmp_path)
     (check,) = bench.checks(bench.file("f16"))
     assert check.relative_error < EXACT, explain(check)
+    reference, picture = bench.references["vision"], image(42, 42)
+    with Mtmd(bench.file("f16"), flash_attention=True) as runtime:  # It rounds queries and keys to F16.
+        assert relative_error(runtime.encode(picture).rows, reference.embed(reference.preprocess(picture))) < EXACT
 
 
 def test_base_supplies_a_tower_that_cannot_be_found(tmp_path):

@@ -32,7 +32,7 @@ class Cohere2Vision(Reference):
         return super().build()
 
     def preprocess(self, media: Image) -> Inputs:
-        tile, (columns, rows) = self.config.vision_config.image_size, self._grid(*media.size)
+        tile, (columns, rows) = self.config.vision_config.image_size, self.tile_grid(*media.size)
         picture, resample = PIL.Image.fromarray(media.pixels), self.processor.resample
         canvas = picture.resize((columns * tile, rows * tile), resample)
         corners = itertools.product(range(0, rows * tile, tile), range(0, columns * tile, tile))
@@ -46,9 +46,9 @@ class Cohere2Vision(Reference):
 
     def boxes(self, trial: Trial) -> Boxes:
         side = math.isqrt(len(trial.expected) // len(trial.inputs["pixel_values"]))
-        return np.concatenate([tiles(*self._grid(*trial.media.size), side), grid(side, side)])[: len(trial.expected)]
+        return np.concatenate([tiles(*self.tile_grid(*trial.media.size), side), grid(side, side)])[: len(trial.expected)]
 
-    def _grid(self, width: int, height: int) -> tuple[int, int]:
+    def tile_grid(self, width: int, height: int) -> tuple[int, int]:
         """Of the grids that hold the image, the tightest; if none does, the nearest. Fewer tiles win a tie."""
         settings, tile = self.processor_settings(), self.config.vision_config.image_size
         most = settings.get("max_patches", 12) if settings.get("crop_to_patches", True) else 1
