@@ -108,7 +108,7 @@ class Llava(Converter[Vision]):
 )
 class LlavaNext(Llava):
     family = "LLaVA-NeXT"
-    differences = (TILING,)
+    differences: tuple[str, ...] = (TILING,)
 
     def tiling(self, config: Config) -> dict[str, Value]:
         return {"image_grid_pinpoints": i32s(side for pair in pinpoints(config, PINPOINTS) for side in pair[::-1])}

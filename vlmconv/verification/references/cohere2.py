@@ -46,7 +46,9 @@ class Cohere2Vision(Reference):
 
     def boxes(self, trial: Trial) -> Boxes:
         side = math.isqrt(len(trial.expected) // len(trial.inputs["pixel_values"]))
-        return np.concatenate([tiles(*self.tile_grid(*trial.media.size), side), grid(side, side)])[: len(trial.expected)]
+        return np.concatenate([tiles(*self.tile_grid(*trial.media.size), side), grid(side, side)])[
+            : len(trial.expected)
+        ]
 
     def tile_grid(self, width: int, height: int) -> tuple[int, int]:
         """Of the grids that hold the image, the tightest; if none does, the nearest. Fewer tiles win a tie."""

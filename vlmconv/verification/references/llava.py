@@ -146,11 +146,12 @@ class LlavaNext(Llava):
     def _resizing(self, width: int, height: int) -> Iterator[KnownDifference]:
         """Both sides round the fitted size up, but the runtime in float32."""
         canvas = self._canvas(width, height)
-        fitted = []
-        for precision in (np.float32, np.float64):
+
+        def fitted(precision: Any) -> Any:
             sides = np.array((width, height), precision)
-            fitted.append(np.minimum(np.ceil(sides * (np.array(canvas, precision) / sides).min()), canvas))
-        if not np.array_equal(*fitted):
+            return np.minimum(np.ceil(sides * (np.array(canvas, precision) / sides).min()), canvas)
+
+        if not np.array_equal(fitted(np.float32), fitted(np.float64)):
             yield TILE_ROUNDING
 
 

@@ -24,7 +24,7 @@ class Mistral3(Reference):
     model_types = ("mistral3",)
     model_class = "Mistral3Model"
     processor_class = "PixtralImageProcessorPil"
-    parts = ("vision_tower", "multi_modal_projector")
+    parts: tuple[str, ...] = ("vision_tower", "multi_modal_projector")
     #: Whether each line of cells but the last ends in the text model's embedding of a token.
     breaks = True
 
@@ -57,7 +57,7 @@ class Mistral3(Reference):
         cells = torch.from_numpy(rows_of(self.model.get_image_features(**inputs, output_hidden_states=True)))
         if not self.breaks:
             return cells
-        lines = cells.split(self._cells(inputs)[0])
+        lines = torch.split(cells, self._cells(inputs)[0])
         return torch.cat([part for line in lines for part in (line, self._break_row)][:-1])
 
     def count(self, media: Any) -> int:
