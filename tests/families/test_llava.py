@@ -44,6 +44,7 @@ NEXT_VIDEO = model("LlavaNextVideo", "llava_next_video", image_grid_pinpoints=PI
 VIDEO = model("VideoLlava", "video_llava")
 STRETCHING = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 45, "width": 45}, "crop_size": None}
 SIGLIP = siglip(LLAVA, 45).but(STRETCHING, "preprocessor_config.json")
+SIGLIP = Tiny(SIGLIP.files, extra={"vision_tower.head.probe": (1, 1, 64)})
 
 ORIGINAL = {
     "architectures": ["LlavaLlamaForCausalLM"], "model_type": "llava", "hidden_size": 160, "mm_vision_tower": "tower",

@@ -19,7 +19,6 @@ class Cohere2Vision(Reference):
     #: Only normalizes the views. Its defaults for that are those of Cohere's processor.
     processor_class = "CLIPImageProcessorPil"
     parts = ("vision_tower", "multi_modal_projector")
-    optional = r"\.head\."
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()

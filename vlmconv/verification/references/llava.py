@@ -47,7 +47,6 @@ class Llava(Reference):
     model_class = "LlavaModel"
     tower = "vision_tower"
     parts: tuple[str, ...] = (tower, "multi_modal_projector")
-    optional = r"\.(post_layernorm|head)\."
 
     @classmethod
     def claim(cls, config: Mapping[str, Any]) -> int:
@@ -63,6 +62,10 @@ class Llava(Reference):
     @property
     def side(self) -> int:
         return int(self.config.vision_config.image_size // self.config.vision_config.patch_size)
+
+    def build(self) -> nn.Module:
+        self.config.vision_config.vision_use_head = False  # SigLIP's pooling, which nothing reads and saves may lack.
+        return super().build()
 
     def forward(self, inputs: Inputs) -> Any:
         return self.model.get_image_features(**inputs, output_hidden_states=True)

@@ -36,12 +36,15 @@ class OriginalLlava(Llava):
         whole = self.checkpoint.base.config().data
         tower = {**whole.get("vision_config", whole), **self.stated.get("vision_config", {})}
         is_siglip = "siglip" in str(tower.get("model_type", whole.get("model_type")))
+        layer = self.stated["mm_vision_select_layer"]
+        if is_siglip and layer == -2:  # The code for this tower deletes its last block, so saves lack it.
+            tower["num_hidden_layers"], layer = tower.get("num_hidden_layers", 12) - 1, -1
         keeps_all = is_siglip or self.stated.get("mm_vision_select_feature") == "cls_patch"
         return {
             "vision_config": plain_settings(tower)
             | {"model_type": f"{'siglip' if is_siglip else 'clip'}_vision_model"},
             "text_config": text_stand_in(self.stated["hidden_size"]),
-            "vision_feature_layer": self.stated["mm_vision_select_layer"],
+            "vision_feature_layer": layer,
             "vision_feature_select_strategy": "full" if keeps_all else "default",
         }
 
@@ -49,7 +52,7 @@ class OriginalLlava(Llava):
         stored = super().tensors()
         tensors = {name: stored[name] for name in stored if name.startswith(self.parts)}
         if not any(name.startswith("vision_tower.") for name in tensors):
-            tower = ("vision_model.", "embeddings.", "pre_layrnorm.", "encoder.")
+            tower = ("vision_model.", "embeddings.", "pre_layrnorm.", "encoder.", "post_layernorm.")
             named = (name for name in stored if name.startswith(tower))
             tensors |= {f"vision_tower.{name.removeprefix('vision_model.')}": stored[name] for name in named}
         return tensors
@@ -68,10 +71,6 @@ class OriginalLlavaNext(OriginalLlava, LlavaNext):
     def merge_type(self) -> str:
         return str(self.stated.get("mm_patch_merge_type", "flat"))
 
-    @property
-    def optional(self) -> str:  # type: ignore[override]
-        return Llava.optional if "unpad" in self.merge_type else f"{Llava.optional}|image_newline"
-
     def settings(self) -> dict[str, Any]:
         """LLaVA's own code has the width of a pinpoint first."""
         return super().settings() | {
@@ -86,6 +85,7 @@ class OriginalLlavaNext(OriginalLlava, LlavaNext):
     def build(self) -> nn.Module:
         model: Any = super().build()
         if "unpad" not in self.merge_type:
+            model.image_newline = None
             model.pack_image_features = self._pack_whole_tiles
         return model  # type: ignore[no-any-return]
 

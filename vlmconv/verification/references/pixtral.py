@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import PIL.Image
@@ -20,7 +20,7 @@ from vlmconv.verification.results import KnownDifference
 
 
 class Mistral3(Reference):
-    architectures = ("Mistral3ForConditionalGeneration", "Mistral3Model")
+    architectures: ClassVar[tuple[str, ...]] = ("Mistral3ForConditionalGeneration", "Mistral3Model")
     model_types = ("mistral3",)
     model_class = "Mistral3Model"
     processor_class = "PixtralImageProcessorPil"
