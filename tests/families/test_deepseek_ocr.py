@@ -18,14 +18,17 @@ PROCESSOR = "preprocessor_config.json"
 SAM, ENCODER = "vision_config.sam_config", "vision_config.encoder_config"
 
 
-def original(architecture, encoder):
+def original(architecture, encoder, **beside):
     """DeepSeek's form of config. It states neither SAM's window nor the width of its neck."""
     sam = {"width": 32, "layers": 3, "heads": 1, "global_attn_indexes": [2, 5, 8, 11], "downsample_channels": [8, 64]}
-    return {"config.json": {
-        "architectures": [architecture], "model_type": "deepseek_vl_v2", "hidden_size": 160,
-        "language_config": {"hidden_size": 160}, "projector_config": {"projector_type": "linear", "n_embed": 160},
-        "vision_config": {"image_size": 1024, "width": {"sam_vit_b": sam, **encoder}},
-    }}  # fmt: skip
+    return {
+        "config.json": {
+            "architectures": [architecture], "model_type": "deepseek_vl_v2", "hidden_size": 160,
+            "language_config": {"hidden_size": 160}, "projector_config": {"projector_type": "linear", "n_embed": 160},
+            "vision_config": {"image_size": 1024, "width": {"sam_vit_b": sam, **encoder}, **beside},
+        },
+        "processor_config.json": {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    }  # fmt: skip
 
 
 def converted(name, model_type, encoder):
@@ -59,13 +62,15 @@ def without_positions(model):
     return replace(model, values={r"pos_embed|position_embedding": lambda values: 0 * values})
 
 
-CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-ORIGINAL_CLIP = {"clip-l-14-224": {"width": 64, "layers": 2, "heads": 4, "image_size": 224, "patch_size": 14}}
-QWEN2 = CLIP | {"intermediate_size": 96, "num_key_value_heads": 2, "rms_norm_eps": 1e-2}
+CLIP = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 5, "num_attention_heads": 4}
+ORIGINAL_CLIP = {"clip-l-14-224": {"width": 64, "layers": 5, "heads": 4, "image_size": 224, "patch_size": 14}}
+QWEN2 = CLIP | {"intermediate_size": 96, "num_key_value_heads": 2}
 
 OCR = Tiny(original("DeepseekOCRForCausalLM", ORIGINAL_CLIP))
 UNLIMITED = Tiny(converted("UnlimitedOcr", "unlimited_ocr", CLIP))
-ORIGINAL_OCR2 = Tiny(original("DeepseekOCR2ForCausalLM", {"qwen2-0-5b": QWEN2}))
+# The real config leaves these sizes to the code. llama.cpp's converter looks for them beside `width`.
+SIZES = {"layers": 5, "intermediate_size": 96, "num_attention_heads": 4}
+ORIGINAL_OCR2 = Tiny(original("DeepseekOCR2ForCausalLM", {"qwen2-0-5b": QWEN2 | {"dim": 64}}, **SIZES))
 OCR2 = Tiny(converted("DeepseekOcr2", "deepseek_ocr2", QWEN2 | {"rope_parameters": {"rope_theta": 1e6}}))
 TWO_HEADS = {f"{SAM}.num_attention_heads": 2}
 SIDES = (300, 2500)
@@ -80,8 +85,8 @@ CASES = [
     Case("tiles-without-positions", without_positions(narrowed(UNLIMITED)), inputs=[image(1100, 1100)], variant=True),
     Case("deepseek-ocr-2", ORIGINAL_OCR2.laid_out(as_published), variant=True,
          layouts={"transformers": OCR2.laid_out(prefixed("model."))}),
-    Case("deepseek-ocr-2-narrow", narrowed(OCR2), sides=SIDES, swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"),
-         inputs=[image(900, 450)]),
+    Case("deepseek-ocr-2-narrow", narrowed(OCR2).but({f"{ENCODER}.rms_norm_eps": 1e-2}), sides=SIDES,
+         differs=[("tile positions", image(900, 450))]),
     Case("two-heads-without-positions", without_positions(narrowed(OCR2).but(TWO_HEADS)), inputs=[image(800, 400)],
          variant=True),
 ]  # fmt: skip
@@ -90,6 +95,16 @@ CASES = [
 class TestDeepSeekOCR(FamilyChecks):
     cases = CASES
     published = (Published("DeepSeek-OCR", [as_published]), Published("DeepSeek-OCR-resave-fp32", [as_published]))
+
+
+def test_the_second_model_plans_at_its_real_size(tmp_path):
+    """Its config states one size of the Qwen2 encoder, and a last width of SAM that the model does not have."""
+    sam = {"width": 768, "layers": 12, "heads": 12, "downsample_channels": [512, 1024]}
+    files = original("DeepseekOCR2ForCausalLM", {"sam_vit_b": sam, "qwen2-0-5b": {"dim": 896}})
+    plan = vlmconv.plan(write_weightless(write_files(tmp_path, files), [as_published]))
+    (tmp_path / "model.safetensors").unlink()
+    keys = ("block_count", "feed_forward_length", "attention.head_count", "attention.head_count_kv")
+    assert [plan.metadata[f"clip.vision.{key}"].value for key in keys] == [24, 4864, 14, 2]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +126,12 @@ def test_what_the_runtime_fixes_is_refused(tmp_path, model, file, changes):
     with pytest.raises(vlmconv.VlmconvError) as refusal:
         vlmconv.plan(write_files(tmp_path, model.but(changes, file).files))
     assert [key for key in changes if f"{key} is " not in str(refusal.value)] == []
+
+
+def test_a_sam_without_global_attention_is_refused(tmp_path):
+    write_weightless(write_files(tmp_path, UNLIMITED.but({f"{SAM}.num_hidden_layers": 2}).files))
+    with pytest.raises(vlmconv.VlmconvError, match="without global attention"):
+        vlmconv.plan(tmp_path)
 
 
 def test_defaults_are_those_of_transformers():

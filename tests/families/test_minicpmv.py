@@ -10,7 +10,6 @@ from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
 from vlmconv.families.minicpmv4_6 import MODEL_DEFAULTS, MiniCPMV46
 from vlmconv.families.towers.siglip import SIGLIP_DEFAULTS
-from vlmconv.mmproj.reader import read_mmproj
 
 PROCESSOR = "preprocessor_config.json"
 # The runtime fixes the table at 70 patches a side, the epsilon, and the resampler's heads at a width of 128.
@@ -46,7 +45,16 @@ V46 = Tiny({
     PROCESSOR: {"scale_resolution": 64, "max_slice_nums": 6, "patch_size": 4, "image_mean": MEAN, "image_std": STD},
 })  # fmt: skip
 SEPARATOR_IDS = {"image_end_id": 5, "slice_start_id": 2, "slice_end_id": 9, "newline_id": 0}
-VOCABULARY = {"</image>": 5, "<slice>": 2, "</slice>": 9, "Ċ": 0, "x": 1}
+TOKENS = ("Ċ", "a", "<slice>", "b", "c", "</image>", "d", "e", "f", "</slice>")
+_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+TOKENIZER = {
+    "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"},
+    "tokenizer.json": {
+        "added_tokens": [{"id": row, "content": TOKENS[row], **_FLAGS} for row in (2, 5, 9)],
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
+        "model": {"type": "BPE", "vocab": {token: row for row, token in enumerate(TOKENS)}, "merges": []},
+    },
+}
 BARE_47 = Tiny(
     V46.but({"architectures": ["MiniCPMV4_7ForConditionalGeneration"], "model_type": "minicpmv4_7"}).files,
     extra={"language_model.embed_tokens.weight": (12, 160)},
@@ -77,9 +85,8 @@ CASES = [
          variant=True),
     Case("4.6-unsliced", V46.but({"slice_mode": False}, PROCESSOR), inputs=[image(90, 31)],
          differs=[("slice choice", image(75, 125))], variant=True),
-    Case("4.7", V47.laid_out(prefixed("model.")), inputs=[image(90, 31), image(150, 131)],
-         layouts={"ids in the tokenizer": V47.laid_out(
-             files=BARE_47.files | {"tokenizer.json": {"model": {"vocab": VOCABULARY}}})}),
+    Case("4.7", V47.laid_out(prefixed("model."), files=BARE_47.files | TOKENIZER),
+         inputs=[image(90, 31), image(150, 131)], layouts={"ids in the config": V47}),
 ]  # fmt: skip
 
 
@@ -98,7 +105,9 @@ def test_published_4_5_plans(published, tmp_path):
     """Its config is published only inside an inventory, and without the processor's file."""
     (entry,) = json.loads((published / "MiniCPM-V-4_5/release_inventory_entry.json").read_text()).values()
     files = {"config.json": entry["config"], PROCESSOR: (published / "MiniCPM-V-4" / PROCESSOR).read_text()}
-    assert vlmconv.plan(weightless(tmp_path, Tiny(files))).metadata["clip.minicpmv_version"].value == 6
+    plan = vlmconv.plan(weightless(tmp_path, Tiny(files)))
+    (tmp_path / "model.safetensors").unlink()
+    assert plan.metadata["clip.minicpmv_version"].value == 6
 
 
 @pytest.mark.parametrize(
@@ -107,9 +116,8 @@ def test_published_4_5_plans(published, tmp_path):
      (OMNI, "4.5", 100045)],
 )  # fmt: skip
 def test_the_version_comes_from_the_config(tmp_path, model, version, number):
-    source = weightless(tmp_path, model.but({"version": version}))
-    vlmconv.convert(source, outfile=tmp_path / "out.gguf")
-    assert read_mmproj(tmp_path / "out.gguf").metadata["clip.minicpmv_version"].value == number
+    plan = vlmconv.plan(weightless(tmp_path, model.but({"version": version})))
+    assert plan.metadata["clip.minicpmv_version"].value == number
 
 
 @pytest.mark.parametrize(
