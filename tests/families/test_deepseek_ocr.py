@@ -86,7 +86,7 @@ CASES = [
     Case("deepseek-ocr-2", ORIGINAL_OCR2.laid_out(as_published), variant=True,
          layouts={"transformers": OCR2.laid_out(prefixed("model."))}),
     Case("deepseek-ocr-2-narrow", narrowed(OCR2).but({f"{ENCODER}.rms_norm_eps": 1e-2}), sides=SIDES,
-         differs=[("tile positions", image(900, 450))]),
+         swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"), differs=[("tile positions", image(900, 450))]),
     Case("two-heads-without-positions", without_positions(narrowed(OCR2).but(TWO_HEADS)), inputs=[image(800, 400)],
          variant=True),
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Bare, Drop, Names
 from vlmconv.conversion.registry import register
-from vlmconv.families.towers.sam import SAM_NAMES, OnSam
+from vlmconv.families.towers.sam import ODD_MARGIN, SAM_NAMES, OnSam
 from vlmconv.families.towers.siglip import BLOCK, SIGLIP_PIXELS, clip_names
 from vlmconv.mmproj.graphs import deepseekocr
 from vlmconv.tensor import Tensor, concat
@@ -26,6 +26,7 @@ class DeepSeekOCR(OnSam):
     differences = (
         "for the tiles of images over 640 pixels, llama.cpp resizes both position tables differently from the "
         "model, so only the overview's embeddings are exact",
+        ODD_MARGIN,
     )
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 9}
     names = (

@@ -4,7 +4,7 @@ from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.registry import register
-from vlmconv.families.towers.sam import SAM_NAMES, OnSam
+from vlmconv.families.towers.sam import ODD_MARGIN, SAM_NAMES, OnSam
 from vlmconv.families.towers.siglip import SIGLIP_PIXELS
 from vlmconv.mmproj.graphs import deepseekocr
 from vlmconv.mmproj.metadata import u32
@@ -53,6 +53,7 @@ class DeepSeekOCR2(OnSam):
     differences = (
         "for the tiles of images over 768 pixels, llama.cpp resizes SAM's position table without the model's "
         "antialiasing, so only the overview's embeddings are exact",
+        ODD_MARGIN,
     )
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 6}
     names = (

@@ -44,8 +44,8 @@ class MiniCPMV(SlicedSiglip):
     layouts = "OpenBMB"
     reference = "written from the model's definition, around transformers' SigLIP"
     differences = (
-        "llama.cpp letterboxes MiniCPM's slices, stretches small images to a square and slices narrow ones; the "
-        "model's processor does none of these",
+        "unlike MiniCPM's processor, llama.cpp letterboxes slices, stretches small images to a square and slices "
+        "narrow ones; it also rounds some sizes and positions differently",
     )
     processor_defaults = SLICING_DEFAULTS | {"norm_mean": 0.5, "norm_std": 0.5}
     names = siglip_names("vpm") | RESAMPLER_NAMES

@@ -118,8 +118,12 @@ class _OnSam(Reference):
 
 
 class UnlimitedOCR(_OnSam):
-    architectures = ("UnlimitedOCRForCausalLM", "UnlimitedOcrForConditionalGeneration", "UnlimitedOcrModel")
-    model_types = ("unlimited-ocr", "unlimited_ocr")
+    architectures: ClassVar[Sequence[str]] = (
+        "UnlimitedOCRForCausalLM",
+        "UnlimitedOcrForConditionalGeneration",
+        "UnlimitedOcrModel",
+    )
+    model_types: ClassVar[Sequence[str]] = ("unlimited-ocr", "unlimited_ocr")
     model_class = "UnlimitedOcrModel"
     parts = (*_OnSam.parts, "image_newline")
     tiling = {"tile_size": 640, "max_patches": 32}
