@@ -66,6 +66,9 @@ def run() -> NoReturn:
     """The program: `main`, in a process of its own."""
     # A build system's stop signal must clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The writer has its own threads. A second pool in numpy's BLAS would spin beside them, and slows the start.
+    if not any(argument.startswith("--calibrate") for argument in sys.argv):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -37,7 +37,7 @@ class SmolVLM(Converter[Vision]):
             keys["vlmconv.processor.do_image_splitting"] = boolean(False)
             self.findings.warn("this model's processor does not split images, but llama.cpp always does")
         vision = Vision.from_config(tower, processor, output_width=text_width(config), keys=keys)
-        if processor.has("max_image_size.longest_edge"):
+        if not config.reading.incomplete:
             why = f"llama.cpp cuts tiles of the tower's image_size, {vision.image_size}"
             processor.require("max_image_size.longest_edge", vision.image_size, why=why)
         return vision
