@@ -100,5 +100,10 @@ class TestOmni(FamilyChecks):
         cost = vlmconv.tokens(file, audio=100)
         assert (cost.tokens, cost.training_tokens) == (3000, 2500)
 
+    def test_without_deepstack_no_row_is_padded(self, benches, tmp_path):
+        file, settings = tmp_path / "narrow.gguf", {"thinker_config.vision_config.deepstack_visual_indexes": []}
+        vlmconv.convert(benches(OMNI3).source, outfile=file, set=settings)
+        assert [encoder.row_width for encoder in vlmconv.inspect(file).encoders] == [160, 160]
+
     def test_refuses_another_window(self, benches):
         assert_refused(benches(OMNI3).source, {"thinker_config.audio_config.n_window": 100}, "n_window is 100")
