@@ -42,10 +42,11 @@ class TestSmolVLM(FamilyChecks):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("outtype", ["f16", "bf16", "q8_0"])
-def test_the_trained_model_passes(smolvlm, tmp_path, outtype):
-    file, one_tile = tmp_path / "mmproj.gguf", {"size.longest_edge": 512}
-    vlmconv.convert(smolvlm, outfile=file, outtype=outtype, set=one_tile)
-    (check,) = vlmconv.verify(file, smolvlm, set=one_tile).checks
+@pytest.mark.parametrize(("outtype", "edge", "views"), [("f16", 1024, 3), ("bf16", 512, 1), ("q8_0", 512, 1)])
+def test_the_trained_model_passes(smolvlm, tmp_path, outtype, edge, views):
+    file, fewer_tiles = tmp_path / "mmproj.gguf", {"size.longest_edge": edge}
+    vlmconv.convert(smolvlm, outfile=file, outtype=outtype, set=fewer_tiles)
+    (check,) = vlmconv.verify(file, smolvlm, set=fewer_tiles).checks
+    file.unlink()
     assert check.passed, check
-    assert (check.stored_type, check.tokens, check.reference_tokens) == (outtype, 128, 128)
+    assert (check.stored_type, check.compared_tokens) == (outtype, 64 * views)

@@ -6,7 +6,8 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.families.harness import audio, edited, image
+from tests.families.harness import Workbench, audio, edited, image
+from tests.families.test_qwen_audio import CASES as AUDIO_CASES
 from tests.verification.faults import zero
 from vlmconv import UsageError
 from vlmconv.cli.dispatch import main
@@ -69,6 +70,16 @@ def test_a_missing_extra_prints_the_install_line(run, smol, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     status, _, err = run(file)
     assert status == 2 and "pip install" in err and "[verify]" in err
+
+
+def test_the_users_sound_is_compared(run, tmp_path):
+    bench = Workbench(AUDIO_CASES[0], tmp_path)
+    with wave.open(str(tmp_path / "speech.wav"), "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes((audio(30, 8000).samples * 32767).astype("<i2").tobytes())
+    flags = ("--audio", tmp_path / "speech.wav", "--report", tmp_path / "report.html")
+    status, out, _ = run(bench.file(), *flags, source=bench.source)
+    assert status == 0 and "30 s of sound" in out, out
 
 
 def test_a_sound_is_read_as_mono_at_the_models_rate(tmp_path):

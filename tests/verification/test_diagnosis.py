@@ -34,6 +34,13 @@ def test_a_tall_photo_is_resized_alike_in_every_pillow(smol):
     assert PIL.Image.Image.resize is resize
 
 
+def test_a_slight_difference_of_the_input_does_not_hide_a_fault(smol, tmp_path):
+    file = edited(smol.file(), tmp_path / "bad.gguf", zero("v.blk.1.ffn_down.bias"))
+    (check,) = vlmconv.verify(file, smol.source, set={"image_std": [0.211, 0.261, 0.311]}).checks
+    assert check.stages[0].error > 2e-3
+    assert check.diagnosis.block == 1
+
+
 def test_a_wrong_token_count_is_blamed_on_preprocessing(smol, tmp_path):
     file = edited(
         smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.preproc_image_size": u32(96)})

@@ -39,7 +39,13 @@ def _findings(
             f"The file gives {count} tokens and the model {expected_count}. "
             "Check the file's sizes, tile and pixel limits and merge factor against the checkpoint's.",
         )
-    if errors.pop("preprocessing", 0) > _INPUT_LIMIT:
+    calibrated = "vlmconv.calibration" in trial.metadata
+    if (previous := errors.pop("preprocessing", 0)) > _INPUT_LIMIT:
+        # A slight difference, such as in a sound's last frame, must not take the blame for a far larger one.
+        for name, error in errors.items():
+            if error > max(_JUMP * previous, limit):
+                yield _tower_fault(probes, name, error, calibrated)
+            previous = max(previous, error)
         keys = "number of mel bins" if trial.media.modality == "audio" else "image_mean, image_std and sizes"
         yield Diagnosis(
             "preprocessing",
@@ -49,7 +55,7 @@ def _findings(
     previous = limit / 8 / _JUMP
     for name, error in errors.items():
         if error > limit or (name != "embeddings" and error > max(_JUMP * previous, limit / 2)):
-            yield _tower_fault(probes, name, error, "vlmconv.calibration" in trial.metadata)
+            yield _tower_fault(probes, name, error, calibrated)
         previous = max(previous, error)
     ran = sum(name.startswith("block") for name in errors)
     if not ran:
@@ -69,7 +75,7 @@ def _tower_fault(probes: Probes, name: str, error: float, calibrated: bool) -> D
     if name == "embeddings":
         return Diagnosis(
             "embeddings",
-            f"The input agrees, but what enters block 0 differs by {error:.1e}. "
+            f"What enters block 0 is the first that diverges, by {error:.1e}. "
             "Check the patch kernel and its bias, the position table, the class token and any first norm.",
         )
     index = int(name.split()[1])
