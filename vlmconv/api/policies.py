@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
-from vlmconv.api.options import Assignments, Location, pairs
+from vlmconv.api.options import PolicyOptions, pairs
 from vlmconv.errors import FormatError, OutputError, UsageError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Contents, Draft
@@ -23,15 +23,6 @@ from vlmconv.writing.atomic import replacing
 
 if TYPE_CHECKING:
     from vlmconv.quant.calibration import Calibration
-
-
-class PolicyOptions(TypedDict, total=False):
-    outtype: str | None
-    tensor_type: Assignments | None
-    max_size: int | str | None
-    calibrate: Location | None
-    save_calibration: Location | None
-    policy: Policy | None
 
 
 @dataclass(frozen=True)

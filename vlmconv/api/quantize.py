@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Unpack
 
 from vlmconv.api.convert import ConvertResult
-from vlmconv.api.options import Location
+from vlmconv.api.options import Location, PolicyOptions
 from vlmconv.api.outputs import guard_inputs, output_path
-from vlmconv.api.policies import PolicyOptions, policy_of, prepare_typing
+from vlmconv.api.policies import policy_of, prepare_typing
 from vlmconv.api.recipe import Recipe
 from vlmconv.errors import UsageError
 from vlmconv.findings import Findings, ProgressCallback

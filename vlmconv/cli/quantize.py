@@ -2,7 +2,7 @@
 
 import argparse
 
-from vlmconv.api.policies import PolicyOptions
+from vlmconv.api.options import PolicyOptions
 from vlmconv.api.quantize import quantize
 from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console

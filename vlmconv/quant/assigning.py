@@ -120,7 +120,7 @@ class _Chooser:
                 return _kept(original, tensor), "as it was, since its use is unknown"
             if self.outtype == "mixed" and role.allows(original.type):
                 return _kept(original, tensor), "as it was"
-        if role in (None, Role.ELEMENTWISE, Role.LOOKUP):
+        if role in (None, Role.ELEMENTWISE, Role.LOOKUP, Role.PRECISE_CONVOLUTION):
             return F32, (role or Role.ELEMENTWISE).value
         assert role
         if role is not Role.MATRIX:
