@@ -1,11 +1,12 @@
 """Gives each family's generated checkpoint to vlmconv and to llama.cpp's converter, and runs both files in libmtmd.
 
-    python -m tools.compare_converters --llama-cpp PATH/TO/llama.cpp [--write] [CASE ...]
+    python -m tools.compare_converters --llama-cpp PATH/TO/llama.cpp [--write] [FAMILY ...]
 
 This Python must have that converter's requirements.
 """
 
 import argparse
+import io
 import logging
 import multiprocessing
 import os
@@ -13,7 +14,6 @@ import re
 import runpy
 import sys
 import tempfile
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from vlmconv.text import printable, some
 
 #: Below this, two tensors differ only by the type that they are stored in.
 ROUNDING = 1e-3
-STAGES = ("Converts", "Loads and runs", "Matches the original model")
+STAGES = ("Converts", "Loads and runs", "Passes `verify`")
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,13 @@ def run_peer(folder: Path, arguments: list[str]) -> str | None:
     """Runs in a process of its own. Returns why the converter failed, if it did."""
     sys.path[:0] = [str(folder), str(folder / "gguf-py")]
     sys.argv = ["convert_hf_to_gguf.py", *arguments]
-    failures: list[str] = []
-    handler = logging.Handler(logging.ERROR)
-    handler.addFilter(lambda record: bool(failures.append(record.getMessage())))  # type: ignore[func-returns-value]
-    logging.getLogger().addHandler(handler)
+    log = io.StringIO()
+    logging.basicConfig(stream=log, level=logging.ERROR, format="%(message)s", force=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     try:
         runpy.run_path(str(folder / sys.argv[0]), run_name="__main__")
     except (Exception, SystemExit) as error:
-        return failures[-1] if failures else f"{type(error).__name__}: {error}"
+        return log.getvalue() or f"{type(error).__name__}: {error}"
     return None
 
 
@@ -71,7 +69,7 @@ def outcome(bench: Any, file: Path) -> Outcome:
     worst = max(checks, key=lambda check: (not check.passed, check.relative_error or 0))
     if worst.passed:
         return Outcome(3, f"{worst.relative_error:.1e}")
-    if worst.tokens != worst.reference_tokens and worst.compared_tokens in (0, None):
+    if worst.tokens != worst.reference_tokens and not worst.compared_tokens:
         return Outcome(2, f"wrong: {worst.tokens} tokens for {worst.reference_tokens}")
     return Outcome(2, f"wrong: {worst.relative_error:.1e}")
 
@@ -92,42 +90,49 @@ def _brief(names: list[str]) -> str:
     return some(dict.fromkeys(f"`{re.sub(r'blk[.][0-9]+', 'blk.N', name).removeprefix('clip.')}`" for name in names), 6)
 
 
-def compare(peer: Path, chosen: list[str]) -> Iterator[tuple[str, Outcome, Outcome, str]]:
+def checkpoints(scratch: Path) -> dict[str, list[Any]]:
+    """For each family that llama.cpp runs, the tests' checkpoints that need no flag: main cases and layouts first."""
     from tests.families.harness import Workbench, all_cases
 
-    for case in (case for cases in all_cases().values() for case in cases):
-        if case.name not in chosen if chosen else case.variant or case.options:
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            bench, theirs = Workbench(case, folder), Path(folder, "theirs.gguf")
-            if not vlmconv.plan(bench.source, **case.options).runs_in_llama_cpp:
-                continue
-            ours = bench.file("f16")
-            if failure := peer_file(peer, bench.source, theirs):
-                reason = printable(failure.replace(folder, "").split("\n")[0][:90])
-                yield case.name, outcome(bench, ours), Outcome(0, f"fails: `{reason}`"), ""
-            else:
-                yield case.name, outcome(bench, ours), outcome(bench, theirs), differences(ours, theirs)
+    found: dict[str, list[Any]] = {}
+    cases = [case for cases in all_cases().values() for case in cases if not case.options]
+    for number, case in enumerate(sorted(cases, key=lambda case: case.variant)):
+        writers = enumerate([case.write, *case.layouts.values()])
+        benches = [Workbench(case, scratch / f"{number}-{layout}", write) for layout, write in writers]
+        plan = vlmconv.plan(benches[0].source)
+        if plan.runs_in_llama_cpp:
+            found.setdefault(plan.family, []).extend(benches)
+    return found
+
+
+def compare(peer: Path, benches: list[Any]) -> tuple[Outcome, Outcome, str]:
+    """Compare on the first checkpoint that llama.cpp's converter takes, which gives it its best chance."""
+    failures = []
+    for bench in benches:
+        theirs = bench.folder / "theirs.gguf"
+        if not (failure := peer_file(peer, bench.source, theirs)):
+            return outcome(bench, bench.file("f16")), outcome(bench, theirs), differences(bench.file("f16"), theirs)
+        failures.append(printable(failure.replace(str(bench.folder), "").split("\n")[0][:90]))
+    return outcome(benches[0], benches[0].file("f16")), Outcome(0, f"fails: `{failures[0]}`"), ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds convert_hf_to_gguf.py")
     parser.add_argument("--write", action="store_true", help="put the tables into docs/comparison.md and README.md")
-    parser.add_argument("cases", metavar="CASE", nargs="*", help="names of test cases (default: each full one)")
+    parser.add_argument("families", metavar="FAMILY", nargs="*", help="as `vlmconv models` names them (default: all)")
     args = parser.parse_args()
-    results = list(compare(args.llama_cpp.resolve(), args.cases))
-    rows = [(name, ours.text, theirs.text, differing) for name, ours, theirs, differing in results]
-    table = markdown_table(("Checkpoint", "vlmconv", "llama.cpp's converter", "Differences between the files"), rows)
+    with tempfile.TemporaryDirectory() as scratch:
+        found = checkpoints(Path(scratch))
+        names = args.families or sorted(found, key=str.lower)
+        results = [compare(args.llama_cpp.resolve(), found[name]) for name in names]
+    rows = [(name, ours.text, theirs.text, text) for name, (ours, theirs, text) in zip(names, results, strict=True)]
+    table = markdown_table(("Family", "vlmconv", "llama.cpp's converter", "Differences between the files"), rows)
     totals = [
-        (
-            stage,
-            str(sum(ours.reached > at for _, ours, _, _ in results)),
-            str(sum(t.reached > at for _, _, t, _ in results)),
-        )
+        (stage, *(str(sum(result.reached > at for result in side)) for side in list(zip(*results, strict=True))[:2]))
         for at, stage in enumerate(STAGES)
     ]
-    summary = markdown_table((f"Of {len(results)} generated checkpoints", "vlmconv", "llama.cpp's converter"), totals)
+    summary = markdown_table((f"Of {len(names)} families", "vlmconv", "convert_hf_to_gguf.py"), totals)
     print(table, summary, sep="\n\n")
     if args.write:
         fill_in("docs/comparison.md", "tools.compare_converters", table)

@@ -84,5 +84,6 @@ def verify_encoders(file: Path, name: Path, recipe: Recipe, plan: Plan, options:
     """Verify each encoder of a file that is to be called `name`."""
     from vlmconv.api.verify import verify
 
+    assert recipe.checkpoint is not None
     encoders = [options["only"]] if options.get("only") else list(plan.projectors)
     return tuple(replace(verify(file, recipe.checkpoint, only=encoder), file=name) for encoder in encoders)

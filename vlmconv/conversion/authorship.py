@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from vlmconv.errors import UsageError
 from vlmconv.findings import Findings
@@ -51,7 +52,7 @@ def _load(path: Path) -> Mapping[str, object]:
 
 
 def _value(key: str, value: object) -> Value:
-    items = value if isinstance(value, list) else [value]
+    items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) and item.encode(errors="replace").decode() == item for item in items):
         raise UsageError(f"{quoted(key)} is {quoted(value)}, but must be Unicode text or a list of it")
     return strings(items) if isinstance(value, list) else string(items[0])

@@ -187,9 +187,7 @@ class _Encoder:
         exhaustive = conformance.slots and self._graph().complete
         for name, tensor in self.tensors.items():
             if exhaustive and name not in conformance.slots:
-                self.findings.problem(
-                    f"{printable(tensor.origin)} would become {name}, which this graph does not read"
-                )
+                self.findings.problem(f"{printable(tensor.origin)} would become {name}, which this graph does not read")
             elif len(name.encode()) > MAX_NAME_BYTES or len(tensor.shape) > MAX_DIMENSIONS or not tensor.size:
                 self.findings.problem(f"GGUF cannot hold {name}: its name is too long, or its shape is {tensor.shape}")
 

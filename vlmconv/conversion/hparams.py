@@ -1,7 +1,7 @@
 """The settings of one encoder, and the GGUF keys that carry them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Self
@@ -9,6 +9,8 @@ from typing import Any, Self
 from vlmconv.config import Config
 from vlmconv.mmproj.graphs.header import MAX_BLOCKS, full_key
 from vlmconv.mmproj.metadata import Plain, Value, boolean, f32, f32s, typed, u32
+
+Channels = tuple[float, ...]
 
 
 class Activation(Enum):
@@ -82,7 +84,7 @@ class Vision(Hparams):
     def from_config(cls, tower: Config, processor: Config, **given: Any) -> Self:
         """Read the fields that are not `given` under the names that most of transformers' vision configs use."""
         tower.require("num_channels", 3)
-        readers = {
+        readers: dict[str, Callable[[], object]] = {
             "width": lambda: tower.integer("hidden_size"),
             "heads": lambda: tower.integer("num_attention_heads", "num_heads"),
             "blocks": lambda: depth(tower, "num_hidden_layers", "depth"),
@@ -127,16 +129,18 @@ def text_width(config: Config, *sections: str) -> int | None:
     return text.integer("hidden_size") if text.has("hidden_size") else None
 
 
-def pixel_statistics(processor: Config) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def pixel_statistics(processor: Config) -> tuple[Channels, Channels]:
     """The mean and std that give the processor's values after the runtime's fixed division by 255.
 
     A family's defaults fill gaps in a processor file, but do not stand in for a missing one.
     """
     source = processor if processor.document.found else processor.without_defaults()
     if source.value("do_normalize") is False:
-        mean, std = (0.0,) * 3, (1.0,) * 3
-    else:
-        mean, std = source.channels("image_mean"), source.channels("image_std")
+        return _rescaled((0.0,) * 3, (1.0,) * 3, processor)
+    return _rescaled(source.channels("image_mean"), source.channels("image_std"), processor)
+
+
+def _rescaled(mean: Channels, std: Channels, processor: Config) -> tuple[Channels, Channels]:
     rescale = processor.number("rescale_factor") if processor.has("rescale_factor") else 1 / 255
     gain = 255.0 if processor.get("do_rescale") is False else 255 * rescale
     if math.isclose(gain, 1, rel_tol=1e-5):

@@ -124,4 +124,4 @@ def _nearest(rows: Floats, candidates: Floats) -> Any:
 
 def _quantiles(values: Floats) -> Floats:
     count = 2000
-    return np.sort(values, axis=None)[((np.arange(count) + 0.5) / count * values.size).astype(int)]
+    return np.sort(values, axis=None).take(((np.arange(count) + 0.5) / count * values.size).astype(np.intp))

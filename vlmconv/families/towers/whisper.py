@@ -95,6 +95,6 @@ def sinusoids(width: int) -> Tensor:
         rates = (10_000.0 ** -np.linspace(0, 1, width // 2)).astype(np.float32)
         angles = np.outer(np.arange(POSITIONS), rates.astype(np.float64))
         # A fixed grid hides the last digits, in which maths libraries differ.
-        return (np.round(np.hstack([np.sin(angles), np.cos(angles)]) * 2**18) / 2**18).astype(np.float32)
+        return np.asarray(np.round(np.hstack([np.sin(angles), np.cos(angles)]) * 2**18) / 2**18, np.float32)
 
     return compute(table, (POSITIONS, width // 2 * 2), "the sinusoidal position table")

@@ -4,36 +4,25 @@ from collections.abc import Iterator
 
 from vlmconv.errors import UsageError
 from vlmconv.mmproj.graphs import parts
-from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
 from vlmconv.mmproj.graphs.geometry import Size, ceil_div
+from vlmconv.mmproj.graphs.shuffled import Shuffled
 
 _AROUND = "<fake_token_around_image>"
 _PROCESSOR_LIMIT = 4096
 
 
 @graph("idefics3")
-class Idefics3(Graph):
+class Idefics3(Shuffled):
     title = "SmolVLM, Idefics3"
-    required_keys = {"projector.scale_factor": "UINT32"}
+    least_scale = 2
     optional_keys = {"preproc_image_size": "UINT32"}
     markers = (_AROUND, "<global-img>", "\n", "\n\n")
     swaps_ffn = True
 
-    @property
-    def scale(self) -> int:
-        return self.integer("projector.scale_factor", minimum=2)
-
-    @property
-    def rows_per_view(self) -> int:
-        return (self.side // self.scale) ** 2
-
     def slots(self) -> Iterator[Slot]:
         yield from parts.siglip(self)
         yield from parts.linear("mm.model.fc", OUT, self.width * self.scale**2, bias=False)
-
-    def faults(self) -> Iterator[str]:
-        if self.side % self.scale:
-            yield f"a side of {self.side} patches cannot be merged in groups of {self.scale}"
 
     def image(self, width: int, height: int) -> Layout:
         if not self.has("preproc_image_size"):

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from vlmconv.mmproj.graphs import parts
-from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
 from vlmconv.mmproj.graphs.geometry import MAX_TILES, Size, best_fit, closest_grid, tile_grids
+from vlmconv.mmproj.graphs.shuffled import Shuffled
 
 #: No key selects the norm: the runtime uses RMS norm for exactly this width and depth, those of InternViT-6B.
 RMS_WIDTH = 3200
@@ -12,20 +13,11 @@ RMS_BLOCKS = 45
 
 
 @graph("internvl")
-class InternVL(Graph):
+class InternVL(Shuffled):
     title = "InternVL, Intern-S1"
-    required_keys = {"projector.scale_factor": "UINT32"}
     optional_keys = {"preproc_min_tiles": "UINT32", "preproc_max_tiles": "UINT32"}
     markers = ("<img>", "</img>")
     placeholders = ("<IMG_CONTEXT>",)
-
-    @property
-    def scale(self) -> int:
-        return self.integer("projector.scale_factor")
-
-    @property
-    def rows_per_view(self) -> int:
-        return (self.side // self.scale) ** 2
 
     @property
     def tile_limits(self) -> tuple[int, int]:
@@ -47,8 +39,7 @@ class InternVL(Graph):
         yield from parts.linear("mm.model.mlp.3", OUT, "projector width")
 
     def faults(self) -> Iterator[str]:
-        if self.side % self.scale:
-            yield f"a side of {self.side} patches cannot be merged in groups of {self.scale}"
+        yield from super().faults()
         if not self._grids():
             yield "llama.cpp imposes preproc_min_tiles on each side, and preproc_max_tiles leaves no such grid"
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from vlmconv.mmproj.graphs import parts
-from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
 from vlmconv.mmproj.graphs.geometry import MAX_TILES, best_fit, tile_grids
 from vlmconv.mmproj.graphs.rotary import rotary_faults
+from vlmconv.mmproj.graphs.shuffled import Shuffled
 from vlmconv.mmproj.types import Role
 
 MOST_TILES = "vlmconv.processor.max_patches"
@@ -18,19 +19,10 @@ _GRIDS = [(columns, rows) for columns in (1, 2, 3) for rows in (1, 2, 3)][1:]
 
 
 @graph("llama4")
-class Llama4(Graph):
+class Llama4(Shuffled):
     title = "Llama 4"
-    required_keys = {"projector.scale_factor": "UINT32"}
     markers = ("<|image_start|>", "<|image_end|>")
     placeholders = ("<|image|>",)
-
-    @property
-    def scale(self) -> int:
-        return self.integer("projector.scale_factor")
-
-    @property
-    def rows_per_view(self) -> int:
-        return (self.side // self.scale) ** 2
 
     def slots(self) -> Iterator[Slot]:
         width = self.width
@@ -46,8 +38,7 @@ class Llama4(Graph):
         yield from parts.linear("mm.model.fc", OUT, "adapter output", bias=False)
 
     def faults(self) -> Iterator[str]:
-        if self.side % self.scale:
-            yield f"a side of {self.side} patches cannot be merged in groups of {self.scale}"
+        yield from super().faults()
         yield from rotary_faults(self)
 
     def image(self, width: int, height: int) -> Layout:
