@@ -146,7 +146,7 @@ def plot(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for tool, colour, marker in ((PEER, "#777777", "s"), (PLAIN, "#0072b2", "o"), (CALIBRATED, "#d55e00", "D")):
-        own = sorted((row for row in rows if row.tool == tool and row.choice != "Q4_0"), key=lambda row: row.size)
+        own = sorted((row for row in rows if row.tool == tool), key=lambda row: row.size)
         axes.plot([row.size / 1e6 for row in own], [row.error for row in own], marker=marker, color=colour, label=tool)
         for row in own if tool == PEER else ():
             axes.annotate(row.choice, (row.size / 1e6, row.error), (5, 5), textcoords="offset points", color=colour)
@@ -176,7 +176,9 @@ def main() -> int:
     for choice in ["Q4_K_M"] if args.quick else PEER_TYPES:
         peer = benchmark.peer(choice)
         size = min(peer.size, 66_000_000) if choice == "Q4_K_M" else peer.size
-        plain, calibrated = benchmark.ours(PLAIN, size), benchmark.ours(CALIBRATED, size)
+        plain = benchmark.ours(PLAIN, size)
+        # Q4_0 has the least size there is, which leaves no room for the 96 bytes that name a calibration.
+        calibrated = benchmark.ours(CALIBRATED, "q4_k" if choice == "Q4_0" else size)
         print(f"  against {choice}: {plain.error / peer.error:.2f}, calibrated {calibrated.error / peer.error:.2f}")
         passed &= plain.error <= peer.error and (choice != "Q4_K_M" or calibrated.error <= 0.65 * peer.error)
         rows += [peer, plain, calibrated]

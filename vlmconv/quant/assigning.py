@@ -48,8 +48,8 @@ def assign(
         if (width := padded_width(tensors[down], chooser.block_size(down))) != tensors[down].shape[1]:
             tensors |= pad_ffn(tensors, block, width)
     metadata = {**draft.metadata, "general.file_type": u32(0), "general.quantization_version": u32(2)}
-    if calibration:
-        metadata["vlmconv.calibration"] = string(calibration.digest)
+    if policy.calibrate:  # Sizes are checked before measuring too, with a stand-in for the digest.
+        metadata["vlmconv.calibration"] = string(calibration.digest if calibration else "0" * 64)
     contents = Contents.of(metadata, [chooser.entry(name, tensor) for name, tensor in tensors.items()])
     if policy.is_budget:
         free = [name for name in tensors if chooser.is_free(name)]
