@@ -21,6 +21,7 @@ def verify(
     *,
     image: Location | None = None,
     audio: Location | None = None,
+    video: Location | None = None,
     report: Location | None = None,
     only: str | None = None,
     trust_remote_code: bool = False,
@@ -29,17 +30,18 @@ def verify(
 ) -> VerifyResult:
     """Run an mmproj `file` and the original model in `source` on the same input, and compare their embeddings.
 
-    Every encoder of the file is checked on a generated input, unless `image`, `audio` or `only` choose. `report`
-    names an HTML page to write. A file that differs gives a result with `passed` false; one that cannot be run
-    raises a VlmconvError.
+    Every encoder of the file is checked on a generated input, unless `image`, `audio`, `video` or `only` choose.
+    `report` names an HTML page to write. A file that differs gives a result with `passed` false; one that cannot be
+    run raises a VlmconvError.
     """
     check_options({**options, "only": only})
     header = read_mmproj(file)
     page = None if report is None else _report_path(report)
-    inputs = {modality: path for modality, path in (("vision", image), ("audio", audio)) if path is not None}
+    given = {"vision": image, "audio": audio, "video": video}
+    inputs = {modality: path for modality, path in given.items() if path is not None}
     if only and inputs.keys() - {only}:
         raise UsageError(f"--only {only} leaves out the encoder that the given input is for")
-    require_extra("verify", "verify", "torch", "transformers", "PIL", *(["av"] if audio else []))
+    require_extra("verify", "verify", "torch", "transformers", "PIL")
     checkpoint = open_source(source, options)
 
     from vlmconv.verification.report import render

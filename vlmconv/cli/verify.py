@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--source", required=True, help="the checkpoint that it was made from: a folder or a hub id")
     parser.add_argument("--image", metavar="PATH", help="compare on this image instead of a generated one")
     parser.add_argument("--audio", metavar="PATH", help="compare on this sound instead of a generated one")
+    parser.add_argument("--video", metavar="PATH", help="compare on this video, or folder of frames")
     parser.add_argument("--only", choices=ENCODERS, help="check one encoder of several")
     parser.add_argument("--report", metavar="OUT.html", help="write a page with the error by token and by block")
     parser.add_argument(
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    names = ("image", "audio", "only", "report", "trust_remote_code", *SourceOptions.__optional_keys__)
+    names = ("image", "audio", "video", "only", "report", "trust_remote_code", *SourceOptions.__optional_keys__)
     result = verify(args.file, args.source, progress=console.progress, **arguments.given(args, names))
     return console.result(result, result_lines(result), ok=result.passed)
 

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from vlmconv.encoders.kanana import KananaNetwork
+from vlmconv.encoders.llava_video import VideoNetwork
 from vlmconv.encoders.minicpm_audio import MiniCPMAudioNetwork
+from vlmconv.encoders.mllama import MllamaNetwork
 from vlmconv.encoders.network import Network
 from vlmconv.encoders.qwen_vl import QwenVLNetwork
 from vlmconv.errors import FormatError, RunError, UsageError
@@ -24,6 +26,9 @@ from vlmconv.verification.media import Audio, Image, Media
 NETWORKS: dict[str, type[Network[Any]]] = {
     "qwen_vl": QwenVLNetwork,
     "kanana_v": KananaNetwork,
+    "mllama": MllamaNetwork,
+    "video_llava": VideoNetwork,
+    "llava_next_video": VideoNetwork,
     "minicpmo_audio": MiniCPMAudioNetwork,
 }
 
@@ -40,6 +45,8 @@ class TorchRunner:
         self.sample_rate = self._graph.sample_rate
         try:
             self._network: Network[Any] | None = network(self._graph, _usable(device))
+        except FormatError as error:
+            raise FormatError(f"cannot run {file.path}: {error}. Convert the model again") from None
         except (RuntimeError, MemoryError) as error:
             raise self._failure("load", error) from error
 

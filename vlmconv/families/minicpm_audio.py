@@ -17,7 +17,7 @@ class MiniCPMAudio(WhisperConverter):
     projector = "minicpmo_audio"
     on_request = True
     layouts = "OpenBMB"
-    reference = "written from the model's definition, around transformers' Whisper"
+    reference = "OpenBMB's own code, by its recorded outputs"
     tower_defaults = WHISPER_DEFAULTS
     names = whisper_names("apm") | Names("audio_projection_layer", "mm.a.mlp", {"linear1": "1", "linear2": "2"})
 

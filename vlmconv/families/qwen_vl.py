@@ -32,7 +32,7 @@ class QwenVL(Converter[Vision]):
     family = "Qwen-VL"
     projector = "qwen_vl"
     layouts = "Qwen"
-    reference = "written from the model's definition"
+    reference = "Qwen's own code, by its recorded outputs"
     names = _NAMES
 
     @classmethod

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.errors import UsageError
+from vlmconv.extras import require_extra
 from vlmconv.tensor import Floats
+from vlmconv.text import natural_key
 
 Pixels = NDArray[np.uint8]
+
+#: How many frames are taken from a stored video unless the caller says. Video-LLaVA was trained on this many.
+FRAMES = 8
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +51,7 @@ class Image:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Image:
+        require_extra("torch", "reading an image", "PIL")
         import PIL.Image
         import PIL.ImageOps
 
@@ -50,6 +60,17 @@ class Image:
                 return cls(np.asarray(PIL.ImageOps.exif_transpose(picture).convert("RGB")))
         except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise UsageError(f"cannot read {os.fspath(path)} as an image: {error}") from error
+
+    @classmethod
+    def of(cls, value: Any) -> Image:
+        """From a path, a Pillow image or an array."""
+        if isinstance(value, str | os.PathLike):
+            return cls.read(value)
+        expected = "an image must be a path, a Pillow image, or a uint8 array of shape (height, width, 3)"
+        pixels = _array(value.convert("RGB") if hasattr(value, "convert") else value, expected)
+        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+            raise UsageError(f"{expected}, not {pixels.dtype} {pixels.shape}")
+        return cls(np.ascontiguousarray(pixels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,21 +100,25 @@ class Audio:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], rate: int = 16000) -> Audio:
-        import av
+        with _opened(path, "sound", "audio") as decoded:
+            import av
 
-        try:
-            # Given a name, FFmpeg would also follow URLs; given a stream, it reads only that.
-            with open(path, "rb") as stream, av.open(stream, "r") as container:
-                if not container.streams.audio:
-                    raise ValueError("it has no audio stream")
-                resampler = av.AudioResampler(format="fltp", rate=rate)
-                frames = [out for frame in container.decode(audio=0) for out in resampler.resample(frame)]
-                frames += resampler.resample(None)
+            resampler = av.AudioResampler(format="fltp", rate=rate)
+            frames = [out for frame in decoded for out in resampler.resample(frame)] + resampler.resample(None)
             if sum(frame.samples for frame in frames) < 2:
                 raise ValueError("it is empty")
-        except (OSError, ValueError, av.FFmpegError) as error:
-            raise UsageError(f"cannot read {os.fspath(path)} as a sound: {error}") from error
         return cls(np.concatenate([frame.to_ndarray().mean(axis=0) for frame in frames]), rate)
+
+    @classmethod
+    def of(cls, value: Any, rate: int) -> Audio:
+        """From a path, or from samples that already have this rate."""
+        if isinstance(value, str | os.PathLike):
+            return cls.read(value, rate)
+        expected = f"a sound must be a path, or one channel of finite float samples at {rate} Hz"
+        samples = _array(value, expected)
+        if samples.dtype.kind != "f" or samples.ndim != 1 or len(samples) < 2 or not np.isfinite(samples).all():
+            raise UsageError(f"{expected}, not {samples.dtype} {samples.shape}")
+        return cls(samples.astype(np.float32), rate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,5 +138,76 @@ class Video:
     def generate(cls, width: int, height: int, frames: int, seed: int = 0) -> Video:
         return cls(np.stack([Image.generate(width, height, seed + index).pixels for index in range(frames)]))
 
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], frames: int = FRAMES) -> Video:
+        """Evenly spaced frames of a video file, or of a folder of images in the natural order of their names."""
+        if os.path.isdir(path):
+            return cls.of(_frame_files(Path(path)), frames)
+        # Few containers state their number of frames reliably, and keeping all of them could take gigabytes.
+        with _opened(path, "video", "video") as decoded:
+            chosen = set(_spaced(sum(1 for _ in decoded), frames))
+            if not chosen:
+                raise ValueError("it has no frames")
+        with _opened(path, "video", "video") as decoded:
+            return cls.of([_upright(frame) for index, frame in enumerate(decoded) if index in chosen])
+
+    @classmethod
+    def of(cls, value: Any, frames: int | None = None) -> Video:
+        """From a path, or from a series of images, of which all are taken unless `frames` says otherwise."""
+        if isinstance(value, str | os.PathLike):
+            return cls.read(value, frames or FRAMES)
+        if not (isinstance(value, Sequence) or getattr(value, "ndim", 0) == 4) or not len(value):
+            raise UsageError(
+                "a video must be a path, a list of images, or a uint8 array of shape (frames, height, width, 3)"
+            )
+        images = [Image.of(value[index]) for index in _spaced(len(value), frames or len(value))]
+        if other := next((image for image in images if image.size != images[0].size), None):
+            raise UsageError(f"the frames of a video must have one size, but there is a {images[0]} and a {other}")
+        return cls(np.stack([image.pixels for image in images]))
+
 
 Media = Image | Audio | Video
+
+
+def _array(value: Any, expected: str) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"{expected}: {error}") from error
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str], noun: str, kind: str) -> Iterator[Iterator[Any]]:
+    """The decoded frames of a file's first stream of this kind. A ValueError in the block is worded as the file's."""
+    require_extra("torch", f"reading a {noun}", "av")
+    import av
+
+    # Given a name, FFmpeg would also follow URLs; and a playlist would make it open others unless no protocol is let.
+    try:
+        with open(path, "rb") as stream, av.open(stream, "r", options={"protocol_whitelist": ""}) as container:
+            if not getattr(container.streams, kind):
+                raise ValueError(f"it has no {kind} stream")
+            yield container.decode(**{kind: 0})
+    except (OSError, ValueError, av.FFmpegError) as error:
+        raise UsageError(f"cannot read {os.fspath(path)} as a {noun}: {error}") from error
+
+
+def _spaced(total: int, wanted: int) -> list[int]:
+    """The first of each of `wanted` equal stretches; all, if there are fewer."""
+    count = min(total, wanted)
+    return [index * total // count for index in range(count)]
+
+
+def _upright(frame: Any) -> Pixels:
+    """Phones store frames as the sensor lies, with a note of how to turn them."""
+    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+
+
+def _frame_files(folder: Path) -> list[Path]:
+    try:
+        files = [path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != "."]
+    except OSError as error:
+        raise UsageError(f"cannot read {folder}: {error.strerror}") from error
+    if not files:
+        raise UsageError(f"{folder} holds no frames; they must be images ({', '.join(IMAGE_SUFFIXES)})")
+    return sorted(files, key=lambda path: natural_key(path.name))

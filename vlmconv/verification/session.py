@@ -10,7 +10,7 @@ from vlmconv.mmproj.reader import GgufFile
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.text import quoted
 from vlmconv.verification.comparison import Comparison, compare, original_model_errors
-from vlmconv.verification.media import Audio, Image, Media
+from vlmconv.verification.media import Audio, Image, Media, Video
 from vlmconv.verification.references import find_references
 from vlmconv.verification.references.base import Reference
 from vlmconv.verification.references.remote import Remote
@@ -56,6 +56,8 @@ def compare_encoders(
             if reference.modality == "audio" and "audio" in inputs:
                 with original_model_errors(reference):
                     media = Audio.read(inputs["audio"], reference.processor.sampling_rate)
+            if reference.modality == "video" and "video" in inputs:
+                media = Video.read(inputs["video"])
             comparisons.append(compare(file, runner, reference, media))
         if progress:
             progress(Progress("verifying", len(chosen), len(chosen), "encoder"))

@@ -51,6 +51,8 @@ class TorchGraph(Graph):
     def faults(self) -> Iterator[str]:
         for key in self.choices:
             self.choice(key)
+        if self.modality == "vision" and not self.side:
+            yield "the patches are larger than the image"
         if not self.blocks:
             yield "this graph needs at least one block"
 

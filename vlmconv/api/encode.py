@@ -1,0 +1,153 @@
+"""`vlmconv.encode` and `vlmconv.load_encoder`: embeddings from an mmproj file alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vlmconv.api.options import Location
+from vlmconv.errors import OutputError, RunError, UsageError
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.tensor import Floats
+from vlmconv.verification.media import Audio, Image, Media, Video
+from vlmconv.verification.runner import open_runner
+from vlmconv.writing.atomic import replacing
+
+if TYPE_CHECKING:
+    import PIL.Image
+    import torch
+
+ImageInput: TypeAlias = "Location | PIL.Image.Image | ArrayLike"
+VideoInput: TypeAlias = "Location | Sequence[ImageInput] | ArrayLike"
+AudioInput: TypeAlias = "Location | ArrayLike"
+Device: TypeAlias = "str | torch.device"
+
+
+@dataclass(frozen=True, eq=False)
+class EncodeResult:
+    file: Path
+    #: What computed the rows: libmtmd or PyTorch.
+    runtime: str
+    input: str
+    tokens: int
+    width: int
+    #: The input's place in a prompt, in order: marker text, and for each run of rows its length.
+    layout: tuple[str | int, ...]
+    #: float32, of shape (tokens, width).
+    rows: Floats = field(repr=False)
+    #: Where the rows were saved.
+    output: Path | None = None
+
+
+class Encoder:
+    """A loaded file, from `load_encoder`. Threads may share it, and take turns. Close it, or use it in a `with`."""
+
+    def __init__(self, file: Location, *, device: "Device | None" = None, threads: int | None = None) -> None:
+        _check_count("threads", threads)
+        header = read_mmproj(file)
+        self._runner = open_runner(header, threads=threads, device=device)
+        self.file = header.path
+        self.runtime = self._runner.name
+        #: The encoders in the file: "vision", "audio" or "video".
+        self.modalities = self._runner.modalities
+        #: The rate that an array of samples must have; None without an audio encoder.
+        self.sample_rate = self._runner.sample_rate if "audio" in self.modalities else None
+
+    def encode(
+        self,
+        *,
+        image: "ImageInput | None" = None,
+        video: "VideoInput | None" = None,
+        audio: "AudioInput | None" = None,
+        frames: int | None = None,
+    ) -> EncodeResult:
+        """The embeddings of one input.
+
+        An image is a path, a Pillow image or a uint8 array (height, width, RGB). A sound is a path or mono float
+        samples at `sample_rate`. A video is a file, a folder of frames, or a series of images; `frames` of them are
+        taken at even distances, by default 8 from a path and all from a series.
+        """
+        _check_inputs(image, video, audio, frames)
+        media: Media
+        if audio is None:
+            media = Image.of(image) if video is None else Video.of(video, frames)
+        elif self.sample_rate:
+            media = Audio.of(audio, self.sample_rate)
+        else:
+            raise UsageError(f"{self.file} has no audio encoder")
+        encoding = self._runner.encode(media)
+        if not np.isfinite(encoding.rows).all():
+            raise RunError(f"{self.file} gives values that are not finite; `vlmconv verify` finds where they arise")
+        tokens, width = encoding.rows.shape
+        return EncodeResult(self.file, self.runtime, str(media), tokens, width, encoding.layout, encoding.rows)
+
+    def close(self) -> None:
+        """Free the weights."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load_encoder(file: Location, *, device: "Device | None" = None, threads: int | None = None) -> Encoder:
+    """Load an mmproj once, for many inputs.
+
+    It runs in libmtmd, on `threads` CPU cores, if llama.cpp has a graph for it; otherwise in PyTorch, on `device`.
+    """
+    return Encoder(file, device=device, threads=threads)
+
+
+def encode(
+    file: Location,
+    *,
+    image: "ImageInput | None" = None,
+    video: "VideoInput | None" = None,
+    audio: "AudioInput | None" = None,
+    frames: int | None = None,
+    output: Location | None = None,
+    device: "Device | None" = None,
+    threads: int | None = None,
+) -> EncodeResult:
+    """Load `file` and encode one input, as `Encoder.encode` does. `output` names a .npy file to save the rows in."""
+    _check_inputs(image, video, audio, frames)
+    path = None if output is None else _output_path(output)
+    with load_encoder(file, device=device, threads=threads) as encoder:
+        result = encoder.encode(image=image, video=video, audio=audio, frames=frames)
+    if path:
+        with replacing(path) as temporary, open(temporary, "wb") as stream:
+            np.save(stream, result.rows)
+    return replace(result, output=path)
+
+
+def _check_inputs(image: object, video: object, audio: object, frames: int | None) -> None:
+    if sum(value is not None for value in (image, video, audio)) != 1:
+        raise UsageError("name exactly one input: --image, --video or --audio")
+    if frames is not None and video is None:
+        raise UsageError("--frames applies only to --video")
+    _check_count("frames", frames)
+
+
+def _check_count(name: str, count: object) -> None:
+    if count is not None and not (isinstance(count, int) and count > 0):
+        raise UsageError(f"--{name} must be a whole number of at least 1")
+
+
+def _output_path(output: Location) -> Path:
+    """Only an earlier array may be replaced, so that a slip cannot cost the model or the input."""
+    path = Path(output).expanduser()
+    try:
+        if not path.exists():
+            return path
+        if path.is_file():
+            with open(path, "rb") as stream:
+                if stream.read(len(np.lib.format.MAGIC_PREFIX)) in (b"", np.lib.format.MAGIC_PREFIX):
+                    return path
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror}; choose another --output") from error
+    raise OutputError(f"{path} exists and is not a .npy file; choose another --output")

@@ -1,0 +1,28 @@
+"""vlmconv encode"""
+
+import argparse
+
+from vlmconv.api.encode import encode
+from vlmconv.cli import arguments
+from vlmconv.cli.console import Console
+from vlmconv.text import counted
+from vlmconv.verification.media import FRAMES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an mmproj")
+    inputs = parser.add_mutually_exclusive_group(required=True)
+    inputs.add_argument("--image", metavar="PATH", help="an image")
+    inputs.add_argument("--video", metavar="PATH", help="a video, or a folder of frames")
+    inputs.add_argument("--audio", metavar="PATH", help="a sound")
+    parser.add_argument("--output", "-o", metavar="OUT.npy", required=True, help="for the rows, in float32")
+    parser.add_argument("--frames", type=int, metavar="N", help=f"how many to take from a video (default: {FRAMES})")
+    parser.add_argument("--device", help="for encoders that run in PyTorch, such as cuda (default: cpu)")
+    arguments.add_threads_argument(parser)
+
+
+def execute(args: argparse.Namespace, console: Console) -> int:
+    names = ("image", "video", "audio", "frames", "output", "device", "threads")
+    result = encode(args.file, **arguments.given(args, names))
+    rows = f"{counted(result.tokens, 'row')} of width {result.width}"
+    return console.result(result, [f"Wrote {result.output}: {rows}, from {result.input} in {result.runtime}"])
