@@ -48,7 +48,8 @@ class Encoder:
     def __init__(self, file: Location, *, device: "Device | None" = None, threads: int | None = None) -> None:
         _check_count("threads", threads)
         header = read_mmproj(file)
-        self._runner = open_runner(header, threads=threads, device=device)
+        # Without flash attention, libmtmd would need gigabytes for a large image that is taken whole.
+        self._runner = open_runner(header, threads=threads, flash_attention=True, device=device)
         self.file = header.path
         self.runtime = self._runner.name
         #: The encoders in the file: "vision", "audio" or "video".

@@ -45,7 +45,7 @@ class KananaV(Converter[Vision]):
     family = "Kanana-V"
     projector = "kanana_v"
     layouts = "Kakao"
-    reference = "vLLM's projector on transformers' Qwen2-VL tower, by their recorded outputs"
+    reference = "written here; matches recorded outputs of vLLM's projector on transformers' Qwen2-VL tower"
     processor_defaults = {**CLIP_PIXELS, "min_pixels": 56**2, "max_pixels": 1280 * 28**2, "merge_size": 2}
     names = qwen_names("vision_model", fused=True) | _STEM  # `prepare` adds the projector's layers.
 

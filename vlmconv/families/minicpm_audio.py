@@ -17,7 +17,7 @@ class MiniCPMAudio(WhisperConverter):
     projector = "minicpmo_audio"
     on_request = True
     layouts = "OpenBMB"
-    reference = "OpenBMB's own code, by its recorded outputs"
+    reference = "written here; matches recorded outputs of the makers' code"
     tower_defaults = WHISPER_DEFAULTS
     names = whisper_names("apm") | Names("audio_projection_layer", "mm.a.mlp", {"linear1": "1", "linear2": "2"})
 
@@ -29,9 +29,10 @@ class MiniCPMAudio(WhisperConverter):
         tower = config.section("audio_config").with_defaults({"activation_function": "gelu"})
         for key, value in {"chunk_length": CHUNK_SECONDS, "dynamic_log_norm": True, "dynamic_range_db": 8}.items():
             fixed(self.processor, key, value)
+        pool_step = 2 if str(config.get("version")) == "2.6" else 5
         keys = {
             ACTIVATION: activation_name(tower, "activation_function"),
-            POOL_STEP: config.integer("audio_pool_step", default=2, maximum=POSITIONS),
+            POOL_STEP: config.integer("audio_pool_step", default=pool_step, maximum=POSITIONS),
             SPAN: _span(config),
         }
         return self.tower(tower, output_width=config.integer("hidden_size"), keys=keys)

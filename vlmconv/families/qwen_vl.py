@@ -32,7 +32,7 @@ class QwenVL(Converter[Vision]):
     family = "Qwen-VL"
     projector = "qwen_vl"
     layouts = "Qwen"
-    reference = "Qwen's own code, by its recorded outputs"
+    reference = "written here; matches recorded outputs of the makers' code"
     names = _NAMES
 
     @classmethod
