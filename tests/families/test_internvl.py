@@ -12,7 +12,7 @@ from vlmconv.mmproj.reader import read_mmproj
 
 TOWER = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
-    "layer_norm_eps": 1e-2, "hidden_act": "gelu", "norm_type": "layer_norm",
+    "layer_norm_eps": 1e-2, "hidden_act": "gelu", "norm_type": "layer_norm", "architectures": ["InternVisionModel"],
 }  # fmt: skip
 PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "resample": 3}
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from vlmconv.mmproj.graphs import parts
-from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
 from vlmconv.mmproj.graphs.geometry import Size, tile_grids
+from vlmconv.mmproj.graphs.shuffled import Shuffled
 
 MOST_TILES = 256
 
@@ -12,15 +13,12 @@ _START, _BREAK, _END = "<|START_OF_IMG|>", "<|IMG_LINE_BREAK|>", "<|END_OF_IMG|>
 
 
 @graph("cohere2v")
-class Cohere2Vision(Graph):
+class Cohere2Vision(Shuffled):
     title = "Cohere2 Vision"
     required_keys = {"projector.scale_factor": "UINT32", "preproc_max_tiles": "UINT32"}
     markers = (_START, _BREAK, _END)
     placeholders = ("<|IMG_PATCH|>",)
-
-    @property
-    def scale(self) -> int:
-        return self.integer("projector.scale_factor", minimum=2)
+    least_scale = 2
 
     @property
     def most_tiles(self) -> int:
@@ -34,14 +32,13 @@ class Cohere2Vision(Graph):
         yield from parts.linear("mm.2", OUT, gated)
 
     def faults(self) -> Iterator[str]:
-        if self.side % self.scale:
-            yield f"a side of {self.side} patches cannot be merged in groups of {self.scale}"
+        yield from super().faults()
         _ = self.most_tiles  # Raises if out of range.
 
     def image(self, width: int, height: int) -> Layout:
         columns, rows = self._grid(width, height)
         views = columns * rows + (columns * rows > 1)
-        view = ((self.side // self.scale) ** 2, _BREAK)
+        view = (self.rows_per_view, _BREAK)
         size = columns * self.image_size, rows * self.image_size
         return Layout((_START, *view * views, _END), size, (columns, rows))
 
