@@ -1,6 +1,11 @@
+import pytest
 import torch
 
+import vlmconv
 from tests.families.harness import Case, FamilyChecks, Tiny, image
+from tests.families.harness.checkpoints import write_files
+from tests.families.harness.checks import EXACT, explain
+from tests.families.harness.published import write_weightless
 from tests.families.harness.recorded import RecordedChecks
 
 NAMES = {"architectures": ["KananaVForConditionalGeneration"], "model_type": "kanana-1.5-v"}
@@ -23,6 +28,10 @@ KANANA = Tiny(
 OTHER = {"feature_layer_index": -2, "pos_emb": False, "depth": 1, "mlp_depth": 3, "hidden_size": 64}
 
 
+def with_projector(changes):
+    return KANANA.but({f"projector_config.{key}": value for key, value in changes.items()})
+
+
 def with_class_row(tensors):
     table = tensors["abstractor.pos_emb"]
     return tensors | {"abstractor.pos_emb": torch.cat([torch.ones_like(table[:, :1]), table], 1)}
@@ -31,10 +40,41 @@ def with_class_row(tensors):
 CASES = [
     Case("kanana-v", KANANA, inputs=[image(56, 40), image(75, 125), image(21, 13)],
          layouts={"class row": KANANA.laid_out(with_class_row)}),
-    Case("kanana-v-earlier-layer", KANANA.but({f"projector_config.{key}": value for key, value in OTHER.items()}),
-         inputs=[image(61, 35)], variant=True),
+    Case("kanana-v-earlier-layer", with_projector(OTHER), inputs=[image(61, 35)], variant=True),
 ]  # fmt: skip
 
 
 class TestKanana(RecordedChecks, FamilyChecks):
     cases = CASES
+
+    def test_the_steps_without_recorded_outputs(self, benches):
+        bench = benches(Case("prenorm", with_projector({"prenorm": True})))
+        for check in bench.checks(bench.file("f32"), [image(45, 5), image(3, 17)]):
+            assert check.passed and check.relative_error < EXACT, explain(check)
+
+
+def test_the_published_sizes_plan(tmp_path):
+    """The defaults of Kakao's code, and the processor's file of kanana-1.5-v-3b-instruct."""
+    processor = {"max_pixels": 1254400, "merge_size": 2, "min_pixels": 78400, "patch_size": 14}
+    sections = {"vision_config": {}, "projector_config": {}, "text_config": {"hidden_size": 2048}}
+    write_files(tmp_path, {"config.json": NAMES | sections, "preprocessor_config.json": processor})
+    plan = vlmconv.plan(write_weightless(tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    assert plan.metadata["clip.vision.block_count"].value == 32
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"depth": 0}, "depth"),
+        ({"feature_layer_index": [-1, -2]}, "feature_layer_index"),
+        ({"feature_layer_index": 4}, "feature_layer_index"),
+        ({"merge_size": 3}, "spatial_merge_size is 2"),
+        ({"output_hidden_size": 96}, "text model's width is 160"),
+        ({"pos_emb_size": 64}, "64 positions"),
+        ({"prenorm": True}, "norm"),
+    ],
+)
+def test_refusals(tmp_path, changes, message):
+    with pytest.raises(vlmconv.VlmconvError, match=message):
+        vlmconv.plan(KANANA.laid_out(files=with_projector(changes).files)(tmp_path))

@@ -1,3 +1,6 @@
+import pytest
+
+import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, image, prefixed
 from tests.families.harness.recorded import RecordedChecks
 
@@ -25,3 +28,17 @@ CASES = [
 class TestQwenVL(RecordedChecks, FamilyChecks):
     cases = CASES
     published = (Published("Qwen-VL-Chat"),)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": 128}, "text model's width is 128"),
+        ({"visual.n_queries": 16}, "query|pos_embed"),
+        ({"visual.mlp_ratio": 2}, "mlp|ffn"),
+        ({"visual": None}, "QWenLMHeadModel|vision"),
+    ],
+)
+def test_refusals(tmp_path, changes, message):
+    with pytest.raises(vlmconv.VlmconvError, match=message):
+        vlmconv.plan(QWEN_VL.laid_out(files=QWEN_VL.but(changes).files)(tmp_path))

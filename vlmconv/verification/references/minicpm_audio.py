@@ -32,7 +32,7 @@ class MiniCPMAudio(MelReference):
     @cached_property
     def config(self) -> Any:
         settings = self.settings()
-        defaults = {"audio_pool_step": 5 if str(settings.get("version")) == "4.5" else 2, "audio_chunk_length": 1.0}
+        defaults = {"audio_pool_step": 2 if str(settings.get("version")) == "2.6" else 5, "audio_chunk_length": 1.0}
         whisper = transformers_class("WhisperConfig").from_dict(settings["audio_config"])
         return SimpleNamespace(**defaults | settings | {"audio_config": whisper})
 
