@@ -44,4 +44,4 @@ def test_the_published_sizes_plan_with_each_versions_pooling(tmp_path, version, 
     plan = vlmconv.plan(tmp_path, **AUDIO)
     counted = find_references(open_checkpoint(tmp_path))["audio"].count(audio(30))
     (tmp_path / "model.safetensors").unlink()
-    assert counted == rows == 1500 // plan.metadata[POOL_STEP].value
+    assert counted == rows == 1500 // plan.metadata[f"clip.audio.{POOL_STEP}"].value

@@ -79,7 +79,7 @@ class Abstractor(nn.Module):
         # The tower lists its patches cell by cell, yet the model reads them as lines of the image. It was trained so.
         planes = self.prenorm(patches).T.unflatten(1, size)
         if self.pos_emb is not None:
-            table = self.pos_emb.mT.unflatten(2, (math.isqrt(self.pos_emb.shape[1]), -1))
+            table = self.pos_emb.mT.reshape(1, len(planes), math.isqrt(self.pos_emb.shape[1]), -1)
             planes = planes + functional.interpolate(table, size, mode="bicubic", antialias=True)[0]
         return self.readout(self.net(planes).flatten(1).T)
 

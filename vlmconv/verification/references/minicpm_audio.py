@@ -67,7 +67,7 @@ class MiniCPMAudio(MelReference):
             states = layer(states, mask)
         rows: torch.Tensor = projection.linear2(projection.linear1(whisper.layer_norm(states[0])).relu())
         kept, step = self._rows(frames), self.config.audio_pool_step
-        return rows[: kept * step].unflatten(0, (kept, step)).mean(1)
+        return rows[: kept * step].reshape(kept, step, rows.shape[1]).mean(1)
 
     def _mask(self, length: int, frames: int) -> torch.Tensor:
         """A position sees its own window and the earlier ones."""

@@ -22,7 +22,7 @@ _COLOURS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.2
 
 def _stretched(table: torch.Tensor, count: int) -> torch.Tensor:
     """A square table of positions, resized to `count` rows."""
-    planes = table.T.unflatten(1, (math.isqrt(len(table)), -1))
+    planes = table.T.reshape(table.shape[1], math.isqrt(len(table)), -1)
     return functional.interpolate(planes[None], math.isqrt(count), mode="bicubic")[0].flatten(1).T
 
 
