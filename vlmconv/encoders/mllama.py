@@ -73,8 +73,8 @@ class MllamaNetwork(Network[Mllama]):
         tower.gated_positional_embedding.embedding = frozen(self.tensor("v.position_embd.weight", 2))
         for module, table in (("pre_tile", "pre_tile"), ("gated", "tile"), ("post_tile", "post_tile")):
             getattr(tower, f"{module}_positional_embedding").gate = self._gate(f"v.{table}_position_embd.gate")
-        total = self.tensor("v.position_embd.gate", 1) + self.tensor("v.tile_position_embd.gate", 1)
-        if not abs(total.item() - 1) < 1e-3:
+        total = sum(self.graph.tensors[f"v.{table}position_embd.gate"].numpy().item() for table in ("", "tile_"))
+        if not abs(total - 1) < 1e-3:
             raise FormatError("v.position_embd.gate and v.tile_position_embd.gate must add up to 1")
 
     def _gate(self, name: str) -> nn.Parameter:
@@ -85,5 +85,5 @@ class MllamaNetwork(Network[Mllama]):
         inputs = self.processor([PIL.Image.fromarray(media.pixels)], return_tensors="pt")
         grid, used = (inputs[name].to(self.device) for name in ("aspect_ratio_ids", "aspect_ratio_mask"))
         features = self.tower(self.enter(inputs["pixel_values"]), grid, used).last_hidden_state
-        rows: Tensor = self.project(features[used.bool()])
+        rows: Tensor = self.project(features[0, 0, : int(inputs["aspect_ratio_mask"].sum())])
         return rows

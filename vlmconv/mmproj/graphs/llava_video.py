@@ -21,6 +21,7 @@ class VideoLlava(TorchGraph):
     """Every row of the tower is projected, the class token's too."""
 
     title = "Video-LLaVA"
+    takes_video = True
     choices = dict.fromkeys((ACTIVATION, PROJECTOR_ACTIVATION), ACTIVATIONS)
     required_keys = {
         **dict.fromkeys(choices, "STRING"),
