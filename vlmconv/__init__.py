@@ -8,12 +8,57 @@ TYPE_CHECKING = False  # Importing `typing` for this would take longer than the 
 if TYPE_CHECKING:
     from typing import Any
 
+    from vlmconv.api.convert import ConvertResult as ConvertResult
+    from vlmconv.api.convert import convert as convert
+    from vlmconv.api.diff import DiffResult as DiffResult
+    from vlmconv.api.diff import diff as diff
+    from vlmconv.api.encode import Encoder as Encoder
+    from vlmconv.api.encode import EncodeResult as EncodeResult
+    from vlmconv.api.encode import encode as encode
+    from vlmconv.api.encode import load_encoder as load_encoder
+    from vlmconv.api.inspect import InspectResult as InspectResult
+    from vlmconv.api.inspect import inspect as inspect
+    from vlmconv.api.models import Family as Family
+    from vlmconv.api.models import models as models
+    from vlmconv.api.plan import plan as plan
+    from vlmconv.api.quantize import quantize as quantize
+    from vlmconv.api.recipe import Plan as Plan
+    from vlmconv.api.tokens import TokensResult as TokensResult
+    from vlmconv.api.tokens import tokens as tokens
+    from vlmconv.api.verify import VerifyResult as VerifyResult
+    from vlmconv.api.verify import verify as verify
+    from vlmconv.config import Config as Config
+    from vlmconv.conversion.converter import Converter as Converter
+    from vlmconv.conversion.hparams import Audio as Audio
+    from vlmconv.conversion.hparams import Vision as Vision
+    from vlmconv.conversion.names import Bare as Bare
+    from vlmconv.conversion.names import Drop as Drop
+    from vlmconv.conversion.names import Names as Names
+    from vlmconv.conversion.names import Split as Split
+    from vlmconv.conversion.registry import register as register
+    from vlmconv.errors import FormatError as FormatError
+    from vlmconv.errors import LockError as LockError
+    from vlmconv.errors import MissingExtraError as MissingExtraError
+    from vlmconv.errors import OutputError as OutputError
+    from vlmconv.errors import PlanError as PlanError
+    from vlmconv.errors import RunError as RunError
+    from vlmconv.errors import SourceError as SourceError
+    from vlmconv.errors import UsageError as UsageError
+    from vlmconv.errors import VlmconvError as VlmconvError
+    from vlmconv.findings import Progress as Progress
+    from vlmconv.locking.commands import build as build
+    from vlmconv.locking.commands import check as check
+    from vlmconv.locking.commands import lock as lock
+    from vlmconv.locking.results import TargetResult as TargetResult
+    from vlmconv.locking.results import TargetsResult as TargetsResult
+    from vlmconv.quant.policy import Policy as Policy
+
 __version__ = "0.1.0"
 
 _EXPORTS = {
     "api.convert": ("convert", "ConvertResult"),
     "api.diff": ("diff", "DiffResult"),
-    "api.encode": ("encode", "load_encoder"),
+    "api.encode": ("encode", "load_encoder", "Encoder", "EncodeResult"),
     "api.inspect": ("inspect", "InspectResult"),
     "api.models": ("models", "Family"),
     "api.plan": ("plan",),

@@ -74,7 +74,8 @@ def tokens(
         raise UsageError("name at least one input: --image WxH, --audio SECONDS or --video WxH:FRAMES")
     trained, checkpoint = graphs, None
     if source is not None:
-        chosen = cast(Options, {**options, "only": next(iter(graphs)) if len(graphs) == 1 else None})
+        encoders = ["video" if graph.takes_video else graph.modality for graph in graphs.values()]
+        chosen = cast(Options, {**options, "only": encoders[0] if len(encoders) == 1 else None})
         draft, job = draft_source(source, chosen)
         trained = {graph.modality: graph for graph in graphs_of(draft.metadata, draft.tensors)}
         checkpoint = job.checkpoint

@@ -57,6 +57,8 @@ class Graph(Header):
     pads_ffn: ClassVar[bool] = True
     #: False for the types that only `vlmconv.load_encoder` runs.
     in_llama_cpp: ClassVar[bool] = True
+    #: The encoder is a model's video tower, which `--only video` writes.
+    takes_video: ClassVar[bool] = False
     #: False where `slots` lists only a part of the tensors.
     complete: ClassVar[bool] = True
     sample_rate: ClassVar[int] = 16_000
