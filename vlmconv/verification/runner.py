@@ -1,6 +1,6 @@
 """Chooses what runs a file: libmtmd where it has a graph, else PyTorch."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from vlmconv.errors import FormatError, UsageError
 from vlmconv.extras import require_extra
@@ -11,10 +11,13 @@ from vlmconv.verification.libmtmd import Mtmd
 if TYPE_CHECKING:
     from vlmconv.encoders.runner import TorchRunner
 
+#: Beyond `Runner`, both have `layout`, `sample_rate` and a choice of chunks, and serve in a `with`.
+Runtime: TypeAlias = "Mtmd | TorchRunner"
+
 
 def open_runner(
     file: GgufFile, *, threads: int | None = None, flash_attention: bool = False, device: object = None
-) -> "Mtmd | TorchRunner":
+) -> Runtime:
     """`threads` and `flash_attention` are libmtmd's; PyTorch keeps the settings of the process."""
     if _needs_pytorch(file):
         require_extra("torch", "an encoder that llama.cpp has no graph for")
