@@ -60,7 +60,11 @@ CASES = [
 
 class TestMllama(FamilyChecks):
     cases = CASES
-    published = [Published("Llama-3.2-11B-Vision-Instruct"), Published("Llama-3.2-11B-Vision-merged-tf5.1")]
+    published = [
+        Published("Llama-3.2-11B-Vision-Instruct"),
+        Published("Llama-3.2-11B-Vision-merged-tf5.1"),
+        Published("Llama-3.2-11B-Vision-lora-llamafactory", borrow="Llama-3.2-11B-Vision-Instruct"),
+    ]
 
     def test_gates_are_stored_as_factors(self, benches):
         stored, source = read_mmproj(benches(CASES[0]).file()).tensors, MLLAMA.tensors()

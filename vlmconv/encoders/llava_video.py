@@ -36,7 +36,7 @@ class VideoNetwork(Network[VideoLlava]):
         states = list(self.tower.states(self.enter(normalized(self._square(pixels), graph)[None])))
         features = torch.cat([states[layer][0] for layer in graph.feature_layers], dim=-1)
         if self.pool is not None:
-            grid = features[graph.class_rows :].T.unflatten(1, (graph.side, graph.side))
+            grid = features[graph.class_rows :].T.reshape(-1, graph.side, graph.side)
             features = self.pool(grid).flatten(1).T
         rows: Tensor = self.project(features)
         return rows

@@ -32,7 +32,8 @@ def statistics(graph: TorchGraph) -> dict[str, list[float]]:
 def normalized(pixels: Pixels, graph: TorchGraph) -> Floats:
     """With the colour channel before height and width."""
     mean, std = np.array(list(statistics(graph).values()), np.float32)
-    return np.moveaxis((pixels / np.float32(255) - mean) / std, -1, -3)
+    values: Floats = (pixels / np.float32(255) - mean) / std
+    return np.moveaxis(values, -1, -3)
 
 
 def stretched(table: Tensor, rows: int, columns: int, antialias: bool = False) -> Tensor:
