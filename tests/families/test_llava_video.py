@@ -73,6 +73,8 @@ class TestLlavaVideo(FamilyChecks):
                 (cost,) = vlmconv.tokens(encoder.file, video=(*clip.size, len(clip.frames))).inputs
                 assert cost.tokens == cost.training_tokens == bench.references["video"].count(clip)
                 assert cost.tokens == encoder.encode(video=clip.frames).tokens
+        from_source = vlmconv.tokens(encoder.file, video="50x40:3", source=bench.source)
+        assert from_source.training_tokens == from_source.tokens
 
     def test_a_video_file_takes_no_image(self, benches):
         file = benches(CASES[0]).file()
