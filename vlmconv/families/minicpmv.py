@@ -42,7 +42,7 @@ class MiniCPMV(SlicedSiglip):
     family = "MiniCPM-V"
     projector = "resampler"
     layouts = "OpenBMB"
-    reference = "written from the model's definition, around transformers' SigLIP"
+    reference = "the model's definition; for 2.6, recorded outputs of OpenBMB's code"
     differences = (
         "unlike MiniCPM's processor, llama.cpp letterboxes slices, stretches small images to a square and slices "
         "narrow ones; it also rounds some sizes and positions differently",
