@@ -1,4 +1,4 @@
-"""Measures a model in libmtmd on the user's images or sounds, for rounding and for the choice of types."""
+"""Runs a model on the user's images or sounds, and measures what rounding and the choice of types need."""
 
 from vlmconv.calibration.measuring import calibrate
 

@@ -16,7 +16,7 @@ from vlmconv.quant.encoding import encode
 from vlmconv.quant.policy import Policy
 from vlmconv.tensor import Floats, Tensor
 from vlmconv.verification.encoding import Taps
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.verification.runner import Runtime, open_runner
 from vlmconv.writing.pieces import Overflowed, worker_count
 from vlmconv.writing.sinks import emit
 
@@ -47,8 +47,8 @@ class Bench:
         """The file's tensors, which are quicker to read than the source's."""
         return read_mmproj(self._path).tensors
 
-    def open(self) -> Mtmd:
-        return Mtmd(self._path, threads=self.threads, flash_attention=True)
+    def open(self) -> Runtime:
+        return open_runner(read_mmproj(self._path), threads=self.threads, flash_attention=True)
 
     def run(self, excerpts: Sequence[Excerpt]) -> list[Floats]:
         with self.open() as runtime:
@@ -71,7 +71,7 @@ class Bench:
                 file.write(originals.read(stored[name].nbytes))
 
 
-def embed(runtime: Mtmd, excerpt: Excerpt, taps: Taps | None = None) -> Floats:
+def embed(runtime: Runtime, excerpt: Excerpt, taps: Taps | None = None) -> Floats:
     rows = runtime.encode(excerpt.media, taps, chunks=[excerpt.chunk]).rows
     if not np.isfinite(rows).all():
         raise RunError(f"the embeddings of {excerpt.media} are not finite, so this model cannot be calibrated")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vlmconv.errors import UsageError
-from vlmconv.verification.libmtmd import Mtmd
-from vlmconv.verification.media import Audio, Image
+from vlmconv.verification.media import IMAGE_SUFFIXES, Audio, Image, Media, Video
+from vlmconv.verification.runner import Runtime
 
 _SUFFIXES = {
-    "vision": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    "vision": IMAGE_SUFFIXES,
     "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"),
 }
 #: In encoders that take an image whole, time grows with the square of its area.
@@ -23,7 +23,7 @@ _LONGEST_SOUND = 60  # seconds
 class Excerpt(NamedTuple):
     """One of the chunks (tiles, or stretches of sound) into which the runtime cuts an input."""
 
-    media: Image | Audio
+    media: Media
     chunk: int
 
 
@@ -37,13 +37,15 @@ def no_media(folder: Path, modalities: Sequence[str]) -> UsageError:
     return UsageError(f"{folder} holds nothing that this model takes; put a few typical inputs there ({suffixes})")
 
 
-def excerpts(files: Sequence[Path], modality: str, runtime: Mtmd) -> Iterator[Excerpt]:
+def excerpts(files: Sequence[Path], modality: str, runtime: Runtime) -> Iterator[Excerpt]:
     """Goes round the files: first as they are, then cut at random, as a few inputs must stand for many."""
     random = np.random.default_rng(0)
     shuffled = [files[index] for index in random.permutation(len(files))]
     for turn in count():
         for path in shuffled:
-            media = _image(path, random, turn) if modality == "vision" else _sound(path, random, turn, runtime)
+            media: Media = _image(path, random, turn) if modality == "vision" else _sound(path, random, turn, runtime)
+            if isinstance(media, Image) and "video" in runtime.modalities:
+                media = Video(media.pixels[None])
             chunks = sum(isinstance(part, int) for part in runtime.layout(media))
             # Most tiling encoders end with an overview of the whole image.
             yield Excerpt(media, chunks - 1 if turn == 0 and modality == "vision" else int(random.integers(chunks)))
@@ -61,7 +63,7 @@ def _image(path: Path, random: np.random.Generator, turn: int) -> Image:
     return Image(np.asarray(picture))
 
 
-def _sound(path: Path, random: np.random.Generator, turn: int, runtime: Mtmd) -> Audio:
+def _sound(path: Path, random: np.random.Generator, turn: int, runtime: Runtime) -> Audio:
     sound = Audio.read(path, runtime.sample_rate)
     total = len(sound.samples)
     length = min(total if turn == 0 else round(total * random.uniform(0.6, 1)), _LONGEST_SOUND * sound.rate)

@@ -11,7 +11,7 @@ from vlmconv.calibration.effects import Trial, measure_effects, try_types
 from vlmconv.calibration.excerpts import excerpts, media_files, no_media
 from vlmconv.calibration.rewriting import choose_rewrites, rewritten
 from vlmconv.calibration.survey import Reading, summarize, survey
-from vlmconv.errors import OutputError, UsageError
+from vlmconv.errors import OutputError
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
 from vlmconv.mmproj.contents import Draft
@@ -32,9 +32,6 @@ def calibrate(
 ) -> Calibration:
     """Measure each encoder for which `folder` holds inputs."""
     graphs = graphs_of(draft.metadata, draft.tensors)
-    for graph in graphs:
-        if not graph.in_llama_cpp:
-            raise UsageError(f"calibration measures in llama.cpp, which does not run {graph.projector}; leave it out")
     media = {graph.modality: files for graph in graphs if (files := media_files(folder, graph.modality))}
     if not media:
         raise no_media(folder, [graph.modality for graph in graphs])

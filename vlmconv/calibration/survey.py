@@ -13,7 +13,7 @@ from vlmconv.quant.encoding import encode
 from vlmconv.quant.feedback import Inputs
 from vlmconv.tensor import Floats, widen
 from vlmconv.verification.encoding import Taps
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.verification.runner import Runtime
 
 #: The survey ends after this many passes or, once it has made the least number, this many tokens.
 _PASSES, _LEAST_PASSES, _TOKENS = 48, 6, 1 << 16
@@ -53,7 +53,7 @@ class Reading:
 
 
 def survey(
-    bench: Bench, runtime: Mtmd, excerpts: Iterator[Excerpt], widths: Mapping[str, int], label: str
+    bench: Bench, runtime: Runtime, excerpts: Iterator[Excerpt], widths: Mapping[str, int], label: str
 ) -> dict[str, Reading]:
     """A reading for each of the matrices in `widths` that the inputs pass through."""
     share = min(0.25, _SAMPLE_BYTES / (2 * _TOKENS * sum(widths.values())))
