@@ -56,6 +56,11 @@ class Row(NamedTuple):
     def error(self) -> float:
         return float(np.mean(self.errors))
 
+    def ratio(self, other: "Row") -> str:
+        """Of the two errors, with the standard error of their difference over the tiles."""
+        spread = np.subtract(self.errors, other.errors).std(ddof=1) / len(self.errors) ** 0.5
+        return f"{self.error / other.error:.4f} +- {spread / other.error:.2f}"
+
 
 class Benchmark:
     def __init__(self, source: str, work: Path) -> None:
@@ -154,7 +159,7 @@ def plot(rows: list[Row], path: Path) -> None:
     axes.set(yscale="log", xlabel="file size (MB)", ylabel="relative error of the embeddings", title="SmolVLM-256M")
     axes.set_yticks(ticks, list(map(str, ticks)))
     axes.minorticks_off()
-    axes.margins(x=0.09)
+    axes.margins(0.09)
     axes.grid(alpha=0.3)
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "vlmconv"}):
@@ -171,7 +176,7 @@ def main() -> int:
     args.work.mkdir(parents=True, exist_ok=True)
     benchmark = Benchmark(args.source, args.work)
 
-    rows, passed = [], True
+    rows, missed = [], []
     benchmark.ours(PLAIN, "f16")
     for choice in ["Q4_K_M"] if args.quick else PEER_TYPES:
         peer = benchmark.peer(choice)
@@ -179,13 +184,16 @@ def main() -> int:
         plain = benchmark.ours(PLAIN, size)
         # Q4_0 has the least size there is, which leaves no room for the 96 bytes that name a calibration.
         calibrated = benchmark.ours(CALIBRATED, "q4_k" if choice == "Q4_0" else size)
-        print(f"  against {choice}: {plain.error / peer.error:.2f}, calibrated {calibrated.error / peer.error:.2f}")
-        passed &= plain.error <= peer.error and (choice != "Q4_K_M" or calibrated.error <= 0.65 * peer.error)
+        print(f"  against {choice}: {plain.ratio(peer)}; calibrated {calibrated.ratio(peer)}")
+        if plain.error > peer.error:
+            missed.append(f"uncalibrated, at most the error of {choice}: {plain.ratio(peer)}")
+        if choice == "Q4_K_M" and calibrated.error > 0.65 * peer.error:
+            missed.append(f"calibrated, at most 0.65 of the error of {choice}: {calibrated.ratio(peer)}")
         rows += [peer, plain, calibrated]
     if args.plot:
         plot(rows, args.plot)
-    print("The targets are", "met." if passed else "NOT met.")
-    return 0 if passed else 1
+    print("\n".join(f"Target missed: {target}" for target in missed) or "All targets are met.")
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

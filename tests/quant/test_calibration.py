@@ -1,5 +1,6 @@
 """Calibration in the real runtime, judged on an image that it never saw."""
 
+import wave
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 import safetensors.numpy
 
 import vlmconv
-from tests.families.harness import edited
+from tests.families.harness import Workbench, audio, edited
+from tests.families.test_gemma4 import CASES as GEMMA4_CASES
 from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.helpers import by_name, error
 from vlmconv.calibration import measuring, survey
@@ -135,3 +137,17 @@ def test_an_unreadable_image_is_named(wide, tmp_path):
     (tmp_path / "broken.png").write_bytes(b"\x89PNG")
     with pytest.raises(vlmconv.UsageError, match=r"broken\.png"):
         vlmconv.plan(wide, outtype="q4_k", calibrate=tmp_path)
+
+
+def test_sounds_calibrate_the_audio_encoder_and_the_other_is_named(tmp_path, brief):
+    case = next(case for case in GEMMA4_CASES if case.name == "gemma-4")
+    exact, sounds = Workbench(case, tmp_path).file("f32"), tmp_path / "sounds"
+    sounds.mkdir()
+    with wave.open(str(sounds / "tones.wav"), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((audio(4).samples * 20000).astype("<i2").tobytes())
+    plain = vlmconv.quantize(exact, tmp_path / "plain.gguf", outtype="q4_1")
+    tuned = vlmconv.quantize(exact, tmp_path / "tuned.gguf", outtype="q4_1", calibrate=sounds)
+    assert error(tuned.path, exact, audio(3, seed=4)) < 0.8 * error(plain.path, exact, audio(3, seed=4))
+    assert error(tuned.path, plain.path) == 0
+    assert "no calibration input reached v." in tuned.plan.warnings[-1]
