@@ -6,6 +6,7 @@ It needs about 7 GB of disk, GNU time and cp, and this Python must have that con
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+import vlmconv
 from tools.synthetic import Synthetic
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -48,8 +50,14 @@ def compare(source: Path, outtype: str, peer: Path, output: Path, runs: int) -> 
         [sys.executable, str(peer / "convert_hf_to_gguf.py"), *flags],
         ["cp", "--reflink=never", str(source / "model.safetensors"), str(output)],
     ]
+
+    def primed(command: list[str]) -> tuple[float, float]:
+        # A virtual machine hands idle memory back to its host, and whoever writes next pays to get it again.
+        measure(commands[-1], output)
+        return measure(command, output)
+
     # They take turns, so that a slow spell of the machine hits all three. The first round only warms the caches.
-    rounds = [[measure(command, output) for command in commands] for _ in range(runs + 1)][1:]
+    rounds = [[primed(command) for command in commands] for _ in range(runs + 1)][1:]
     ours, theirs, copy = (statistics.median(seconds for seconds, _ in column) for column in zip(*rounds, strict=True))
     our_peak, their_peak, _ = (max(peak for _, peak in column) for column in zip(*rounds, strict=True))
     return (
@@ -78,6 +86,8 @@ def main() -> None:
     parser.add_argument("--input", action="append", choices=("smolvlm", "small", "large"), help="default: all")
     parser.add_argument("--scratch", type=Path, help="where to write (default: the temporary folder)")
     args = parser.parse_args()
+    for package in (Path(vlmconv.__file__).parent, args.llama_cpp / "conversion", args.llama_cpp / "gguf-py"):
+        compileall.compile_dir(package, quiet=2)  # As pip does on installing.
     print("| Input | Type | vlmconv | llama.cpp | cp | Speed-up | Of a copy | Our peak | Its peak |")
     print("|---" * 9 + "|")
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:

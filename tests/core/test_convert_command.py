@@ -144,8 +144,8 @@ def test_the_light_commands_import_nothing_heavy(tiny, tmp_path):
     assert outcome.status == 0, outcome.err
 
 
-def test_a_missing_extra_prints_the_install_line(cli, tiny, mmproj, monkeypatch):
-    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+def test_a_missing_extra_prints_the_install_line(tiny, mmproj, tmp_path):
+    code = "import sys; sys.modules['llama_cpp'] = sys.modules['torch'] = None; import vlmconv.__main__"
     for arguments in (("convert", tiny.save(), "--verify"), ("verify", mmproj, "--source", tiny.folder)):
-        outcome = cli(*arguments)
+        outcome = process("-c", code, *arguments, cwd=tmp_path)
         assert outcome.status == 2 and "pip install '.[verify]'" in outcome.err

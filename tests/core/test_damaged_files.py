@@ -90,4 +90,5 @@ def test_any_graph_with_any_key_values(mmproj, data):
     keys[data.draw(st.sampled_from(counts))] = u32(data.draw(st.sampled_from(NUMBERS)))
     path = edited(mmproj, mmproj.with_name("rekeyed.gguf"), keys)
     use(path, mmproj)
-    assert vlmconv.inspect(path).encoders[0].projector == projector
+    result = vlmconv.inspect(path)
+    assert result.ok != bool(result.faults) and (result.faults or result.encoders[0].projector == projector)

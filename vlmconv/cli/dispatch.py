@@ -1,6 +1,7 @@
 """Finds the command, runs it, and turns errors into exit statuses."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -72,7 +73,10 @@ def run() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    # Collecting among freshly imported modules, and again on the way out, would take a fifth of a short run.
+    gc.set_threshold(100_000)
     status = main()
+    gc.freeze()
     try:
         sys.stdout.flush()
     except BrokenPipeError:

@@ -40,6 +40,8 @@ def result_lines(result: VerifyResult) -> Iterator[str]:
     if result.report:
         yield f"Wrote {result.report}"
     verdict = "Passed: {} matches {}" if result.passed else "Failed: {} differs from {}"
+    if result.passed and any(check.known_differences for check in result.checks):
+        verdict += ", apart from the runtime's known differences above"
     yield verdict.format(result.file, result.source)
 
 

@@ -200,7 +200,7 @@ def _spaced(total: int, wanted: int) -> list[int]:
 
 def _upright(frame: Any) -> Pixels:
     """Phones store frames as the sensor lies, with a note of how to turn them."""
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+    return np.asarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), np.uint8)
 
 
 def _frame_files(folder: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from tests.families.harness.editing import edited, swap
 from tests.families.harness.token_counts import compare_counts
 from vlmconv.api.options import SourceOptions
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.quant.policy import OUTTYPES
 
 EXACT = 2e-3
 DIGESTS = Path(__file__).parent.parent / "digests"
@@ -95,7 +96,7 @@ class FamilyChecks:
         for check in bench.checks(bench.file(outtype)):
             assert check.passed or check.diagnosis.where == "runtime", explain(check)
 
-    @pytest.mark.parametrize("outtype", ["q4_0", "q5_1", "q4_k"])
+    @pytest.mark.parametrize("outtype", [name for name in OUTTYPES if name.startswith(("q4", "q5", "q6"))])
     def test_low_bit_types_run(self, bench, outtype):
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
         for check in bench.checks(bench.file(outtype)):
