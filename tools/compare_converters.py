@@ -25,6 +25,7 @@ from vlmconv.text import printable, some
 
 #: Below this, two tensors differ only by the type that they are stored in.
 ROUNDING = 1e-3
+THEIRS = "theirs.gguf"
 STAGES = ("Converts", "Loads and runs", "Passes `verify`")
 
 
@@ -106,14 +107,22 @@ def checkpoints(scratch: Path) -> dict[str, list[Any]]:
 
 
 def compare(peer: Path, benches: list[Any]) -> tuple[Outcome, Outcome, str]:
-    """Compare on the first checkpoint that llama.cpp's converter takes, which gives it its best chance."""
-    failures = []
+    """Gives llama.cpp's converter its best chance: the first case that it takes, in the layout that suits it best."""
+    best: tuple[Outcome, Any] | None = None
     for bench in benches:
-        theirs = bench.folder / "theirs.gguf"
-        if not (failure := peer_file(peer, bench.source, theirs)):
-            return outcome(bench, bench.file("f16")), outcome(bench, theirs), differences(bench.file("f16"), theirs)
-        failures.append(printable(failure.replace(str(bench.folder), "").split("\n")[0][:90]))
-    return outcome(benches[0], benches[0].file("f16")), Outcome(0, f"fails: `{failures[0]}`"), ""
+        if best and best[0].reached and (best[0].reached == len(STAGES) or bench.case is not best[1].case):
+            break
+        if failure := peer_file(peer, bench.source, bench.folder / THEIRS):
+            reason = printable(failure.replace(str(bench.folder), "").split("\n")[0][:90])
+            result = Outcome(0, f"fails: `{reason}`")
+        else:
+            result = outcome(bench, bench.folder / THEIRS)
+        if best is None or result.reached > best[0].reached:
+            best = result, bench
+    assert best is not None
+    theirs, bench = best
+    ours = bench.file("f16")
+    return outcome(bench, ours), theirs, differences(ours, bench.folder / THEIRS) if theirs.reached else ""
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ def row(family: vlmconv.Family, error: str) -> tuple[str, ...]:
         family.layouts,
         family.reference,
         error,
-        "<br>".join(family.differences).replace("<", "&lt;").replace("&lt;br>", "<br>"),
+        "<br>".join(text.replace("`", "").replace("<", "&lt;") for text in family.differences),
     )
 
 
@@ -44,10 +44,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--write", action="store_true", help="put it into docs/families.md")
     args = parser.parse_args()
-    errors, rows = measure(), []
-    for family in vlmconv.models():
-        measured = errors[family.name, family.encoder]
-        rows.append(row(family, f"{max(measured):.1e}" if measured else "not measured"))
+    errors = measure()
+    rows = [row(family, f"{max(errors[family.name, family.encoder]):.1e}") for family in vlmconv.models()]
     table = markdown_table(HEADER, rows)
     print(table)
     if args.write:

@@ -74,13 +74,14 @@ ORIGINAL_OCR2 = Tiny(original("DeepseekOCR2ForCausalLM", {"qwen2-0-5b": QWEN2 | 
 OCR2 = Tiny(converted("DeepseekOcr2", "deepseek_ocr2", QWEN2 | {"rope_parameters": {"rope_theta": 1e6}}))
 TWO_HEADS = {f"{SAM}.num_attention_heads": 2}
 SIDES = (300, 2500)
+ROWS = ("v.image_newline", "v.view_seperator")
 
 CASES = [
-    Case("deepseek-ocr", OCR.laid_out(as_published), inputs=[image(331, 203)], variant=True,
+    Case("deepseek-ocr", OCR.laid_out(as_published), inputs=[image(331, 203)], sides=SIDES, swap=ROWS,
          differs=[("odd margin", image(333, 200))]),
     Case("unlimited-ocr", Tiny(original("UnlimitedOCRForCausalLM", ORIGINAL_CLIP)).laid_out(as_published), variant=True,
          layouts={"transformers": UNLIMITED.laid_out(prefixed("model."))}),
-    Case("unlimited-ocr-narrow", narrowed(UNLIMITED), sides=SIDES, swap=("v.image_newline", "v.view_seperator"),
+    Case("unlimited-ocr-narrow", narrowed(UNLIMITED), sides=SIDES, swap=ROWS,
          differs=[("tile positions", image(400, 800))]),
     Case("tiles-without-positions", without_positions(narrowed(UNLIMITED)), inputs=[image(1100, 1100)], variant=True),
     Case("deepseek-ocr-2", ORIGINAL_OCR2.laid_out(as_published), variant=True,

@@ -111,8 +111,8 @@ CASES = [
     Case("repeated-layer", LLAVA.but({"vision_feature_layer": [2, 1, -2], "vision_config.hidden_act": "gelu"}),
          variant=True),
     Case("square-ffn", LLAVA.but({"vision_config.intermediate_size": 64}), variant=True),
-    Case("next-video", NEXT_VIDEO.laid_out(as_saved), variant=True),
-    Case("video-llava", VIDEO.laid_out(as_saved), variant=True),
+    Case("next-video", NEXT_VIDEO.laid_out(as_saved)),
+    Case("video-llava", VIDEO.laid_out(as_saved)),
 ]  # fmt: skip
 
 

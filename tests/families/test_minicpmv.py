@@ -74,7 +74,7 @@ CASES = [
                   ("position rounding", image(300, 66)), ("size rounding", image(96, 48))],
          layouts={"float32": V26.laid_out(dtype=torch.float32)}),
     Case("2.5", V25, inputs=[image(144, 48)], layouts={"all blocks": V25.laid_out(with_last_block)}),
-    Case("o-4.5", OMNI.laid_out(lambda tensors: tensors | {name: torch.ones(2, 2) for name in SPEECH}), variant=True),
+    Case("o-4.5", OMNI.laid_out(lambda tensors: tensors | {name: torch.ones(2, 2) for name in SPEECH})),
     Case("tower-as-wide-as-its-ffn-and-the-text",
          V26.but({"hidden_size": 128, "vision_config.hidden_size": 128, "vision_config.intermediate_size": 128}),
          variant=True),

@@ -25,7 +25,7 @@ def hearing(thinker, encoder, **extractor):
 def joint(name, thinker, architecture, model_type, **fields):
     whole = in_thinker(thinker, architecture, model_type).laid_out(renamed({r"\.model\.": "."}))
     layouts = {"thinker only": thinker.laid_out(BARE, prefixed("model."))}
-    return Case(name, whole, layouts=layouts, variant=True, **fields)
+    return Case(name, whole, layouts=layouts, **fields)
 
 
 OMNI25 = joint(

@@ -83,9 +83,9 @@ CASES = [
          layouts={"thinker": THINKER25}, options=VISION, variant=True),
     THIRD,
     Case("qwen3-vl-moe", named(QWEN3, "Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe"), variant=True),
-    Case("qwen3.5", QWEN35.laid_out(prefixed("model.")), inputs=ODD[:1], variant=True,
+    Case("qwen3.5", QWEN35.laid_out(prefixed("model.")), inputs=ODD[:1],
          layouts={"transformers 5.5": QWEN35.laid_out(prefixed("model.language_model."))}),
-    *(Case(model_type, named(QWEN35, f"{stem}ForConditionalGeneration", model_type), variant=True)
+    *(Case(model_type, named(QWEN35, f"{stem}ForConditionalGeneration", model_type), variant=stem != "Qwen4")
       for stem, model_type in [("Qwen3_5Moe", "qwen3_5_moe"), ("Qwen4Exp", "qwen4_exp"), ("Qwen4", "qwen4"),
                                ("Qwen4Moe", "qwen4_moe")]),
     Case("qwen3-omni", in_thinker(THINKER3, "Qwen3OmniMoeForConditionalGeneration", "qwen3_omni_moe"), inputs=ODD[:1],
