@@ -10,8 +10,9 @@ from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
 from vlmconv.mmproj.reader import read_mmproj
 
+# llama.cpp's converter, which is compared on this case, needs four blocks to know the name `mlp1.3`.
 TOWER = {
-    "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 5, "num_attention_heads": 4,
     "layer_norm_eps": 1e-2, "hidden_act": "gelu", "norm_type": "layer_norm", "architectures": ["InternVisionModel"],
 }  # fmt: skip
 PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "resample": 3}

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.families.harness import Workbench
-from tests.families.test_internvl import CASES as INTERNVL
+from tests.families.harness import Case, Workbench
+from tests.families.test_internvl import INTERNVL
 from tests.families.test_smolvlm import CASES as SMOLVLM
 
 
@@ -12,4 +12,5 @@ def smol(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def intern(tmp_path_factory):
-    return Workbench(INTERNVL[0], tmp_path_factory.mktemp("internvl"))
+    case = Case("three blocks, as SmolVLM's has", INTERNVL.but({"vision_config.num_hidden_layers": 3}))
+    return Workbench(case, tmp_path_factory.mktemp("internvl"))
