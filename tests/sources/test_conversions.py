@@ -223,7 +223,7 @@ def test_a_4bit_tower_gives_the_file_of_its_dequantized_weights(copy, bitsandbyt
     expected = copy.convert(copy.folder)
     copy.weights(lambda _: packed)
     assert copy.convert(copy.folder) == expected
-    assert any("dequantized 14 tensors" in warning for warning in vlmconv.plan(copy.folder).warnings)
+    assert any("dequantized 22 tensors" in warning for warning in vlmconv.plan(copy.folder).warnings)
 
 
 def changed(pattern, change):
