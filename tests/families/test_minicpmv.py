@@ -151,3 +151,10 @@ def test_defaults_are_those_of_transformers(name):
     sides = [(config, MODEL_DEFAULTS), (config.vision_config, SIGLIP_DEFAULTS)]
     for theirs, ours in [*sides, (processor, MiniCPMV46.processor_defaults)]:
         assert {key: getattr(theirs, key) for key in ours} == ours
+
+
+def test_a_prompt_numbers_its_images(tmp_path):
+    V46(tmp_path)
+    file = vlmconv.convert(tmp_path, tmp_path / "mmproj.gguf").path
+    first, second = vlmconv.tokens(file, image=["40x40", "50x50"], prompt="<image>|<image>").prompt.split("|")
+    assert first.startswith("<image_id>0</image_id>") and second.startswith("<image_id>1</image_id>")

@@ -1,7 +1,8 @@
 """Shows a prompt as the runtime assembles it."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from vlmconv.errors import UsageError
 from vlmconv.mmproj.graphs import Graph, Layout
@@ -34,10 +35,17 @@ def expand_prompt(prompt: str, layouts: Sequence[tuple[str, Layout]], graphs: Se
     chosen = {}
     for index, text in sorted(enumerate(found), key=lambda item: item[1] == _ANY):
         position = next(at for at, (kind, _) in enumerate(waiting) if kinds.get(text, kind) == kind)
-        chosen[index] = _shown(*waiting.pop(position))
-    texts = iter(chosen[index] for index in range(len(found)))
+        chosen[index] = waiting.pop(position)
+    texts = _shown([chosen[index] for index in range(len(found))], graphs)
     return re.sub(pattern, lambda _: next(texts), prompt)
 
 
-def _shown(kind: str, layout: Layout) -> str:
-    return "".join(part if isinstance(part, str) else f"[{part} {kind} rows]" for part in layout.parts)
+def _shown(layouts: Sequence[tuple[str, Layout]], graphs: Sequence[Graph]) -> Iterator[str]:
+    before: Counter[str] = Counter()
+    for kind, layout in layouts:
+        graph = next(graph for graph in graphs if (graph.modality == "audio") == (kind == "audio"))
+        yield "".join(
+            graph.numbered(part, before[graph.modality]) if isinstance(part, str) else f"[{part} {kind} rows]"
+            for part in layout.parts
+        )
+        before[graph.modality] += 1

@@ -92,6 +92,10 @@ class Graph(Header):
         frame = self.image(width, height)
         return Layout(frame.parts * frames, frame.size, frame.grid)
 
+    def numbered(self, marker: str, index: int) -> str:
+        """A layout's marker text as it reads for the input that has `index` others of this encoder before it."""
+        return marker
+
     def trained_image(self, width: int, height: int) -> int | None:
         """The embedding rows that the model's own processor gives, or None if the file does not tell.
 

@@ -48,6 +48,9 @@ class MiniCPMV46(Sliced):
     def image(self, width: int, height: int) -> Layout:
         return self._layout(merger_views(self.image_size, self._step(), self.most_slices, (width, height)))
 
+    def numbered(self, marker: str, index: int) -> str:
+        return marker.replace("<image_id>0<", f"<image_id>{index}<")
+
     def trained_image(self, width: int, height: int) -> int:
         slicer = Slicer(self.image_size, self.scale * self.patch_size, self.most_slices)
         return self._layout(slicer.trained(width, height)).tokens
