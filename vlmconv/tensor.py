@@ -18,6 +18,7 @@ from vlmconv.errors import SourceError
 from vlmconv.text import printable, shape_text
 
 Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
 

@@ -5,7 +5,7 @@ import vlmconv
 from tests.support import ROOT
 
 LAYERS = [
-    {"errors", "text", "findings", "extras", "discovery", "tensor", "config"},
+    {"errors", "text", "findings", "extras", "discovery", "cores", "tensor", "config"},
     {"sources"},
     {"mmproj"},
     {"quant"},

@@ -2,15 +2,15 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
 from vlmconv.conversion.workarounds import RUNTIMES
 from vlmconv.errors import UsageError
 from vlmconv.quant.policy import Policy
+from vlmconv.sources.locate import Location as Location
 from vlmconv.text import quoted, suggestion
 
-Location = str | os.PathLike[str]
 #: `{"a": "b"}`, or as on the command line: `["a=b"]` or `"a=b"`.
 Assignments = Mapping[str, Any] | Sequence[str] | str
 
@@ -44,9 +44,9 @@ class Options(SourceOptions, PolicyOptions, total=False):
     metadata: Location | Mapping[str, object] | None
 
 
-def check_options(options: Mapping[str, Any]) -> None:
-    for name in options.keys() - Options.__optional_keys__:
-        raise UsageError(f"unknown option {quoted(name)}.{suggestion(name, Options.__optional_keys__)}")
+def check_options(options: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__) -> None:
+    for name in options.keys() - known:
+        raise UsageError(f"unknown option {quoted(name)}.{suggestion(name, known)}")
     for name, choices in (("only", ENCODERS), ("runtime", RUNTIMES)):
         if options.get(name) not in (None, *choices):
             raise UsageError(f"{name} is {quoted(options[name])}; choose from {', '.join(choices)}")

@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Unpack
 
 from vlmconv.api.convert import ConvertResult
-from vlmconv.api.options import Location, PolicyOptions
+from vlmconv.api.options import Location, PolicyOptions, check_options
 from vlmconv.api.outputs import guard_inputs, output_path
 from vlmconv.api.policies import policy_of, prepare_typing
 from vlmconv.api.recipe import Recipe
-from vlmconv.errors import UsageError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.mmproj.rewrites import as_loaded
 from vlmconv.quant.policy import Policy
-from vlmconv.text import quoted, some, suggestion
+from vlmconv.text import quoted, some
 from vlmconv.writing.atomic import guard_output, replacing
 
 #: What `mmproj-name-f16.gguf` has beside the name.
@@ -39,8 +38,7 @@ def quantize(
     Given `tensor_type` alone, all other tensors keep their types.
     """
     start = time.perf_counter()
-    for name in options.keys() - PolicyOptions.__optional_keys__:
-        raise UsageError(f"unknown option {quoted(name)}.{suggestion(name, PolicyOptions.__optional_keys__)}")
+    check_options(options, PolicyOptions.__optional_keys__)
     policy, mmproj = policy_of(options), read_mmproj(file)
     if policy.outtype == "auto" and policy.max_size is None and (policy.calibrate or not policy.tensor_type):
         policy = Policy("q8_0", policy.tensor_type, None, policy.calibrate, policy.save_calibration)

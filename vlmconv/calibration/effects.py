@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlmconv.calibration.bench import Bench, distance
 from vlmconv.calibration.excerpts import Excerpt
@@ -19,7 +18,7 @@ from vlmconv.mmproj.types import Q4_K, TensorType
 from vlmconv.quant.blocks import LAYOUTS
 from vlmconv.quant.feedback import Inputs, Rounded, Rounder
 from vlmconv.quant.priors import place
-from vlmconv.tensor import Floats, Tensor
+from vlmconv.tensor import Bytes, Floats, Tensor
 
 _DEPTHS = 8
 _SAMPLED_ROWS = 64
@@ -32,7 +31,7 @@ class Trial:
 
     shape: tuple[int, ...]
     #: The whole matrix in the trial type, padded to fill its blocks.
-    data: NDArray[np.uint8]
+    data: Bytes
     weight_errors: Mapping[TensorType, float]
     #: From the CPU back end's rounding of the inputs to 8 bits, by block size.
     input_errors: Mapping[int, float]

@@ -106,9 +106,8 @@ class Converter(Generic[H]):
         match = self.names.match(name)
         if match is None:
             return True
-        return bool(match.targets) and not hparams.blocks <= match.numbers.get("block", -1) < (
-            hparams.stored_blocks or 0
-        )
+        unused_blocks = range(hparams.blocks, hparams.stored_blocks or 0)
+        return bool(match.targets) and match.numbers.get("block", -1) not in unused_blocks
 
     def rename_tensor(self, name: str) -> tuple[str, ...] | None:
         """A tensor's GGUF names, or None if there is no rule for it, which is an error."""

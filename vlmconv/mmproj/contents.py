@@ -4,13 +4,10 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
 from vlmconv.mmproj.metadata import CODES, Kind, Metadata, Value
 from vlmconv.mmproj.reader import ALIGNMENT, MAGIC, aligned
 from vlmconv.mmproj.types import TensorType
-from vlmconv.tensor import Shape, Tensor
+from vlmconv.tensor import Bytes, Shape, Tensor
 from vlmconv.text import natural_key
 
 _VERSION = 3
@@ -33,7 +30,7 @@ class Entry:
     reason: str
     tensor: Tensor = field(repr=False, compare=False)
     #: Gives the bytes of rows `first` to `last`, where they are not the plain rounding of `tensor`.
-    encoder: Callable[[int, int], NDArray[np.uint8]] | None = field(default=None, repr=False, compare=False)
+    encoder: Callable[[int, int], Bytes] | None = field(default=None, repr=False, compare=False)
 
     @property
     def shape(self) -> Shape:

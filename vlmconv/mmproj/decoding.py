@@ -1,14 +1,13 @@
 """Stored bytes of any tensor type back to float32."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlmconv.errors import FormatError
 from vlmconv.mmproj.types import TensorType
-from vlmconv.tensor import FLOAT_STORAGE, Floats, widen
+from vlmconv.tensor import FLOAT_STORAGE, Bytes, Floats, widen
 
 
-def decode(data: NDArray[np.uint8], type_: TensorType) -> Floats:
+def decode(data: Bytes, type_: TensorType) -> Floats:
     """Whole blocks of bytes as a flat array."""
     flat = data.reshape(-1)
     dtype = type_.name.upper()

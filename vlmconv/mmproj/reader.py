@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlmconv.errors import FormatError
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.metadata import CODES, Kind, Metadata, Value
 from vlmconv.mmproj.types import TensorType, type_by_id
-from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
+from vlmconv.tensor import FLOAT_STORAGE, Array, Bytes, Tensor
 from vlmconv.text import printable, quoted, size_text
 
 MAGIC = b"GGUF"
@@ -43,7 +42,7 @@ class StoredTensor(Tensor):
         self.offset = offset
         self.nbytes = type_.nbytes(shape)
 
-    def raw(self, start: int, stop: int) -> NDArray[np.uint8]:
+    def raw(self, start: int, stop: int) -> Bytes:
         """The stored bytes of the blocks that hold elements `start` to `stop`."""
         first, last = start // self.type.block, -(-stop // self.type.block)
         try:

@@ -11,10 +11,15 @@ from vlmconv.tensor import Tensor
 T = TypeVar("T", bound=Tensor)
 
 
+def rising(tensors: Mapping[str, Tensor], block: str) -> dict[str, Tensor]:
+    """The tensors of a block's FFN whose first axis runs over its hidden units."""
+    names = (f"{block}.ffn_{layer}.{part}" for layer in ("up", "gate") for part in ("weight", "bias"))
+    return {name: tensors[name] for name in names if name in tensors}
+
+
 def pad_ffn(tensors: Mapping[str, Tensor], block: str, width: int) -> dict[str, Tensor]:
     """The tensors of a block's FFN, widened with zeros. Exact, since the new columns of `ffn_down` are zero."""
-    rising = [f"{block}.ffn_{layer}.{part}" for layer in ("up", "gate") for part in ("weight", "bias")]
-    padded = {name: tensors[name].pad_first(width) for name in rising if name in tensors}
+    padded = {name: tensor.pad_first(width) for name, tensor in rising(tensors, block).items()}
     return {**padded, f"{block}.ffn_down.weight": tensors[f"{block}.ffn_down.weight"].pad_last(width)}
 
 

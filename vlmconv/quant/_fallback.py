@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmconv.tensor import Bytes
+
 _NEARLY_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
@@ -14,7 +16,7 @@ def peak(values: NDArray[np.float32]) -> float:
         return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
 
-def narrow(values: NDArray[np.float32], target: str) -> NDArray[np.uint8]:
+def narrow(values: NDArray[np.float32], target: str) -> Bytes:
     """Encode finite values that the type named `target` can hold."""
     if target == "q8_0":
         return _q8_0(values.reshape(-1, 32))
@@ -24,7 +26,7 @@ def narrow(values: NDArray[np.float32], target: str) -> NDArray[np.uint8]:
     return (values.astype(np.float16) if target == "f16" else values).view(np.uint8)
 
 
-def _q8_0(blocks: NDArray[np.float32]) -> NDArray[np.uint8]:
+def _q8_0(blocks: NDArray[np.float32]) -> Bytes:
     step = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(127)
     with np.errstate(divide="ignore", over="ignore"):
         inverse = np.float32(1) / step

@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
-from vlmconv.tensor import Floats
-
-Bytes = NDArray[np.uint8]
+from vlmconv.tensor import Bytes, Floats
 
 
 class _Plane(NamedTuple):

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.rewrites import rising
 from vlmconv.tensor import Floats, Tensor, compute
 
 Tensors = Mapping[str, Tensor]
 
-_RISING = tuple(f"ffn_{layer}.{part}" for layer in ("up", "gate") for part in ("weight", "bias"))
 _READERS = {"ln1": ("attn_q", "attn_k", "attn_v", "attn_qkv"), "ln2": ("ffn_up", "ffn_gate")}
 NORMS = tuple(_READERS)
 
@@ -32,9 +32,8 @@ def _is_plain(tensors: Tensors, block: str) -> bool:
     down, up = tensors[f"{block}.ffn_down.weight"], tensors.get(f"{block}.ffn_up.weight")
     if up is None or len(down.shape) != 2 or up.shape != down.shape[::-1]:
         return False
-    hidden = down.shape[1]
-    rising = [tensors[f"{block}.{name}"] for name in _RISING if f"{block}.{name}" in tensors]
-    return all(tensor.shape[0] == hidden for tensor in rising) and f"{block}.ffn_norm.weight" not in tensors
+    widths = {tensor.shape[0] for tensor in rising(tensors, block).values()}
+    return widths == {down.shape[1]} and f"{block}.ffn_norm.weight" not in tensors
 
 
 def padded_width(down: Tensor, block_size: int) -> int:
@@ -46,10 +45,9 @@ def padded_width(down: Tensor, block_size: int) -> int:
 
 def reorder_ffn(tensors: Tensors, block: str, order: NDArray[np.int32]) -> dict[str, Tensor]:
     """The tensors of a block's FFN, with its hidden units in another order."""
-    rising = {name: tensors[name] for part in _RISING if (name := f"{block}.{part}") in tensors}
-    down = f"{block}.ffn_down.weight"
+    up, down = rising(tensors, block), f"{block}.ffn_down.weight"
     return {
-        **{name: compute(lambda v: v[order], t.shape, f"{t.origin} reordered", t) for name, t in rising.items()},
+        **{name: compute(lambda v: v[order], t.shape, f"{t.origin} reordered", t) for name, t in up.items()},
         down: tensors[down].map_rows(lambda rows: rows[:, order], "reordered"),
     }
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from vlmconv.mmproj.types import Q8_0, TensorType
 from vlmconv.quant import _fallback, blocks, ggml
-from vlmconv.tensor import FLOAT_STORAGE, Floats, widen
+from vlmconv.tensor import FLOAT_STORAGE, Bytes, Floats, widen
 
 try:
     from vlmconv.quant import _native
@@ -43,7 +43,7 @@ def backend() -> str:
     return "avx2" if _native.AVX2 and forced != "portable" else "portable"
 
 
-def encode(values: NDArray[Any], dtype: str, type: TensorType) -> NDArray[np.uint8]:
+def encode(values: NDArray[Any], dtype: str, type: TensorType) -> Bytes:
     """Encode whole rows, given in the storage form of `dtype`, as a flat array of bytes.
 
     The result shares memory with `values` when the type does not change. Raises NotFinite or Overflow.
@@ -71,7 +71,7 @@ def needs_ggml(type: TensorType) -> bool:
     return type.name not in _FORMATS
 
 
-def encode_blocks(rows: Floats, type: TensorType, importance: Floats | None = None) -> NDArray[np.uint8]:
+def encode_blocks(rows: Floats, type: TensorType, importance: Floats | None = None) -> Bytes:
     """Rows in a block type, shaped (blocks, bytes), with scales that favour the columns of greater `importance`."""
     if type == Q8_0:
         return encode(rows, "F32", type).reshape(-1, type.block_bytes)

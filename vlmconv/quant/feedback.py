@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from vlmconv.mmproj.types import TensorType
 from vlmconv.quant import blocks
 from vlmconv.quant.encoding import encode_blocks
-from vlmconv.tensor import Array, Floats, Tensor
+from vlmconv.tensor import Array, Bytes, Floats, Tensor
 
 Doubles = NDArray[np.float64]
 
@@ -70,7 +70,7 @@ class Rounder:
         self._panels = list(_factorize(diagonal, low))[::-1]
         self._importance = (diagonal / diagonal.mean()).astype(np.float32)
 
-    def encode(self, rows: Floats, type_: TensorType) -> NDArray[np.uint8]:
+    def encode(self, rows: Floats, type_: TensorType) -> Bytes:
         """ggml chooses the scales; the codes under them are chosen here."""
         data = encode_blocks(rows, type_, self._importance)
         origin, step = (np.ascontiguousarray(part.reshape(rows.shape).T) for part in blocks.grid(data, type_))
@@ -123,7 +123,7 @@ class Rounded(Tensor):
     def read(self, start: int, stop: int) -> Array:
         return self.inputs[0].read(start, stop)
 
-    def encode(self, first: int, last: int) -> NDArray[np.uint8]:
+    def encode(self, first: int, last: int) -> Bytes:
         """The bytes of rows `first` to `last`."""
         width, rounder = self.shape[-1], Rounder(self._reads)
         rows, step = self.floats(first * width, last * width).reshape(-1, width), max(_BATCH // width, 1)

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlmconv.extras import require_extra
 from vlmconv.mmproj.types import TensorType
-from vlmconv.tensor import Floats
+from vlmconv.tensor import Bytes, Floats
 
 
 @cache
@@ -32,7 +31,7 @@ def version() -> str:
     return f"llama-cpp-python {llama_cpp.__version__}"
 
 
-def quantize(rows: Floats, type_: TensorType, importance: Floats) -> NDArray[np.uint8]:
+def quantize(rows: Floats, type_: TensorType, importance: Floats) -> Bytes:
     """Finite rows as blocks, shaped (blocks, bytes). `importance` weighs each column's error. Releases the GIL."""
     rows = np.ascontiguousarray(rows, np.float32)
     count, width = rows.shape

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources import limits
 from vlmconv.sources.jsonfile import parse_object
+from vlmconv.tensor import Bytes
 from vlmconv.text import printable
 
-Bytes = NDArray[np.uint8]
 #: A file name, a first byte, and the byte after the last.
 Range = tuple[str, int, int]
 

@@ -9,11 +9,12 @@ import numpy as np
 from vlmconv.errors import UsageError
 from vlmconv.sources.discovery import CONFIG, Discovery
 from vlmconv.sources.documents import NESTED, SHARED
-from vlmconv.sources.files import Bytes, Files
+from vlmconv.sources.files import Files
 from vlmconv.sources.lora import Adapter
 from vlmconv.sources.lora.adapter import is_adapter_tensor
 from vlmconv.sources.saved import Saved
 from vlmconv.sources.torch_tensor import held_tensors
+from vlmconv.tensor import Bytes
 from vlmconv.text import quoted
 
 

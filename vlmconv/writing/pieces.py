@@ -1,17 +1,17 @@
 """Encodes a file's tensors in pieces on several threads, in memory that does not grow with the model."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from vlmconv.cores import usable_cores
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.mmproj.contents import Contents, Entry
 from vlmconv.mmproj.reader import aligned
 from vlmconv.quant.encoding import NotFinite, Overflow, encode
+from vlmconv.tensor import Bytes
 from vlmconv.text import printable
 
 #: Values in a piece: 1 MiB of 16-bit weights, which stays in a core's cache between reading and writing.
@@ -19,8 +19,6 @@ _PIECE_VALUES = 1 << 19
 #: Beyond this, a disk or memory is the limit, and each thread only adds its buffers.
 _MAX_DEFAULT_THREADS = 16
 _POLL_SECONDS = 0.1
-
-Bytes = NDArray[np.uint8]
 
 
 class Piece(NamedTuple):
@@ -45,8 +43,7 @@ def worker_count(threads: int | None) -> int:
         if threads < 1:
             raise UsageError(f"--threads is {threads}, but must be at least 1")
         return min(threads, 256)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_DEFAULT_THREADS)
+    return min(usable_cores(), _MAX_DEFAULT_THREADS)
 
 
 def stream(

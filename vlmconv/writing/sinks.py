@@ -12,7 +12,8 @@ from typing import Protocol
 
 from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.contents import Contents
-from vlmconv.writing.pieces import Bytes, Piece, stream
+from vlmconv.tensor import Bytes
+from vlmconv.writing.pieces import Piece, stream
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources import limits
-from vlmconv.sources.files import Bytes, Files, Folder, Range
+from vlmconv.sources.files import Files, Folder, Range
 from vlmconv.sources.hub.readahead import ReadAhead
 from vlmconv.sources.hub.transfer import Client, UnreachableError
 from vlmconv.sources.jsonfile import parse_json, parse_object
+from vlmconv.tensor import Bytes
 from vlmconv.text import printable, quoted
 
 _COMMIT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")

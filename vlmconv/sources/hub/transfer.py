@@ -22,8 +22,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]  # Public, but
 )
 
 from vlmconv.errors import SourceError
-from vlmconv.sources.files import Bytes
 from vlmconv.sources.limits import CONFIG, MIB
+from vlmconv.tensor import Bytes
 from vlmconv.text import printable, quoted
 
 T = TypeVar("T")

@@ -19,6 +19,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from vlmconv.cores import usable_cores
 from vlmconv.errors import MissingExtraError, RunError, UsageError
 from vlmconv.extras import require_extra
 from vlmconv.mmproj.reader import read_mmproj
@@ -217,7 +218,7 @@ def _libraries() -> str:
 def _default_threads() -> int:
     """Every core, unless OMP_NUM_THREADS asks for fewer, as it does of torch."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return min(int(asked), cores) if asked.isdecimal() and int(asked) else cores
 
 
