@@ -1,7 +1,15 @@
-from tests.families.dynamic import assert_refused
-from tests.families.harness import Case, FamilyChecks, Tiny, audio, prefixed
-from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, text_config
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 
+import vlmconv
+from tests.families.dynamic import assert_refused
+from tests.families.harness import Case, FamilyChecks, Tiny, audio, prefixed, without
+from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, text_config
+from vlmconv.verification.libmtmd import Mtmd
+
+TABLE = "language_model.model.embed_tokens.weight"
 VOXTRAL = Tiny({
     "config.json": {
         "architectures": ["VoxtralForConditionalGeneration"], "model_type": "voxtral", "projector_hidden_act": "gelu",
@@ -12,17 +20,34 @@ VOXTRAL = Tiny({
         "text_config": text_config("llama"),
     },
     "preprocessor_config.json": EXTRACTOR,
-})  # fmt: skip
+    "tekken.json": {
+        "config": {"default_num_special_tokens": 30, "default_vocab_size": 50},
+        "special_tokens": [{"rank": 7, "token_str": "[BEGIN_AUDIO]"}],
+        "vocab": [{"rank": 11, "token_str": "\n"}],
+    },
+}, extra={TABLE: (1100, 128)})  # fmt: skip
+UNTOKENIZED = VOXTRAL.laid_out(files={name: VOXTRAL.files[name] for name in VOXTRAL.files if name != "tekken.json"})
+NARROW = VOXTRAL.but({"audio_config.hidden_size": 64, "audio_config.intermediate_size": 256})
 
 CASES = [
     Case(
         "voxtral",
         VOXTRAL,
-        inputs=[audio(33.3)],
-        differs=[("averaged frames", audio(2.7))],
+        inputs=[audio(33.3), audio(2.7)],
+        differs=[("marker rows", audio(2.7))],
         layouts={"transformers 5": VOXTRAL.laid_out(prefixed("model."))},
         seconds=(5, 50),
-    )
+    ),
+    Case("narrow", NARROW, variant=True),
+    Case(
+        "plain",
+        VOXTRAL,
+        inputs=[audio(33.3)],
+        differs=[("averaged frames", audio(2.7))],
+        layouts={"tower alone": VOXTRAL.laid_out(without("embed_tokens"))},
+        options={"runtime": "plain"},
+        seconds=(5, 50),
+    ),
 ]
 
 
@@ -33,6 +58,52 @@ class TestVoxtral(FamilyChecks):
         assert_refused(bench.source, {"projector_hidden_act": "silu"}, "projector_hidden_act is")
         assert_refused(bench.source, {"audio_config.intermediate_size": 650}, "whole number of frames")
 
-    def test_a_width_that_would_abort_the_runtime_is_refused(self, tmp_path):
-        narrow = VOXTRAL.but({"audio_config.hidden_size": 64, "audio_config.intermediate_size": 256})
-        assert_refused(narrow(tmp_path), {}, "makes 188 rows of a chunk, but it expects 187")
+    def test_every_row_of_the_unchanged_model_is_compared(self, benches):
+        bench = benches(CASES[0])
+        (check,) = bench.checks(bench.file("f16"), [audio(33.3)], defaults=False)
+        assert check.reference == "transformers' VoxtralModel"
+        assert (check.tokens, check.reference_tokens, check.compared_tokens) == (754, 750, 750)
+
+
+@pytest.mark.parametrize(("model", "ids"), [(VOXTRAL, [7, 41]), (UNTOKENIZED, [25, 1010])], ids=["found", "defaults"])
+def test_text_embeddings_frame_each_chunk(model, ids, tmp_path):
+    result = vlmconv.convert(model(tmp_path), tmp_path / "out.gguf", outtype="q8_0")
+    assert any("took ids 25 and 1010" in note for note in result.plan.notes) == (model is UNTOKENIZED)
+    with Mtmd(result.path) as runtime:
+        chunks = runtime.encode(audio(33.3)).rows.reshape(2, 377, -1)
+    for chunk in chunks:
+        np.testing.assert_array_equal(chunk[[0, -1]], model.tensors()[TABLE][ids].float().numpy())
+
+
+@pytest.mark.parametrize(
+    "layout", [without("embed_tokens"), lambda tensors: {**tensors, TABLE: tensors[TABLE][:41]}], ids=["none", "short"]
+)
+def test_without_text_embeddings_the_runtimes_own_graph_serves(layout, tmp_path):
+    plan = vlmconv.plan(VOXTRAL.laid_out(layout)(tmp_path))
+    assert plan.projectors == {"audio": "voxtral"}
+    assert "--base" in plan.warnings[0] and "averages" in plan.warnings[1]
+
+
+def test_the_base_supplies_the_text_embeddings(tmp_path):
+    for name in ("tower", "base"):
+        (tmp_path / name).mkdir()
+    tower, base = UNTOKENIZED.laid_out(without("embed_tokens"))(tmp_path / "tower"), VOXTRAL(tmp_path / "base")
+    filled, whole = vlmconv.convert(tower, tmp_path / "a.gguf", base=base), vlmconv.convert(base, tmp_path / "b.gguf")
+    assert filled.path.read_bytes() == whole.path.read_bytes()
+
+
+@pytest.mark.hub
+def test_a_trained_whisper_encoder_matches(tmp_path):
+    """Trained weights have the large activations that random ones lack."""
+    stored = load_file(hf_hub_download("openai/whisper-tiny", "model.safetensors"))
+    encoder = {name.replace("model.encoder", "audio_tower"): stored[name] for name in stored if ".encoder." in name}
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 6}
+    model = VOXTRAL.but({"audio_config": {"model_type": "voxtral_encoder", "num_mel_bins": 80, **sizes}})
+    model.but({"feature_size": 80}, "preprocessor_config.json").laid_out(lambda own: own | encoder)(tmp_path)
+    (result,) = vlmconv.convert(tmp_path, tmp_path / "out.gguf", outtype="f16", verify=True).verification
+    assert result.passed, result.checks
+
+
+def test_a_width_that_would_abort_the_runtime_is_refused(tmp_path):
+    with pytest.raises(vlmconv.VlmconvError, match="makes 188 rows of a chunk, but it expects 187"):
+        vlmconv.plan(NARROW(tmp_path), runtime="plain")

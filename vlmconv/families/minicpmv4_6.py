@@ -91,10 +91,8 @@ class MiniCPMV47(MiniCPMV46):
     def _token_id(self, token: str, key: str) -> int:
         if self.job.config.has(key):
             return self.job.config.integer(key, minimum=0)
-        # A byte-level vocabulary spells the newline as U+010A.
-        for spelling in (token, token.replace("\n", "\u010a")):
-            if (found := self.job.checkpoint.token_id(spelling)) is not None:
-                return found
+        if (found := self.job.checkpoint.token_id(token)) is not None:
+            return found
         raise SourceError(
             f"neither config.json nor a tokenizer file has the id of {quoted(token)}. Supply it with "
             f"--set {key}=NUMBER, or name the original model with --base"

@@ -24,7 +24,8 @@ class Vocabulary:
         self._tables: dict[str, Table] = {}
 
     def find(self, token: str) -> int | None:
-        return next((table[token] for table in self._each_table() if token in table), None)
+        spellings = (token, token.replace("\n", "\u010a"))  # The latter is a byte-level vocabulary's newline.
+        return next((table[text] for table in self._each_table() for text in spellings if text in table), None)
 
     def _each_table(self) -> Iterator[Table]:
         for file, reader in _READERS.items():

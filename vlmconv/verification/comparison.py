@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Comparison:
 
 def compare(file: GgufFile, runner: Runner, reference: Reference, media: Media | None = None) -> Comparison:
     """Compare on `media`, or on the reference's default input."""
+    reference = reference.for_file(_plain_metadata(file))
     comparison = _compare(file, runner, reference, media)
     check = comparison.check
     if media is None or check.diagnosis is None or check.diagnosis.where != "runtime":
@@ -85,7 +87,7 @@ def _compare(file: GgufFile, runner: Runner, reference: Reference, media: Media 
 
 
 def _run(file: GgufFile, runner: Runner, reference: Reference, media: Media | None) -> tuple[Trial, Probes]:
-    metadata = {key: value.plain() for key, value in file.metadata.items()}
+    metadata = _plain_metadata(file)
     with original_model_errors(reference):
         media = media or reference.default_input()
         with width_first() if isinstance(runner, Mtmd) else nullcontext():
@@ -113,6 +115,10 @@ def original_model_errors(reference: Reference) -> Iterator[None]:
     except Exception as error:
         cause = printable(f"{type(error).__name__}: {' '.join(str(error).split())}"[:500])
         raise RunError(f"{reference.name} cannot run {reference.checkpoint.label}: {cause}") from error
+
+
+def _plain_metadata(file: GgufFile) -> dict[str, Any]:
+    return {key: value.plain() for key, value in file.metadata.items()}
 
 
 def _in_order(trial: Trial) -> Pairing:

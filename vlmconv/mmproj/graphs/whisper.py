@@ -1,4 +1,4 @@
-"""The Whisper encoder, run on chunks of 30 seconds, with the projectors of Qwen2-Audio, Voxtral and Ultravox."""
+"""The Whisper encoder on chunks of 30 seconds, with the projectors of Qwen2-Audio, Voxtral, GLM-ASR and Ultravox."""
 
 from collections.abc import Iterator
 
@@ -19,6 +19,9 @@ TABLE = "a.position_embd.weight"
 STACK_FACTOR = "projector.stack_factor"
 #: The seconds after which the model's processor cuts a sound off.
 LONGEST_SOUND = "vlmconv.processor.chunk_length"
+#: The rows that GLM-ASR's graph puts before and after those of each chunk.
+FRAME_ROWS = ("v.boi", "v.eoi")
+VOXTRAL_UNAVERAGED = "voxtral-as-glma-type"
 
 
 class MelGraph(Graph):
@@ -116,7 +119,7 @@ class Stacking(Whisper):
 @graph("voxtral", modality="audio")
 class Voxtral(Stacking):
     title = "Voxtral"
-    markers = ("[BEGIN_AUDIO]",)
+    markers: tuple[str, ...] = ("[BEGIN_AUDIO]",)
     placeholders = ("[BEGIN_AUDIO][AUDIO]", "[AUDIO]")
     pooling = 2
 
@@ -125,8 +128,35 @@ class Voxtral(Stacking):
         yield from parts.linear("mm.a.mlp.1", "projector width", self.width * self.stack, bias=False)
         yield from parts.linear("mm.a.mlp.2", OUT, "projector width", bias=False)
 
-    def trained_audio(self, samples: int) -> int:
+    def trained_audio(self, samples: int) -> int | None:
         return self.chunks(samples) * POSITIONS // self.stack
+
+
+@graph("glma", modality="audio")
+class GlmAsr(Voxtral):
+    """Voxtral's graph without the averaging. The final norm counts as the projector's, which also has biases."""
+
+    title = "GLM-ASR"
+    markers = ()
+    pooling = 1
+
+    @property
+    def rows_per_chunk(self) -> int:
+        return POSITIONS // self.stack
+
+    def slots(self) -> Iterator[Slot]:
+        for slot in self.tower():
+            yield slot._replace(required=False) if slot.name.startswith("a.post_ln.") else slot
+        yield from parts.norm("mm.a.norm_pre", self.width)
+        yield from parts.linear("mm.a.mlp.1", "projector width", self.width * self.stack)
+        yield from parts.linear("mm.a.mlp.2", OUT, "projector width")
+        yield from (Slot(name, (OUT,)) for name in FRAME_ROWS)
+
+    def audio(self, samples: int) -> Layout:
+        return Layout(((self.rows_per_chunk + len(FRAME_ROWS)) * self.chunks(samples),))
+
+    def trained_audio(self, samples: int) -> int | None:
+        return super().trained_audio(samples) if VOXTRAL_UNAVERAGED in self.workarounds else None
 
 
 @graph("ultravox", modality="audio")

@@ -152,6 +152,10 @@ class Reference:
 
     # Comparing.
 
+    def for_file(self, metadata: Mapping[str, Any]) -> Reference:
+        """The reference for a file with these keys: another one, if the file's graph can never equal this model."""
+        return self
+
     def as_in_file(self, rows: Floats, metadata: Mapping[str, Any]) -> Floats:
         """The model's rows in the form that a workaround of the file gives them."""
         return rows

@@ -61,7 +61,7 @@ class MiniCPMV46(Reference):
     def _embedding(self, token: str) -> torch.Tensor:
         """The tokenizer's id counts first, because the processor uses it."""
         keys = {"</image>": "image_end_id", "<slice>": "slice_start_id", "</slice>": "slice_end_id", "\n": "newline_id"}
-        ids = (self.checkpoint.token_id(token.replace("\n", "Ċ")), getattr(self.config, keys[token]))
+        ids = (self.checkpoint.token_id(token), getattr(self.config, keys[token]))
         row = next((row for row in ids if row is not None), None)
         if row is None:
             raise SourceError(f"{self.checkpoint.label} has no id for {token!r}; name the original model with --base")
