@@ -33,12 +33,10 @@ from vlmconv.verification.references import find_references
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SAMPLES = Path(skimage.data.__file__).parent
 CALIBRATION = ("astronaut.png", "coffee.png", "rocket.jpg", "camera.png", "gravel.png")  # and a typeset page
-#: Each image with the tiles that are compared; -1 is the overview.
-PHOTOGRAPHS = {
-    "chelsea.png": (-1,), "motorcycle_left.png": (5, -1), "coins.png": (6,), "ihc.png": (-1,),
-    "hubble_deep_field.jpg": (9,),
-}  # fmt: skip
-DOCUMENTS = {"page.png": (1, -1), "text.png": (2, -1)}
+PHOTOGRAPHS = ("chelsea.png", "motorcycle_left.png", "coins.png", "ihc.png", "hubble_deep_field.jpg")
+DOCUMENTS = ("page.png", "text.png")
+#: Of each image, the overview is compared, which comes last, and every third tile before it.
+_TILE_STEP = 3
 _PER_TILE = ("pixel_values", "pixel_attention_mask")
 
 PEER, PLAIN, CALIBRATED = "llama.cpp", "vlmconv", "vlmconv, calibrated"
@@ -65,7 +63,14 @@ class Row(NamedTuple):
 class Benchmark:
     def __init__(self, source: str, work: Path) -> None:
         self.source, self.work = source, work
-        self.images = [(Image.read(SAMPLES / name), tiles) for name, tiles in (PHOTOGRAPHS | DOCUMENTS).items()]
+
+    @cached_property
+    def images(self) -> list[tuple[Image, range]]:
+        """Each test image with the tiles that are compared."""
+        images = [Image.read(SAMPLES / name) for name in (*PHOTOGRAPHS, *DOCUMENTS)]
+        with Mtmd(self.f16) as runtime:
+            counts = [sum(isinstance(part, int) for part in runtime.layout(image)) for image in images]
+        return [(image, range(count)[::-_TILE_STEP]) for image, count in zip(images, counts, strict=True)]
 
     @cached_property
     def f16(self) -> Path:
@@ -113,17 +118,14 @@ class Benchmark:
             write(file)
             record.write_text(json.dumps([file.stat().st_size, self._errors(file)]))
         row = Row(tool, choice, *json.loads(record.read_text()))
-        split = sum(map(len, PHOTOGRAPHS.values()))
+        split = sum(len(tiles) for _, tiles in self.images[: len(PHOTOGRAPHS)])
         parts = f"photographs {np.mean(row.errors[:split]):.4f}  documents {np.mean(row.errors[split:]):.4f}"
         print(f"{tool:20} {choice:20} {row.size / 1e6:6.2f} MB  error {row.error:.4f}  {parts}", flush=True)
         return row
 
     def _errors(self, file: Path) -> list[float]:
-        actual = []
         with Mtmd(file, flash_attention=True) as runtime:
-            for image, tiles in self.images:
-                count = sum(isinstance(part, int) for part in runtime.layout(image))
-                actual += [runtime.encode(image, chunks=[tile % count]).rows for tile in tiles]
+            actual = [runtime.encode(image, chunks=[tile]).rows for image, tiles in self.images for tile in tiles]
         return [float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(actual, self.expected, strict=True)]
 
 
