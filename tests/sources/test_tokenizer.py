@@ -40,6 +40,13 @@ def test_tekken_with_and_without_a_list_of_special_tokens(tmp_path):
     assert open_checkpoint(tmp_path).token_id("[IMG_BREAK]") == 7
 
 
+def test_tekken_with_a_count_that_is_no_number_is_refused(tmp_path):
+    config = {"default_num_special_tokens": float("nan"), "default_vocab_size": 1002}
+    write_json(tmp_path / "tekken.json", {"config": config, "vocab": [{"rank": 0, "token_str": "a"}]})
+    with pytest.raises(SourceError, match="does not list tokens"):
+        open_checkpoint(tmp_path).token_id("a")
+
+
 def test_sentencepiece(tmp_path):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(

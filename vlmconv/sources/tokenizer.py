@@ -1,5 +1,6 @@
 """The id of a single token, read from the tokenizer's files without building a tokenizer."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -65,8 +66,8 @@ def _tekken(files: Files, file: str) -> Table:
     data = files.json(file, limits.TOKENIZER)
     table = {}
     if data.get("vocab"):
-        first = data["config"]["default_num_special_tokens"]
-        ranks = data["config"]["default_vocab_size"] - first
+        first = operator.index(data["config"]["default_num_special_tokens"])
+        ranks = operator.index(data["config"]["default_vocab_size"]) - first
         table = {entry.get("token_str"): first + entry["rank"] for entry in data["vocab"] if entry["rank"] < ranks}
     if listed := data.get("special_tokens"):
         return table | {entry["token_str"]: entry["rank"] for entry in listed}
