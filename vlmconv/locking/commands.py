@@ -1,7 +1,6 @@
 """`lock`, `check` and `build`. A target that fails becomes a result, and the others go on."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
@@ -67,18 +66,15 @@ def check(
         if locked is None:
             return drift.result(target.name, project.path, None, None)
         path, unchecked = target.output(locked.outtype), []
-        with ThreadPoolExecutor(1) as pool:
-            output_digest = pool.submit(file_digest, path)
-            if full or not (locked.commits or target.names_the_hub):
-                pins = locked.commits if _same_revision(locked, target) else {}
-                drift.compare_bytes(derive(target, pins, None, threads, progress), locked)
-            else:
-                drift.compare_local_files(target, locked)
-                origin = some(f"{name}@{commit[:8]}" for name, commit in locked.commits.items()) or "the hub"
-                unchecked.append(f"the bytes were not derived again from {origin}; --full does that")
-                unchecked += [] if path.exists() else [f"{path} does not exist"]
-        if output_digest.result() not in (None, locked.sha256):
-            drift.explain_output(path, locked)
+        if full or not (locked.commits or target.names_the_hub):
+            pins = locked.commits if _same_revision(locked, target) else {}
+            drift.compare_bytes(derive(target, pins, None, threads, progress), locked)
+        else:
+            drift.compare_local_files(target, locked)
+            origin = some(f"{name}@{commit[:8]}" for name, commit in locked.commits.items()) or "the hub"
+            unchecked.append(f"the bytes were not derived again from {origin}; --full does that")
+            unchecked += [] if path.exists() else [f"{path} does not exist"]
+        drift.compare_output(path, locked)
         result = TargetResult(target.name, "ok", path, locked.sha256)
         if drift.causes:
             result = drift.result(target.name, project.path, path, locked)

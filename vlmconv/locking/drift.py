@@ -71,7 +71,9 @@ class Drift:
             self.add("converter", "weights, settings and options are as locked, so this vlmconv writes other bytes")
         self.details += _changes("key", locked.metadata, now.metadata)
 
-    def explain_output(self, path: Path, locked: Locked) -> None:
+    def compare_output(self, path: Path, locked: Locked) -> None:
+        if file_digest(path) in (None, locked.sha256):
+            return
         self.add("output", f"{path} is not the locked file")
         try:
             file = read_mmproj(path)
