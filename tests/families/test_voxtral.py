@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
@@ -102,6 +104,13 @@ def test_a_trained_whisper_encoder_matches(tmp_path):
     model.but({"feature_size": 80}, "preprocessor_config.json").laid_out(lambda own: own | encoder)(tmp_path)
     (result,) = vlmconv.convert(tmp_path, tmp_path / "out.gguf", outtype="f16", verify=True).verification
     assert result.passed, result.checks
+
+
+@pytest.mark.parametrize("runtime", ["current", "plain"])
+def test_a_projector_bias_is_refused(runtime, tmp_path):
+    biased = replace(VOXTRAL, extra={**VOXTRAL.extra, "multi_modal_projector.linear_2.bias": (128,)})
+    with pytest.raises(vlmconv.PlanError, match=r"linear_2\.bias"):
+        vlmconv.plan(biased(tmp_path), runtime=runtime)
 
 
 def test_a_width_that_would_abort_the_runtime_is_refused(tmp_path):

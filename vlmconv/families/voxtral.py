@@ -15,6 +15,7 @@ from vlmconv.families.towers.whisper import WhisperConverter, whisper_names
 from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
 from vlmconv.mmproj.metadata import u32
 from vlmconv.tensor import Tensor, full
+from vlmconv.text import printable
 
 UNAVERAGED = Workaround(
     VOXTRAL_UNAVERAGED, "wrote the projector type of GLM-ASR, under which llama.cpp keeps all of Voxtral's frames"
@@ -68,7 +69,9 @@ class Voxtral(WhisperConverter):
             return
         tensors.update(zip(FRAME_ROWS, self.frame, strict=True))
         for layer in ("mm.a.mlp.1", "mm.a.mlp.2"):
-            tensors.setdefault(f"{layer}.bias", full(tensors[f"{layer}.weight"].shape[:1], 0))
+            if stray := tensors.get(f"{layer}.bias"):
+                self.findings.problem(f"{printable(stray.origin)} is there, but Voxtral's projector has no biases")
+            tensors[f"{layer}.bias"] = full(tensors[f"{layer}.weight"].shape[:1], 0)
         self.apply(UNAVERAGED)
 
     def _frame(self) -> list[Tensor]:

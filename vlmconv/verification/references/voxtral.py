@@ -56,9 +56,6 @@ class AveragedVoxtral(Voxtral):
 
     name = f"transformers' {Voxtral.model_class}, with llama.cpp's averaging of frames put in"
 
-    def for_file(self, metadata: Mapping[str, Any]) -> Reference:
-        return self
-
     def forward(self, inputs: Inputs) -> Any:
         stack = self.config.audio_config.intermediate_size // self.config.audio_config.hidden_size
 
