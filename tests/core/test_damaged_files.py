@@ -91,4 +91,5 @@ def test_any_graph_with_any_key_values(mmproj, data):
     path = edited(mmproj, mmproj.with_name("rekeyed.gguf"), keys)
     use(path, mmproj)
     result = vlmconv.inspect(path)
-    assert result.ok != bool(result.faults) and (result.faults or result.encoders[0].projector == projector)
+    assert result.ok != bool(result.faults) and (result.faults or result.encoders)
+    assert all(encoder.projector == projector for encoder in result.encoders)

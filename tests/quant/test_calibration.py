@@ -1,6 +1,5 @@
 """Calibration in the real runtime, judged on an image that it never saw."""
 
-import wave
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import safetensors.numpy
 
 import vlmconv
+from tests.encoders.files import write_sound
 from tests.families.harness import Workbench, audio, edited
 from tests.families.test_gemma4 import CASES as GEMMA4_CASES
 from tests.families.test_smolvlm import SMOLVLM
@@ -143,9 +143,7 @@ def test_sounds_calibrate_the_audio_encoder_and_the_other_is_named(tmp_path, bri
     case = next(case for case in GEMMA4_CASES if case.name == "gemma-4")
     exact, sounds = Workbench(case, tmp_path).file("f32"), tmp_path / "sounds"
     sounds.mkdir()
-    with wave.open(str(sounds / "tones.wav"), "wb") as file:
-        file.setparams((1, 2, 16000, 0, "NONE", ""))
-        file.writeframes((audio(4).samples * 20000).astype("<i2").tobytes())
+    write_sound(sounds / "tones.wav", audio(4).samples * (20000 / 32767))
     plain = vlmconv.quantize(exact, tmp_path / "plain.gguf", outtype="q4_1")
     tuned = vlmconv.quantize(exact, tmp_path / "tuned.gguf", outtype="q4_1", calibrate=sounds)
     assert error(tuned.path, exact, audio(3, seed=4)) < 0.8 * error(plain.path, exact, audio(3, seed=4))
