@@ -25,9 +25,9 @@ import skimage.data
 from vlmconv.api.convert import convert
 from vlmconv.api.opening import open_source
 from vlmconv.api.quantize import quantize
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.media import Image
 from vlmconv.tensor import Floats
-from vlmconv.verification.libmtmd import Mtmd
-from vlmconv.verification.media import Image
 from vlmconv.verification.references import find_references
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -25,7 +25,7 @@ class Document:
 
 
 @dataclass
-class Reading:
+class SettingsLog:
     """What all configs of one conversion share."""
 
     findings: Findings
@@ -47,7 +47,7 @@ class Config:
     """
 
     document: Document
-    reading: Reading
+    reading: SettingsLog
     prefix: str = ""
     defaults: Mapping[str, Any] = field(default_factory=dict)
 

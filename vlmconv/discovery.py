@@ -6,7 +6,9 @@ from functools import cache
 
 
 @cache
-def import_all(package: str) -> None:
+def import_all(package: str, prefix: str = "") -> None:
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        if not module.ispkg:
+        if module.ispkg:
+            import_all(f"{package}.{module.name}", prefix)
+        elif module.name.startswith(prefix):
             importlib.import_module(f"{package}.{module.name}")

@@ -10,8 +10,7 @@ LAYERS = [
     {"mmproj"},
     {"quant"},
     {"writing", "conversion"},
-    {"families"},
-    {"encoders", "verification", "calibration"},
+    {"families", "running", "verification", "calibration"},
     {"api"},
     {"locking"},
     {"cli", "__init__", "__main__"},
@@ -34,7 +33,7 @@ def test_imports_point_one_way():
 
 
 def test_references_share_nothing_with_converters():
-    checkers = [(name, module) for name, module in imports() if name.parts[0] in ("verification", "encoders")]
+    checkers = [(name, module) for name, module in imports() if name.parts[0] == "verification"]
     assert [pair for pair in checkers if pair[1][:2] in (["vlmconv", "families"], ["vlmconv", "conversion"])] == []
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.encoders.files import write_image, write_sound, write_video
 from vlmconv import UsageError
-from vlmconv.verification.media import Audio, Image, Video
+from vlmconv.running.media import Image, Sound, Video
 
 FRAMES = Video.generate(24, 16, 20).frames
 EIGHT_OF_TWENTY = [0, 2, 5, 7, 10, 12, 15, 17]
@@ -71,4 +71,4 @@ def test_bad_images(value):
 @pytest.mark.parametrize("value", [np.zeros((2, 900)), np.zeros(900, np.int16), [0.0, np.nan], []])
 def test_bad_sounds(value):
     with pytest.raises(UsageError, match="finite float samples at 16000 Hz"):
-        Audio.of(value, 16000)
+        Sound.of(value, 16000)

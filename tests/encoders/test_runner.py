@@ -10,17 +10,17 @@ import vlmconv
 from tests import support
 from tests.families.harness import edited
 from tests.verification.faults import zero
-from vlmconv.encoders.runner import NETWORKS, TorchRunner
 from vlmconv.mmproj.graphs import graph_class, graphs_of, roles
 from vlmconv.mmproj.graphs.base import GRAPHS
 from vlmconv.mmproj.metadata import i32s, string, u32
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.mmproj.types import Role
-from vlmconv.verification.encoding import Taps
-from vlmconv.verification.media import Audio, Image, Video
+from vlmconv.running.encoding import Taps
+from vlmconv.running.media import Image, Sound, Video
+from vlmconv.running.pytorch.runner import NETWORKS, TorchRunner
 from vlmconv.verification.metrics import relative_error
 
-INPUTS = {"vision": Image.generate(75, 50), "audio": Audio.generate(1.2), "video": Video.generate(50, 44, 2)}
+INPUTS = {"vision": Image.generate(75, 50), "audio": Sound.generate(1.2), "video": Video.generate(50, 44, 2)}
 
 
 def run(file, taps=None):

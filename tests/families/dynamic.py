@@ -5,7 +5,7 @@ import pytest
 
 import vlmconv
 from tests.families.harness import video
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.running.libmtmd import Mtmd
 
 PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "resample": 3}
 

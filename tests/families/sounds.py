@@ -2,7 +2,7 @@
 
 import vlmconv
 from tests.families.harness import audio
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.running.libmtmd import Mtmd
 
 #: llama.cpp's converter finds the name of convolution N only if there are more than N blocks.
 WHISPER = {"d_model": 64, "encoder_attention_heads": 2, "encoder_layers": 3, "encoder_ffn_dim": 96, "num_mel_bins": 40}

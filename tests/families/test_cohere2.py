@@ -8,7 +8,7 @@ import transformers
 
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image, prefixed, renamed
-from vlmconv.families.cohere2 import DEFAULTS
+from vlmconv.families.cohere2.convert import DEFAULTS
 
 COHERE = Tiny({
     "config.json": {

@@ -11,8 +11,9 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
-from vlmconv.families import deepseek_ocr, deepseek_ocr2
-from vlmconv.families.towers.sam import SAM_DEFAULTS
+from vlmconv.families.deepseek_ocr import convert as deepseek_ocr
+from vlmconv.families.deepseek_ocr import convert_ocr2 as deepseek_ocr2
+from vlmconv.families.deepseek_ocr.convert_sam import SAM_DEFAULTS
 
 PROCESSOR = "preprocessor_config.json"
 SAM, ENCODER = "vision_config.sam_config", "vision_config.encoder_config"

@@ -4,10 +4,11 @@ import transformers
 
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, audio, image, prefixed, without
-from vlmconv.families import gemma4, gemma4_unified
+from vlmconv.families.gemma4 import convert as gemma4
+from vlmconv.families.gemma4 import convert_unified as gemma4_unified
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.verification.libmtmd import Mtmd
-from vlmconv.verification.media import Audio
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.media import Sound
 
 TEXT = {"hidden_size": 160, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
 IMAGES = {
@@ -60,7 +61,7 @@ WITH_CELL = UNIFIED.but({"vision_config.model_patch_size": 12}).files
 
 
 def sound(seconds, gain):
-    return Audio(audio(seconds).samples * np.float32(gain))
+    return Sound(audio(seconds).samples * np.float32(gain))
 
 
 CASES = [

@@ -11,7 +11,7 @@ from tests.families.dynamic import (
     with_tower,
 )
 from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed
-from vlmconv.families import glm4v
+from vlmconv.families.glm4v import convert as glm4v
 
 GLM = Tiny({
     "config.json": {

@@ -3,7 +3,7 @@ import torch
 
 from tests.families.dynamic import PIXELS, assert_defaults, assert_processor_defaults, assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image
-from vlmconv.families import hunyuanvl
+from vlmconv.families.hunyuanvl import convert as hunyuanvl
 
 HUNYUAN = Tiny({
     "config.json": {

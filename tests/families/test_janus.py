@@ -4,7 +4,7 @@ import transformers
 
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed, renamed
-from vlmconv.families.janus import TOWER_DEFAULTS
+from vlmconv.families.janus.convert import TOWER_DEFAULTS
 
 PIXELS = {"image_mean": [0.501, 0.499, 0.5], "image_std": [0.21, 0.26, 0.31], "resample": 3, "min_size": 14}
 

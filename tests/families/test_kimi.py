@@ -6,7 +6,7 @@ import vlmconv
 from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image, renamed
 from tests.families.processor_rules import functions_of
-from vlmconv.families.kimi import TOWER_DEFAULTS
+from vlmconv.families.kimi.convert import TOWER_DEFAULTS
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
 PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "patch_size": 7}

@@ -3,7 +3,7 @@ import transformers
 
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed, renamed
-from vlmconv.families.lfm2_vl import MODEL_DEFAULTS
+from vlmconv.families.lfm2_vl.convert import MODEL_DEFAULTS
 
 LFM2 = Tiny({
     "config.json": {

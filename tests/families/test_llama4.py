@@ -9,7 +9,7 @@ import vlmconv
 from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, image
 from tests.families.processor_rules import functions_of
-from vlmconv.families.llama4 import TOWER_DEFAULTS
+from vlmconv.families.llama4.convert import TOWER_DEFAULTS
 
 LLAMA4 = Tiny({
     "config.json": {

@@ -10,9 +10,9 @@ from tests.families.harness import Case, FamilyChecks, Published, Tiny, Workbenc
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.checks import EXACT, explain
 from tests.families.harness.published import write_weightless
-from vlmconv.families import llava
+from vlmconv.families.llava import convert as llava
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.running.libmtmd import Mtmd
 from vlmconv.verification.metrics import relative_error
 
 CLIP = {

@@ -3,8 +3,8 @@ from transformers import LlavaNextVideoConfig
 
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, prefixed
-from vlmconv.families.llava_video import VIDEO_DEFAULTS
-from vlmconv.verification.media import Video
+from vlmconv.families.llava.convert_video import VIDEO_DEFAULTS
+from vlmconv.running.media import Video
 
 PROCESSOR = "video_preprocessor_config.json"
 ONLY = {"only": "video"}

@@ -8,8 +8,8 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, image, prefixed, without
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
-from vlmconv.families.minicpmv4_6 import MODEL_DEFAULTS, MiniCPMV46
-from vlmconv.families.towers.siglip import SIGLIP_DEFAULTS
+from vlmconv.families.minicpmv4_6.convert import MODEL_DEFAULTS, MiniCPMV46
+from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS
 
 PROCESSOR = "preprocessor_config.json"
 # The runtime fixes the table at 70 patches a side, the epsilon, and the resampler's heads at a width of 128.

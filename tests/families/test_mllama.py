@@ -5,7 +5,7 @@ from transformers.models.mllama.configuration_mllama import MllamaVisionConfig
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed
 from tests.support import edited
-from vlmconv.families.mllama import TOWER_DEFAULTS
+from vlmconv.families.mllama.convert import TOWER_DEFAULTS
 from vlmconv.mmproj.reader import read_mmproj
 
 TOWER = {

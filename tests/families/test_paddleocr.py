@@ -2,7 +2,7 @@ import pytest
 
 from tests.families.dynamic import PIXELS, assert_defaults, assert_processor_defaults, assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed, renamed
-from vlmconv.families import paddleocr
+from vlmconv.families.paddleocr import convert as paddleocr
 
 LIMITS = {"min_pixels": 5000, "max_pixels": 60_000}
 PADDLE = Tiny(

@@ -5,9 +5,9 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, edited, image, prefixed, renamed
 from tests.families.harness.checkpoints import write_files
 from vlmconv.api.plan import draft_source
-from vlmconv.families import pixtral
+from vlmconv.families.pixtral import convert as pixtral
 from vlmconv.mmproj.graphs.pixtral import BREAK_ROW
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.running.libmtmd import Mtmd
 
 TOWER = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4, "image_size": 150,

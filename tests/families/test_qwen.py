@@ -14,12 +14,12 @@ from tests.families.dynamic import (
     with_tower,
 )
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, edited, image, prefixed, video, without
-from vlmconv.families import qwen
+from vlmconv.families.qwen import convert as qwen
 from vlmconv.mmproj.graphs.dynamic import processor_size, runtime_size
 from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.verification.libmtmd import Mtmd
-from vlmconv.verification.media import Image
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.media import Image
 from vlmconv.verification.metrics import relative_error
 
 LIMITS = {"min_pixels": 5000, "max_pixels": 60_000}

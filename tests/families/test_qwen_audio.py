@@ -5,7 +5,9 @@ import vlmconv
 from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Published, Tiny, audio, edited, prefixed, renamed
 from tests.families.sounds import EXTRACTOR, QWEN3_ENCODER, WHISPER, assert_sound_counts, text_config
-from vlmconv.families import qwen_audio, ultravox, voxtral
+from vlmconv.families.qwen import convert_audio as qwen_audio
+from vlmconv.families.ultravox import convert as ultravox
+from vlmconv.families.voxtral import convert as voxtral
 
 QWEN2_AUDIO = Tiny({
     "config.json": {

@@ -9,7 +9,7 @@ import vlmconv
 from tests.families.dynamic import assert_refused
 from tests.families.harness import Case, FamilyChecks, Tiny, audio, prefixed, without
 from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, text_config
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.running.libmtmd import Mtmd
 
 TABLE = "language_model.model.embed_tokens.weight"
 VOXTRAL = Tiny({

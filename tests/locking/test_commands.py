@@ -10,7 +10,7 @@ import pytest
 import vlmconv
 from tests.locking.conftest import MANIFEST
 from tests.support import BLOCK, process
-from vlmconv.families.internvl import InternVL
+from vlmconv.families.internvl.convert import InternVL
 
 
 def snapshot(folder):

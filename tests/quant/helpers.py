@@ -1,7 +1,7 @@
 import numpy as np
 
 from tests.families.harness import image
-from vlmconv.verification.libmtmd import Mtmd
+from vlmconv.running.libmtmd import Mtmd
 
 UNSEEN = image(130, 100, seed=99)
 

@@ -15,7 +15,7 @@ from tests.sources.kit import INDEX, assert_tower, raw_safetensors, review, save
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.sources import limits, open_checkpoint
 from vlmconv.sources.files import Folder
-from vlmconv.sources.header import Header
+from vlmconv.sources.header import SafetensorsHeader
 from vlmconv.sources.jsonfile import parse_object
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 513028808\n"
@@ -235,7 +235,7 @@ def test_whatever_safetensors_writes_is_read_back(scratch, layout):
     random = np.random.default_rng(0)
     tensors = {name: np.array(random.uniform(0, 99, shape), dtype) for name, (dtype, shape) in layout.items()}
     save_file(tensors, scratch / "model.safetensors")
-    header = Header(Folder(scratch), "model.safetensors")
+    header = SafetensorsHeader(Folder(scratch), "model.safetensors")
     assert header.keys() == tensors.keys()
     for name, tensor in header.items():
         np.testing.assert_array_equal(tensor.read(0, tensor.size).reshape(tensor.shape), tensors[name], strict=True)

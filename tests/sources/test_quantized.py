@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from tests.sources.kit import CONFIG, assert_tower, in_pieces, review, weights, write_json
 from vlmconv.errors import SourceError
 from vlmconv.sources import open_checkpoint
-from vlmconv.sources.header import StoredTensor
+from vlmconv.sources.header import SafetensorsTensor
 from vlmconv.sources.quantized.scaled import fp8_values
 
 E4M3 = torch.float8_e4m3fn
@@ -225,7 +225,7 @@ def test_other_schemes_are_refused_from_headers_and_only_in_the_tower(tmp_path, 
     text_only = store(tmp_path, parts, settings, "layers.1.fc", tower)
     assert_tower(text_only)
     assert not review(text_only).warnings
-    monkeypatch.setattr(StoredTensor, "read", None)
+    monkeypatch.setattr(SafetensorsTensor, "read", None)
     with pytest.raises(SourceError, match=f"visual.fc.*{message}"):
         review(store(tmp_path, parts, settings))
 

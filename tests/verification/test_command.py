@@ -11,7 +11,7 @@ from tests.families.test_qwen_audio import CASES as AUDIO_CASES
 from tests.verification.faults import zero
 from vlmconv import UsageError
 from vlmconv.cli.dispatch import main
-from vlmconv.verification.media import Audio
+from vlmconv.running.media import Sound
 
 
 @pytest.fixture
@@ -87,10 +87,10 @@ def test_a_sound_is_read_as_mono_at_the_models_rate(tmp_path):
     with wave.open(str(tmp_path / "tone.wav"), "wb") as file:
         file.setparams((2, 2, 44100, 0, "NONE", ""))
         file.writeframes((np.repeat(tone, 2) * 16384).astype("<i2").tobytes())
-    sound = Audio.read(tmp_path / "tone.wav")
+    sound = Sound.read(tmp_path / "tone.wav")
     assert len(sound.samples) == 16000
     assert np.abs(np.fft.rfft(sound.samples)).argmax() == 440
     assert np.abs(sound.samples).max() == pytest.approx(0.5, abs=0.02)
     (tmp_path / "tone.wav").write_bytes(audio(0.1).samples.tobytes())
     with pytest.raises(UsageError, match="as a sound"):
-        Audio.read(tmp_path / "tone.wav")
+        Sound.read(tmp_path / "tone.wav")

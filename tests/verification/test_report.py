@@ -6,8 +6,8 @@ import pytest
 import vlmconv
 from tests.families.harness import edited
 from tests.verification.faults import zero
+from vlmconv.families.smolvlm.reference import Idefics3
 from vlmconv.mmproj.metadata import u32
-from vlmconv.verification.references.smolvlm import Idefics3
 
 
 class Page(HTMLParser):

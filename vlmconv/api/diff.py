@@ -10,7 +10,7 @@ import numpy as np
 from vlmconv.api.options import Location
 from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.metadata import Value
-from vlmconv.mmproj.reader import StoredTensor, read_mmproj
+from vlmconv.mmproj.reader import GgufTensor, read_mmproj
 from vlmconv.text import natural_key
 
 _PIECE = 1 << 19
@@ -79,7 +79,7 @@ def _key_difference(key: str, a: Value | None, b: Value | None) -> KeyDifference
     return KeyDifference(key, a and a.plain(), b and b.plain(), a.type_name if a else None, b.type_name if b else None)
 
 
-def _compare(name: str, a: StoredTensor, b: StoredTensor) -> TensorDifference | None:
+def _compare(name: str, a: GgufTensor, b: GgufTensor) -> TensorDifference | None:
     pieces = [(start, min(start + _PIECE, a.size)) for start in range(0, a.size, _PIECE)]
     comparable = ((1,) * 4 + a.shape)[-4:] == ((1,) * 4 + b.shape)[-4:]
     if comparable and a.type == b.type and all(np.array_equal(a.raw(*piece), b.raw(*piece)) for piece in pieces):
@@ -88,7 +88,7 @@ def _compare(name: str, a: StoredTensor, b: StoredTensor) -> TensorDifference | 
     return TensorDifference(name, a.type.name, b.type.name, a.shape, b.shape, error)
 
 
-def _relative_error(a: StoredTensor, b: StoredTensor, pieces: list[tuple[int, int]]) -> float:
+def _relative_error(a: GgufTensor, b: GgufTensor, pieces: list[tuple[int, int]]) -> float:
     gap = scale = 0.0
     with np.errstate(all="ignore"):
         for piece in pieces:

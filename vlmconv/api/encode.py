@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from vlmconv.api.options import Location
 from vlmconv.errors import OutputError, RunError, UsageError
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.running.media import Image, Media, Sound, Video
+from vlmconv.running.runner import open_runner
 from vlmconv.tensor import Floats
-from vlmconv.verification.media import Audio, Image, Media, Video
-from vlmconv.verification.runner import open_runner
 from vlmconv.writing.atomic import replacing
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Encoder:
         if audio is None:
             media = Image.of(image) if video is None else Video.of(video, frames)
         elif self.sample_rate:
-            media = Audio.of(audio, self.sample_rate)
+            media = Sound.of(audio, self.sample_rate)
         else:
             raise UsageError(f"{self.file} has no audio encoder")
         encoding = self._runner.encode(media)

@@ -6,9 +6,9 @@ from typing import Unpack
 
 from vlmconv.api.opening import Source, open_source
 from vlmconv.api.options import Options, check_options, settings
-from vlmconv.api.policies import policy_of, prepare_typing
+from vlmconv.api.policies import policy_of, prepare_policy
 from vlmconv.api.recipe import Plan, Recipe
-from vlmconv.config import Reading
+from vlmconv.config import SettingsLog
 from vlmconv.conversion.authorship import authorship
 from vlmconv.conversion.converter import Job
 from vlmconv.conversion.drafting import draft_file
@@ -36,8 +36,8 @@ def prepare(
     draft, job = draft_source(source, options, pins)
     metadata = options.get("metadata")
     others = () if metadata is None or isinstance(metadata, Mapping) else (Path(metadata),)
-    typing = prepare_typing(draft, policy, progress, threads)
-    return Recipe(job.checkpoint.label, typing, job.reading.findings, job.checkpoint, job.reading.found, others)
+    prepared = prepare_policy(draft, policy, progress, threads)
+    return Recipe(job.checkpoint.label, prepared, job.reading.findings, job.checkpoint, job.reading.found, others)
 
 
 def draft_source(source: Source, options: Options, pins: Mapping[str, str] | None = None) -> tuple[Draft, Job]:
@@ -45,7 +45,7 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
     findings = Findings()
     extra = authorship(options.get("model_name"), options.get("metadata"), findings)
     checkpoint = open_source(source, options, pins)
-    job = Job(checkpoint, Reading(findings), options.get("runtime") or "current", bool(options.get("exact_clip")))
+    job = Job(checkpoint, SettingsLog(findings), options.get("runtime") or "current", bool(options.get("exact_clip")))
     config = job.config
     try:
         converters = converters_for(config)

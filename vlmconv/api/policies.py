@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Typing:
+class PreparedPolicy:
     """A policy made ready for one draft."""
 
     #: Gives the outtype and the contents, keeping the named tensors in a type that they cannot overflow.
@@ -49,9 +49,9 @@ def policy_of(options: Mapping[str, Any]) -> Policy:
     return policy
 
 
-def prepare_typing(
+def prepare_policy(
     draft: Draft, policy: Policy, progress: ProgressCallback | None, threads: int | None = None
-) -> Typing:
+) -> PreparedPolicy:
     """Load or measure the policy's calibration, unless the policy is at fault in a way that shows without it."""
     calibration: Calibration | None = None
 
@@ -61,20 +61,20 @@ def prepare_typing(
         return assign(draft, policy, findings, overflowed, calibration)
 
     if policy == Policy():
-        return Typing(typed)
+        return PreparedPolicy(typed)
     trial = Findings()
     types = {entry.type for entry in typed(trial, ())[1].entries}
     if trial.problems:
-        return Typing(typed)
+        return PreparedPolicy(typed)
     provenance = {"quantizer": ggml.version()} if any(map(needs_ggml, types)) else {}
     if policy.calibrate is None:
-        return Typing(typed, provenance)
+        return PreparedPolicy(typed, provenance)
     if not policy.is_budget and all(type_.block == 1 for type_ in types):
         raise UsageError("--calibrate helps only block types; add --max-size, or an --outtype such as q5_k")
     calibration = _calibration(draft, policy.calibrate, policy.save_calibration, progress, threads)
     provenance = {"quantizer": ggml.version()} if policy.is_budget else provenance
     files = tuple(sorted(filter(Path.is_file, [policy.calibrate, *policy.calibrate.rglob("*")])))
-    return Typing(typed, {**provenance, "calibration": calibration.digest}, files)
+    return PreparedPolicy(typed, {**provenance, "calibration": calibration.digest}, files)
 
 
 def _calibration(

@@ -8,7 +8,7 @@ from typing import Unpack
 from vlmconv.api.convert import ConvertResult
 from vlmconv.api.options import Location, PolicyOptions, check_options
 from vlmconv.api.outputs import guard_inputs, output_path
-from vlmconv.api.policies import policy_of, prepare_typing
+from vlmconv.api.policies import policy_of, prepare_policy
 from vlmconv.api.recipe import Recipe
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Draft
@@ -48,7 +48,7 @@ def quantize(
         guard_inputs([path], [mmproj.path, *filter(None, [policy.calibrate, policy.save_calibration])])
         guard_output(path, force)
     draft = Draft(mmproj.metadata, as_loaded(mmproj.metadata, mmproj.tensors))
-    recipe = Recipe(str(Path(file)), prepare_typing(draft, policy, progress, threads), _examine(mmproj))
+    recipe = Recipe(str(Path(file)), prepare_policy(draft, policy, progress, threads), _examine(mmproj))
     plan = recipe.plan()
     if not dry_run:
         with replacing(path) as temporary:

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from vlmconv.api.policies import Typing
+from vlmconv.api.policies import PreparedPolicy
 from vlmconv.errors import PlanError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Contents, Entry
@@ -41,7 +41,7 @@ class Recipe:
     """A checked draft and its policy, from which plans and bytes are made."""
 
     label: str
-    typing: Typing
+    policy: PreparedPolicy
     findings: Findings
     checkpoint: Checkpoint | None = None
     #: The checkpoint's settings that were read, by dotted key.
@@ -51,7 +51,7 @@ class Recipe:
 
     def plan(self, overflowed: Collection[str] = ()) -> Plan:
         findings = deepcopy(self.findings)
-        outtype, contents = self.typing.assign(findings, overflowed)
+        outtype, contents = self.policy.assign(findings, overflowed)
         if findings.problems:
             raise PlanError(self.label, findings.problems)
         graphs = graphs_of(contents.metadata, {entry.name: entry.tensor for entry in contents.entries})
@@ -99,4 +99,4 @@ class Recipe:
 
     def local_inputs(self) -> list[Path]:
         stored = self.checkpoint.local_inputs() if self.checkpoint else []
-        return sorted({*stored, *self.typing.inputs, *self.other_inputs})
+        return sorted({*stored, *self.policy.inputs, *self.other_inputs})

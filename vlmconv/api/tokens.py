@@ -17,7 +17,7 @@ from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.text import printable
 
 Image = Location | tuple[int, int]
-Sound = Location | float
+SoundInput = Location | float
 Video = str | tuple[int, int, int]
 
 
@@ -51,7 +51,7 @@ def tokens(
     file: Location,
     *,
     image: Image | Sequence[Image] = (),
-    audio: Sound | Sequence[Sound] = (),
+    audio: SoundInput | Sequence[SoundInput] = (),
     video: Video | Sequence[Video] = (),
     prompt: str | None = None,
     source: Source | None = None,

@@ -14,9 +14,9 @@ from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.assigning import assign
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.policy import Policy
+from vlmconv.running.encoding import Taps
+from vlmconv.running.runner import Runtime, open_runner
 from vlmconv.tensor import Floats, Tensor
-from vlmconv.verification.encoding import Taps
-from vlmconv.verification.runner import Runtime, open_runner
 from vlmconv.writing.pieces import Overflowed, worker_count
 from vlmconv.writing.sinks import emit
 

@@ -26,7 +26,7 @@ _TRIAL = Q4_K
 
 
 @dataclass(frozen=True)
-class Trial:
+class RoundedMatrix:
     """One matrix, rounded on its own. Errors are squared, and relative to the size of its weights and inputs."""
 
     shape: tuple[int, ...]
@@ -40,7 +40,7 @@ class Trial:
         return decode(self.data, _TRIAL).reshape(-1, _filled(self.shape[-1]))[:, : self.shape[-1]]
 
 
-def try_types(matrix: Tensor, inputs: Inputs, sample: Floats) -> Trial:
+def try_types(matrix: Tensor, inputs: Inputs, sample: Floats) -> RoundedMatrix:
     width = _filled(matrix.shape[-1])
     padded = matrix.reshape(-1, matrix.shape[-1]).pad_last(width)
     weights, inputs = padded.numpy(), inputs.padded(width)
@@ -60,11 +60,13 @@ def try_types(matrix: Tensor, inputs: Inputs, sample: Floats) -> Trial:
         return float(np.square(weights).mean(axis=0) @ variance / energy)
 
     data = Rounded(padded, inputs, _TRIAL).encode(0, len(weights))
-    return Trial(matrix.shape, data, {t: weight_error(t) for t in LAYOUTS}, {b: input_error(b) for b in (32, 256)})
+    return RoundedMatrix(
+        matrix.shape, data, {t: weight_error(t) for t in LAYOUTS}, {b: input_error(b) for b in (32, 256)}
+    )
 
 
 def measure_effects(
-    bench: Bench, trials: Mapping[str, Trial], excerpts: Sequence[Excerpt], label: str
+    bench: Bench, trials: Mapping[str, RoundedMatrix], excerpts: Sequence[Excerpt], label: str
 ) -> dict[str, dict[TensorType, float]]:
     """Per matrix and type, its share of the embeddings' squared relative error."""
     groups, exact, measured = _groups(list(trials)), bench.run(excerpts), []

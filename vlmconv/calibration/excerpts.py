@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vlmconv.errors import UsageError
-from vlmconv.verification.media import IMAGE_SUFFIXES, Audio, Image, Media, Video
-from vlmconv.verification.runner import Runtime
+from vlmconv.running.media import IMAGE_SUFFIXES, Image, Media, Sound, Video
+from vlmconv.running.runner import Runtime
 
 _SUFFIXES = {
     "vision": IMAGE_SUFFIXES,
@@ -63,9 +63,9 @@ def _image(path: Path, random: np.random.Generator, turn: int) -> Image:
     return Image(np.asarray(picture))
 
 
-def _sound(path: Path, random: np.random.Generator, turn: int, runtime: Runtime) -> Audio:
-    sound = Audio.read(path, runtime.sample_rate)
+def _sound(path: Path, random: np.random.Generator, turn: int, runtime: Runtime) -> Sound:
+    sound = Sound.read(path, runtime.sample_rate)
     total = len(sound.samples)
     length = min(total if turn == 0 else round(total * random.uniform(0.6, 1)), _LONGEST_SOUND * sound.rate)
     start = int(random.integers(total - length + 1))
-    return Audio(sound.samples[start : start + length], sound.rate)
+    return Sound(sound.samples[start : start + length], sound.rate)

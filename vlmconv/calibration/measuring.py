@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 
 from vlmconv.calibration.bench import Bench
-from vlmconv.calibration.effects import Trial, measure_effects, try_types
+from vlmconv.calibration.effects import RoundedMatrix, measure_effects, try_types
 from vlmconv.calibration.excerpts import excerpts, media_files, no_media
 from vlmconv.calibration.rewriting import choose_rewrites, rewritten
-from vlmconv.calibration.survey import Reading, summarize, survey
+from vlmconv.calibration.survey import MatrixInputs, summarize, survey
 from vlmconv.errors import OutputError
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
@@ -65,13 +65,13 @@ def _measure(bench: Bench, draft: Draft, modality: str, files: Sequence[Path]) -
 
 
 def _try_all(
-    bench: Bench, readings: Mapping[str, Reading], rewrites: Rewrites
-) -> tuple[dict[str, Inputs], dict[str, Trial]]:
+    bench: Bench, readings: Mapping[str, MatrixInputs], rewrites: Rewrites
+) -> tuple[dict[str, Inputs], dict[str, RoundedMatrix]]:
     tensors = bench.tensors()
     inputs: dict[str, Inputs] = {}
-    trials: dict[str, Trial] = {}
+    trials: dict[str, RoundedMatrix] = {}
 
-    def try_readers(reading: Reading) -> None:
+    def try_readers(reading: MatrixInputs) -> None:
         names = [name for name in readings if readings[name] is reading]
         sample, rms = (rewritten(rows, names[0], rewrites, tensors) for rows in (reading.sample(), reading.rms()))
         summary = summarize(sample, rms)

@@ -6,7 +6,7 @@ import numpy as np
 
 from vlmconv.calibration.bench import Bench, distance
 from vlmconv.calibration.excerpts import Excerpt
-from vlmconv.calibration.survey import Reading
+from vlmconv.calibration.survey import MatrixInputs
 from vlmconv.mmproj.contents import Draft
 from vlmconv.quant import conditioning
 from vlmconv.quant.calibration import Rewrites
@@ -20,7 +20,7 @@ _LARGEST_FOLD = 32
 _TOLERANCE = 0.01
 
 
-def choose_rewrites(bench: Bench, draft: Draft, readings: Mapping[str, Reading], excerpt: Excerpt) -> Rewrites:
+def choose_rewrites(bench: Bench, draft: Draft, readings: Mapping[str, MatrixInputs], excerpt: Excerpt) -> Rewrites:
     """Those kinds of rewrite that leave the embeddings as they are; a fold does not, where blocks end in their norm."""
     before = bench.run([excerpt])
     proposals = list(_proposals(Draft(draft.metadata, bench.tensors()), readings))
@@ -44,7 +44,7 @@ def rewritten(rows: Floats, name: str, rewrites: Rewrites, tensors: Tensors) -> 
     return rows
 
 
-def _proposals(draft: Draft, readings: Mapping[str, Reading]) -> Iterator[Rewrites]:
+def _proposals(draft: Draft, readings: Mapping[str, MatrixInputs]) -> Iterator[Rewrites]:
     tensors = draft.tensors
     orders = {}
     for block in conditioning.plain_ffns(draft.metadata, tensors):

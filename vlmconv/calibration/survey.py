@@ -11,9 +11,9 @@ from vlmconv.calibration.excerpts import Excerpt
 from vlmconv.mmproj.types import BF16
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.feedback import Inputs
+from vlmconv.running.encoding import Taps
+from vlmconv.running.runner import Runtime
 from vlmconv.tensor import Floats, widen
-from vlmconv.verification.encoding import Taps
-from vlmconv.verification.runner import Runtime
 
 #: The survey ends after this many passes or, once it has made the least number, this many tokens.
 _PASSES, _LEAST_PASSES, _TOKENS = 48, 6, 1 << 16
@@ -23,7 +23,7 @@ _RANK = 256
 _LONGEST_TOKEN = 3
 
 
-class Reading:
+class MatrixInputs:
     """The rows that enter one or several matrices: the squares of all, and a sample on disk."""
 
     def __init__(self, path: Path, width: int, share: float) -> None:
@@ -54,12 +54,12 @@ class Reading:
 
 def survey(
     bench: Bench, runtime: Runtime, excerpts: Iterator[Excerpt], widths: Mapping[str, int], label: str
-) -> dict[str, Reading]:
+) -> dict[str, MatrixInputs]:
     """A reading for each of the matrices in `widths` that the inputs pass through."""
     share = min(0.25, _SAMPLE_BYTES / (2 * _TOKENS * sum(widths.values())))
-    readings: dict[str, Reading] = {}
+    readings: dict[str, MatrixInputs] = {}
     followers: set[str] = set()
-    latest: list[tuple[Reading, Floats]] = []
+    latest: list[tuple[MatrixInputs, Floats]] = []
 
     def receive(tap: str, values: Floats) -> None:
         name = tap.removeprefix("into:")
@@ -70,7 +70,7 @@ def survey(
                 readings[name] = same
                 followers.add(name)
                 return
-            readings[name] = Reading(bench.folder / f"{label}-{len(readings)}", widths[name], share)
+            readings[name] = MatrixInputs(bench.folder / f"{label}-{len(readings)}", widths[name], share)
             latest[:] = [*latest[-1:], (readings[name], values)]
         readings[name].add(values.reshape(-1, widths[name]))
 

@@ -5,8 +5,8 @@ import argparse
 from vlmconv.api.encode import encode
 from vlmconv.cli import arguments
 from vlmconv.cli.console import Console
+from vlmconv.running.media import FRAMES
 from vlmconv.text import counted
-from vlmconv.verification.media import FRAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-from vlmconv.config import Config, Reading
+from vlmconv.config import Config, SettingsLog
 from vlmconv.conversion.hparams import Hparams
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
@@ -15,7 +15,7 @@ from vlmconv.mmproj.metadata import Value
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Tensor
 
-Encoder = Literal["vision", "audio", "video"]
+EncoderKind = Literal["vision", "audio", "video"]
 H = TypeVar("H", bound=Hparams)
 
 
@@ -24,7 +24,7 @@ class Job:
     """What the converters of one file share."""
 
     checkpoint: Checkpoint
-    reading: Reading
+    reading: SettingsLog
     runtime: str = "current"
     _exact_clip: bool = False
     exact_clip_consulted: bool = False
@@ -54,7 +54,7 @@ class Converter(Generic[H]):
     family: ClassVar[str]
     projector: str
     names: Names
-    encoder: ClassVar[Encoder] = "vision"
+    encoder: ClassVar[EncoderKind] = "vision"
     #: Written only when `--only` names this encoder.
     on_request: ClassVar[bool] = False
     #: Pillow's number for the runtime's resize filter; a processor with another gets a warning.

@@ -32,7 +32,7 @@ def draft_file(converters: Sequence[type[AnyConverter]], job: Job) -> Draft:
     row_widths: set[int] = set()
     for cls in converters:
         converter = cls(job)
-        encoder = _Encoder(converter, alone=len(converters) == 1)
+        encoder = _ConverterRun(converter, alone=len(converters) == 1)
         encoder.run()
         roots |= converter.names.roots
         row_widths |= {encoder.row_width} if encoder.row_width else set()
@@ -59,7 +59,7 @@ class _Tensors(dict[str, Tensor]):
         raise _Absent(name)
 
 
-class _Encoder:
+class _ConverterRun:
     """One converter's run. Each step goes as far as the problems found before it allow."""
 
     def __init__(self, converter: AnyConverter, alone: bool) -> None:

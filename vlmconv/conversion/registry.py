@@ -45,7 +45,7 @@ def register(*architectures: str, model_types: Iterable[str] = (), examples: Ite
 
 def registrations() -> list[Registration]:
     """All families, those of plugins included."""
-    import_all("vlmconv.families")
+    import_all("vlmconv.families", "convert")
     _load_plugins()
     return list(_REGISTERED)
 
@@ -53,7 +53,7 @@ def registrations() -> list[Registration]:
 def converters_for(config: Config) -> list[type[AnyConverter]]:
     """One converter for each encoder that the checkpoint has."""
     names = _architectures(config)
-    import_all("vlmconv.families")
+    import_all("vlmconv.families", "convert")
     # Looking for plugins takes longer than planning does, so a name that is already known skips it.
     found = _accepting([entry for entry in _REGISTERED if set(names) & set(entry.architectures)], config)
     if found:

@@ -24,7 +24,7 @@ _PLACES = ("source", "base", "lora", "metadata", "calibrate")
 
 
 @dataclass(frozen=True)
-class Derived:
+class DerivedTarget:
     recipe: Recipe
     plan: Plan
     #: Its `weights` is empty: that digest takes another pass, and is needed only to lock and to explain a drift.
@@ -33,7 +33,7 @@ class Derived:
 
 def derive(
     target: Target, pins: Mapping[str, str], path: Path | None, threads: int | None, progress: ProgressCallback | None
-) -> Derived:
+) -> DerivedTarget:
     """Hash the target's bytes, and write them to `path` if one is given."""
     recipe = prepare(target.source, target.options, progress, pins)
     plan, digests = recipe.produce(
@@ -49,12 +49,12 @@ def derive(
         options=recorded_options(target),
         commits=commits,
         files=_local_files(target, recipe.local_inputs()) if commits else {},
-        tools=recipe.typing.provenance,
+        tools=recipe.policy.provenance,
         settings={key: _text(value) for key, value in recipe.settings.items() if _is_setting(value)},
         metadata=metadata_lines(plan.metadata),
         tensors={e.name: tensor_line(e.type, e.shape, digests.tensors[e.name]) for e in plan.tensors},
     )
-    return Derived(recipe, plan, record)
+    return DerivedTarget(recipe, plan, record)
 
 
 def metadata_lines(metadata: Metadata) -> dict[str, str]:
@@ -79,7 +79,7 @@ def recorded_options(target: Target) -> dict[str, str]:
     return {key: _text(value) for key, value in options.items()}
 
 
-def weights_digest(derived: Derived) -> str:
+def weights_digest(derived: DerivedTarget) -> str:
     """A digest of the stored values that were read, whatever their names and order; empty for the hub."""
     if derived.record.commits:
         return ""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlmconv.errors import FormatError
 from vlmconv.locking.deriving import (
-    Derived,
+    DerivedTarget,
     file_digest,
     local_file,
     metadata_lines,
@@ -19,7 +19,7 @@ from vlmconv.locking.deriving import (
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import MANIFEST, Target
 from vlmconv.locking.results import Cause, TargetResult
-from vlmconv.mmproj.reader import StoredTensor, read_mmproj
+from vlmconv.mmproj.reader import GgufTensor, read_mmproj
 from vlmconv.text import natural_key, some
 
 _PIECE = 1 << 20
@@ -51,7 +51,7 @@ class Drift:
                     "config" if key.endswith(".json") or key == "metadata" else "weights", f"{path or key} changed"
                 )
 
-    def compare_bytes(self, derived: Derived, locked: Locked) -> None:
+    def compare_bytes(self, derived: DerivedTarget, locked: Locked) -> None:
         now = derived.record
         self.keys, self.tensors = _differing(locked.metadata, now.metadata), _differing(locked.tensors, now.tensors)
         if now.sha256 == locked.sha256:
@@ -122,7 +122,7 @@ def _form(line: str | None) -> str:
     return (line or "").rpartition(" ")[0]
 
 
-def _digest(tensor: StoredTensor) -> str:
+def _digest(tensor: GgufTensor) -> str:
     digest = hashlib.sha256()
     for start in range(0, tensor.size, _PIECE):
         digest.update(tensor.raw(start, min(start + _PIECE, tensor.size)).data)

@@ -8,7 +8,7 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj import upstream
 from vlmconv.mmproj.conformance import check_graph, swapped_blocks
 from vlmconv.mmproj.graphs import Graph, Slot, graphs_of
-from vlmconv.mmproj.reader import MAX_NAME_BYTES, GgufFile, StoredTensor, aligned
+from vlmconv.mmproj.reader import MAX_NAME_BYTES, GgufFile, GgufTensor, aligned
 from vlmconv.mmproj.rewrites import as_loaded
 from vlmconv.mmproj.types import BF16, F32, Role
 from vlmconv.text import printable, quoted, some
@@ -81,7 +81,7 @@ def _check_types(graph: Graph, slots: Mapping[str, Slot], findings: Findings) ->
     if not graph.in_llama_cpp:
         return
     for name, tensor in graph.tensors.items():
-        assert isinstance(tensor, StoredTensor)
+        assert isinstance(tensor, GgufTensor)
         role = slots[name].role if name in slots else Role.MATRIX
         stored = f"{printable(tensor.origin)} ({role.value}) is {tensor.type}"
         if role is Role.CONVOLUTION_1D and tensor.type == F32:

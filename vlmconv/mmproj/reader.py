@@ -31,7 +31,7 @@ _MAX_ITEMS = 8_000_000  # of all arrays together
 _MAX_HEADER_BYTES = 256 << 20
 
 
-class StoredTensor(Tensor):
+class GgufTensor(Tensor):
     """A tensor in a GGUF file. Block types read as float32."""
 
     def __init__(self, path: Path, name: str, shape: tuple[int, ...], type_: TensorType, offset: int) -> None:
@@ -67,7 +67,7 @@ class StoredTensor(Tensor):
 class GgufFile:
     path: Path
     metadata: Metadata
-    tensors: Mapping[str, StoredTensor]
+    tensors: Mapping[str, GgufTensor]
     size: int
 
     @property
@@ -150,7 +150,7 @@ class _Parser:
             infos[name] = self._tensor_info(name)
         start = aligned(self._position, self._alignment(metadata))
         tensors = {
-            name: StoredTensor(self._path, name, shape, type_, start + offset)
+            name: GgufTensor(self._path, name, shape, type_, start + offset)
             for name, (shape, type_, offset) in infos.items()
         }
         return GgufFile(self._path, metadata, tensors, len(self._data))

@@ -11,7 +11,7 @@ from vlmconv.tensor import Tensor
 T = TypeVar("T", bound=Tensor)
 
 
-def rising(tensors: Mapping[str, Tensor], block: str) -> dict[str, Tensor]:
+def ffn_input_layers(tensors: Mapping[str, Tensor], block: str) -> dict[str, Tensor]:
     """The tensors of a block's FFN whose first axis runs over its hidden units."""
     names = (f"{block}.ffn_{layer}.{part}" for layer in ("up", "gate") for part in ("weight", "bias"))
     return {name: tensors[name] for name in names if name in tensors}
@@ -19,7 +19,7 @@ def rising(tensors: Mapping[str, Tensor], block: str) -> dict[str, Tensor]:
 
 def pad_ffn(tensors: Mapping[str, Tensor], block: str, width: int) -> dict[str, Tensor]:
     """The tensors of a block's FFN, widened with zeros. Exact, since the new columns of `ffn_down` are zero."""
-    padded = {name: tensor.pad_first(width) for name, tensor in rising(tensors, block).items()}
+    padded = {name: tensor.pad_first(width) for name, tensor in ffn_input_layers(tensors, block).items()}
     return {**padded, f"{block}.ffn_down.weight": tensors[f"{block}.ffn_down.weight"].pad_last(width)}
 
 

@@ -14,7 +14,7 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Contents, Draft, Entry
 from vlmconv.mmproj.graphs import roles
 from vlmconv.mmproj.metadata import string, u32
-from vlmconv.mmproj.reader import StoredTensor
+from vlmconv.mmproj.reader import GgufTensor
 from vlmconv.mmproj.rewrites import pad_ffn
 from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
 from vlmconv.quant.budget import fit_budget
@@ -75,7 +75,7 @@ class _Chooser:
     def __post_init__(self) -> None:
         self.outtype = self.policy.outtype
         if self.outtype == "auto" and not self.policy.is_budget:
-            from_file = all(isinstance(tensor, StoredTensor) for tensor in self.originals.values())
+            from_file = all(isinstance(tensor, GgufTensor) for tensor in self.originals.values())
             self.outtype = "mixed" if from_file else _auto(self.originals, self.roles)
 
     def is_free(self, name: str) -> bool:
@@ -115,7 +115,7 @@ class _Chooser:
 
     def _by_role(self, name: str, tensor: Tensor) -> tuple[TensorType, str]:
         original, role, wanted = self.originals[name], self.roles.get(name), TYPES.get(self.outtype, F16)
-        if isinstance(original, StoredTensor):
+        if isinstance(original, GgufTensor):
             if role is None:
                 return _kept(original, tensor), "as it was, since its use is unknown"
             if self.outtype == "mixed" and role.allows(original.type):
@@ -142,14 +142,14 @@ class _Chooser:
             problem(f"{flag} matches {name}, which holds a value too large for {type_}; choose bf16 or f32")
 
 
-def _kept(original: StoredTensor, tensor: Tensor) -> TensorType:
+def _kept(original: GgufTensor, tensor: Tensor) -> TensorType:
     return original.type if tensor is original or original.type.name in TYPES else F16
 
 
 def _with_encoder(entry: Entry, calibration: Calibration | None) -> Entry:
     """Blocks that are already of their type are copied, as rounding them again would add error."""
     tensor, width = entry.tensor, entry.shape[-1]
-    if isinstance(tensor, StoredTensor) and tensor.type == entry.type and entry.type not in (F32, F16, BF16):
+    if isinstance(tensor, GgufTensor) and tensor.type == entry.type and entry.type not in (F32, F16, BF16):
         return replace(entry, encoder=lambda first, last: tensor.raw(first * width, last * width))
     if calibration and entry.type.block > 1 and entry.name in calibration.inputs:
         rounded = Rounded(tensor, calibration.inputs[entry.name], entry.type)

@@ -20,7 +20,7 @@ class _Plane(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockFormat:
     lowest: int
     highest: int
     #: The bytes that hold the block's F16 scales.
@@ -29,14 +29,14 @@ class Layout:
 
 
 LAYOUTS = {
-    Q8_0: Layout(-127, 127, range(2), (_Plane(2, 0, 8, 1),)),
-    Q4_0: Layout(0, 15, range(2), (_Plane(2, 0, 4, 16),)),
-    Q4_1: Layout(0, 15, range(4), (_Plane(4, 0, 4, 16),)),
-    Q5_0: Layout(0, 31, range(2), (_Plane(6, 0, 4, 16), _Plane(2, 4, 1, 1))),
-    Q5_1: Layout(0, 31, range(4), (_Plane(8, 0, 4, 16), _Plane(4, 4, 1, 1))),
-    Q4_K: Layout(0, 15, range(4), (_Plane(16, 0, 4, 32),)),
-    Q5_K: Layout(0, 31, range(4), (_Plane(48, 0, 4, 32), _Plane(16, 4, 1, 32))),
-    Q6_K: Layout(0, 63, range(208, 210), (_Plane(0, 0, 4, 64), _Plane(128, 4, 2, 32))),
+    Q8_0: BlockFormat(-127, 127, range(2), (_Plane(2, 0, 8, 1),)),
+    Q4_0: BlockFormat(0, 15, range(2), (_Plane(2, 0, 4, 16),)),
+    Q4_1: BlockFormat(0, 15, range(4), (_Plane(4, 0, 4, 16),)),
+    Q5_0: BlockFormat(0, 31, range(2), (_Plane(6, 0, 4, 16), _Plane(2, 4, 1, 1))),
+    Q5_1: BlockFormat(0, 31, range(4), (_Plane(8, 0, 4, 16), _Plane(4, 4, 1, 1))),
+    Q4_K: BlockFormat(0, 15, range(4), (_Plane(16, 0, 4, 32),)),
+    Q5_K: BlockFormat(0, 31, range(4), (_Plane(48, 0, 4, 32), _Plane(16, 4, 1, 32))),
+    Q6_K: BlockFormat(0, 63, range(208, 210), (_Plane(0, 0, 4, 64), _Plane(128, 4, 2, 32))),
 }
 
 

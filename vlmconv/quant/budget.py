@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.reader import StoredTensor, aligned
+from vlmconv.mmproj.reader import GgufTensor, aligned
 from vlmconv.mmproj.types import F16, TensorType
 from vlmconv.quant.policy import MIXES, Policy
 from vlmconv.quant.priors import expected_errors
@@ -52,7 +52,7 @@ def fit_budget(
 
 def _options(entry: Entry, errors: Errors) -> list[Option]:
     fitting = {type_: error for type_, error in {**errors, F16: 0.0}.items() if type_.fits(entry.shape)}
-    if isinstance(entry.tensor, StoredTensor) and entry.tensor.type.block > 1:
+    if isinstance(entry.tensor, GgufTensor) and entry.tensor.type.block > 1:
         fitting[entry.tensor.type] = 0  # No type gives back what an earlier rounding took.
     return [Option(aligned(type_.nbytes(entry.shape)), error, type_) for type_, error in fitting.items()]
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.metadata import Metadata
-from vlmconv.mmproj.rewrites import rising
+from vlmconv.mmproj.rewrites import ffn_input_layers
 from vlmconv.tensor import Floats, Tensor, compute
 
 Tensors = Mapping[str, Tensor]
@@ -32,7 +32,7 @@ def _is_plain(tensors: Tensors, block: str) -> bool:
     down, up = tensors[f"{block}.ffn_down.weight"], tensors.get(f"{block}.ffn_up.weight")
     if up is None or len(down.shape) != 2 or up.shape != down.shape[::-1]:
         return False
-    widths = {tensor.shape[0] for tensor in rising(tensors, block).values()}
+    widths = {tensor.shape[0] for tensor in ffn_input_layers(tensors, block).values()}
     return widths == {down.shape[1]} and f"{block}.ffn_norm.weight" not in tensors
 
 
@@ -45,7 +45,7 @@ def padded_width(down: Tensor, block_size: int) -> int:
 
 def reorder_ffn(tensors: Tensors, block: str, order: NDArray[np.int32]) -> dict[str, Tensor]:
     """The tensors of a block's FFN, with its hidden units in another order."""
-    up, down = rising(tensors, block), f"{block}.ffn_down.weight"
+    up, down = ffn_input_layers(tensors, block), f"{block}.ffn_down.weight"
     return {
         **{name: compute(lambda v: v[order], t.shape, f"{t.origin} reordered", t) for name, t in up.items()},
         down: tensors[down].map_rows(lambda rows: rows[:, order], "reordered"),

@@ -99,7 +99,7 @@ def _factorize(diagonal: Doubles, low: Doubles) -> Iterator[_Panel]:
         yield _Panel(columns, part, gain / pivots[:, None], np.ascontiguousarray((upper / pivots).T))
 
 
-def _round_panel(panel: _Panel, exact: Doubles, step: Doubles, state: Doubles, layout: blocks.Layout) -> Doubles:
+def _round_panel(panel: _Panel, exact: Doubles, step: Doubles, state: Doubles, layout: blocks.BlockFormat) -> Doubles:
     """The codes of one panel, shaped (columns, rows). Adds the panel's errors to `state`."""
     inverse = np.divide(1, step, out=np.zeros_like(step), where=step != 0)
     codes, errors = exact + panel.gain @ state, np.empty_like(exact)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _BATCH = 1 << 18
 
 
-class Recent:
+class PreparedCache:
     """Keeps what was prepared for the last few tensors, since the writer asks for each in many pieces."""
 
     def __init__(self, capacity: int = 3) -> None:
@@ -36,10 +36,10 @@ class Recent:
         return prepared
 
 
-class Derived(Tensor, Generic[T]):
+class RowwiseTensor(Tensor, Generic[T]):
     """An F32 tensor. Here a row is an entry of the first axis, whatever the number of axes."""
 
-    def __init__(self, shape: Sequence[int], origin: str, inputs: Sequence[Tensor], recent: Recent) -> None:
+    def __init__(self, shape: Sequence[int], origin: str, inputs: Sequence[Tensor], recent: PreparedCache) -> None:
         super().__init__(shape, "F32", origin, inputs)
         self.width = max(prod(self.shape[1:]), 1)
         self._recent = recent

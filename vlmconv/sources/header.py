@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
     shape: list[int]
 
 
-class StoredTensor(Tensor):
+class SafetensorsTensor(Tensor):
     def __init__(self, files: Files, file: str, offset: int, entry: _Entry) -> None:
         super().__init__(entry.shape, entry.dtype, entry.name)
         self.files = files
@@ -48,7 +48,7 @@ class StoredTensor(Tensor):
         return self.files.read(*self.byte_range(start, stop)).view(STORAGE[self.dtype])
 
 
-class Header(Mapping[str, Tensor]):
+class SafetensorsHeader(Mapping[str, Tensor]):
     """The tensors of one file by stored name. `format` is the framework that the file says it was written by."""
 
     def __init__(self, files: Files, file: str) -> None:
@@ -65,7 +65,7 @@ class Header(Mapping[str, Tensor]):
         _check_layout(sorted(self._entries.values()), size - self._offset, where)
 
     def __getitem__(self, name: str) -> Tensor:
-        return StoredTensor(self._files, self._file, self._offset, self._entries[name])
+        return SafetensorsTensor(self._files, self._file, self._offset, self._entries[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

@@ -14,7 +14,7 @@ from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
 from vlmconv.sources.discovery import Discovery
 from vlmconv.sources.documents import Documents
 from vlmconv.sources.files import Files
-from vlmconv.sources.header import StoredTensor
+from vlmconv.sources.header import SafetensorsTensor
 from vlmconv.sources.mlx import refuse_mlx_config, refuse_mlx_kernel
 from vlmconv.sources.names import BUFFERS, canonical, root
 from vlmconv.sources.table import Table
@@ -65,7 +65,7 @@ class Saved(Checkpoint):
             leaf.byte_range(start, stop)
             for tensor in tensors
             for leaf, start, stop in tensor.leaves()
-            if isinstance(leaf, StoredTensor) and leaf.files is self.files
+            if isinstance(leaf, SafetensorsTensor) and leaf.files is self.files
         )
 
     def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
-from vlmconv.sources.header import Header
+from vlmconv.sources.header import SafetensorsHeader
 from vlmconv.sources.mlx import mlx_refusal
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, quoted
@@ -80,14 +80,14 @@ class Shards(Mapping[str, Tensor]):
 
     def refuse_foreign(self) -> None:
         """Look into one shard. An MLX save renames the tower, so that none of its tensors is ever asked for."""
-        if (shard := self.shards[0]).endswith(".safetensors") and isinstance(self._try(shard), Header):
+        if (shard := self.shards[0]).endswith(".safetensors") and isinstance(self._try(shard), SafetensorsHeader):
             self.open(shard)
 
     def open(self, shard: str) -> Mapping[str, Tensor]:
         opened = self._try(shard)
         if isinstance(opened, SourceError):
             raise opened.with_traceback(None)
-        if isinstance(opened, Header) and opened.format == "mlx":
+        if isinstance(opened, SafetensorsHeader) and opened.format == "mlx":
             raise mlx_refusal(self.files.where(shard), "its header says so")
         return opened
 
@@ -117,7 +117,7 @@ class Shards(Mapping[str, Tensor]):
     def _check(self, index: Mapping[str, str]) -> None:
         """Believe the headers that are at hand, and the index for the other shards."""
         near = [shard for shard in self.shards if shard.endswith(".safetensors") and self.files.is_local(shard)]
-        readable = [shard for shard in near if isinstance(self._try(shard), Header)]
+        readable = [shard for shard in near if isinstance(self._try(shard), SafetensorsHeader)]
         unread = set(self.shards).difference(readable)
         homes = {name: shard for name, shard in index.items() if shard in unread} | self._scan(readable, index)
         self.stale, self._homes = homes != index, homes
@@ -128,4 +128,4 @@ def _open(files: Files, shard: str) -> Mapping[str, Tensor]:
         from vlmconv.sources.pickles import load_pickle
 
         return load_pickle(files, shard)
-    return Header(files, shard)
+    return SafetensorsHeader(files, shard)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from vlmconv.errors import RunError, VlmconvError
-from vlmconv.mmproj.reader import GgufFile, StoredTensor
+from vlmconv.mmproj.reader import GgufFile, GgufTensor
+from vlmconv.running.encoding import Runner
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.media import Image, Media
 from vlmconv.text import printable
 from vlmconv.verification import diagnosis, metrics
-from vlmconv.verification.encoding import Runner
-from vlmconv.verification.libmtmd import Mtmd
-from vlmconv.verification.media import Image, Media
 from vlmconv.verification.probes import Probes
 from vlmconv.verification.references.base import Pairing, Reference, Trial
 from vlmconv.verification.resizing import width_first
@@ -63,9 +63,9 @@ def _compare(file: GgufFile, runner: Runner, reference: Reference, media: Media 
         error, lowest, mean = metrics.relative_error(actual, expected), float(cosines.min()), float(cosines.mean())
     passed = error is not None and error < limit
     stages = diagnosis.stages(probes, trial)
-    spoilers = () if passed else tuple(reference.differences(trial))
+    met = () if passed else tuple(reference.differences(trial))
     handled = pairing.why if isinstance(pairing.why, tuple) else (pairing.why,)
-    found = None if passed else _excuse(spoilers) or diagnosis.diagnose(probes, trial, stages, limit, paired)
+    found = None if passed else _excuse(met) or diagnosis.diagnose(probes, trial, stages, limit, paired)
     check = EncoderCheck(
         modality=reference.modality,
         input=str(trial.media),
@@ -80,7 +80,7 @@ def _compare(file: GgufFile, runner: Runner, reference: Reference, media: Media 
         stored_type=stored_type,
         limit=limit,
         stages=stages,
-        known_differences=tuple(dict.fromkeys(filter(None, (*handled, *spoilers)))),
+        known_differences=tuple(dict.fromkeys(filter(None, (*handled, *met)))),
         diagnosis=found,
     )
     return Comparison(check, reference, trial, token_errors)
@@ -133,11 +133,11 @@ def _fits(ours: np.ndarray, theirs: np.ndarray, trial: Trial) -> bool:
     return bool(0 <= ours.min() <= ours.max() < count and 0 <= theirs.min() <= theirs.max() < expected_count)
 
 
-def _encoder_tensors(file: GgufFile, modality: str) -> list[StoredTensor]:
+def _encoder_tensors(file: GgufFile, modality: str) -> list[GgufTensor]:
     foreign = ("v.",) if modality == "audio" else ("a.", "mm.a.")
     return [tensor for name, tensor in file.tensors.items() if not name.startswith(foreign)]
 
 
-def _excuse(spoilers: tuple[KnownDifference, ...]) -> Diagnosis | None:
-    names = ", ".join(difference.name for difference in spoilers)
+def _excuse(met: tuple[KnownDifference, ...]) -> Diagnosis | None:
+    names = ", ".join(difference.name for difference in met)
     return Diagnosis("runtime", f"This input meets a known difference of the runtime: {names}.") if names else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.mmproj.reader import StoredTensor
+from vlmconv.mmproj.reader import GgufTensor
 
 Values = NDArray[np.floating[Any]]
 
@@ -20,7 +20,7 @@ LIMITS = {
 NOT_FINITE = 1e30
 
 
-def coarsest_type(tensors: Iterable[StoredTensor]) -> tuple[str, float]:
+def coarsest_type(tensors: Iterable[GgufTensor]) -> tuple[str, float]:
     """The type that sets the limit, and that limit. Other programs' types get the limit of the coarsest known one."""
     order = list(LIMITS)
     names = sorted({tensor.type.name for tensor in tensors if tensor.type.block > 1 or tensor.type.name in LIMITS})

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlmconv.running.encoding import Taps
 from vlmconv.tensor import Floats
-from vlmconv.verification.encoding import Taps
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.references.base import Inputs, Reference
 

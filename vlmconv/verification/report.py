@@ -11,9 +11,9 @@ from string import Template
 import numpy as np
 import PIL.Image
 
+from vlmconv.running.media import Image
 from vlmconv.text import printable
 from vlmconv.verification.comparison import Comparison
-from vlmconv.verification.media import Image
 from vlmconv.verification.metrics import Values
 from vlmconv.verification.results import EncoderCheck, Stage, VerifyResult
 

@@ -7,14 +7,14 @@ from contextlib import closing
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.reader import GgufFile
+from vlmconv.running.media import Image, Media, Sound, Video
+from vlmconv.running.runner import open_runner
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.text import quoted
 from vlmconv.verification.comparison import Comparison, compare, original_model_errors
-from vlmconv.verification.media import Audio, Image, Media, Video
 from vlmconv.verification.references import find_references
 from vlmconv.verification.references.base import Reference
 from vlmconv.verification.references.remote import Remote
-from vlmconv.verification.runner import open_runner
 
 #: Above this many pixels, plain attention over a whole image could need gigabytes.
 _LARGE_IMAGE = 1_000_000
@@ -55,7 +55,7 @@ def compare_encoders(
             media: Media | None = image if reference.modality == "vision" else None
             if reference.modality == "audio" and "audio" in inputs:
                 with original_model_errors(reference):
-                    media = Audio.read(inputs["audio"], reference.processor.sampling_rate)
+                    media = Sound.read(inputs["audio"], reference.processor.sampling_rate)
             if reference.modality == "video" and "video" in inputs:
                 media = Video.read(inputs["video"])
             comparisons.append(compare(file, runner, reference, media))

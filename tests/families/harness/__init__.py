@@ -9,9 +9,9 @@ from tests.families.harness.checkpoints import Tiny, as_saved, prefixed, renamed
 from tests.families.harness.checks import FamilyChecks  # noqa: E402
 from tests.families.harness.editing import edited  # noqa: E402
 from tests.families.harness.published import Published  # noqa: E402
-from vlmconv.verification.media import Audio, Image, Video  # noqa: E402
+from vlmconv.running.media import Image, Sound, Video  # noqa: E402
 
-image, audio, video = Image.generate, Audio.generate, Video.generate
+image, audio, video = Image.generate, Sound.generate, Video.generate
 
 __all__ = [
     "Case",

@@ -10,9 +10,9 @@ from pathlib import Path
 import vlmconv
 from vlmconv.api.opening import open_source
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.running.runner import open_runner
 from vlmconv.verification.comparison import compare
 from vlmconv.verification.references import find_references
-from vlmconv.verification.runner import open_runner
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ import numpy as np
 
 from tests.families.harness.checks import EXACT
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.running.runner import open_runner
 from vlmconv.verification.metrics import relative_error
-from vlmconv.verification.runner import open_runner
 
 FOLDER = Path(__file__).parent.parent / "recorded"
 #: Two float32 computations of one formula, which differ only in the order of their sums.

@@ -8,9 +8,9 @@ import numpy as np
 import vlmconv
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.verification.libmtmd import Mtmd
-from vlmconv.verification.media import Audio, Image
-from vlmconv.verification.runner import open_runner
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.media import Image, Sound
+from vlmconv.running.runner import open_runner
 
 IMAGES, SOUNDS = 12, 3
 
@@ -32,7 +32,7 @@ def _samples(graph, case, random):
     """Inputs, each with the arguments of `tokens` and the layout that the graph's description predicts."""
     if graph.modality == "audio":
         for seconds in np.exp(random.uniform(*np.log(case.seconds), SOUNDS)).round(2).tolist():
-            sound = Audio.generate(seconds, graph.sample_rate)
+            sound = Sound.generate(seconds, graph.sample_rate)
             yield sound, {"audio": seconds}, graph.audio(len(sound.samples))
     elif graph.modality == "vision":
         for width, height in np.exp(random.uniform(*np.log(case.sides), (IMAGES, 2))).astype(int).tolist():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
 
 from vlmconv.errors import UsageError
-from vlmconv.mmproj.graphs.header import Header
+from vlmconv.mmproj.graphs.header import EncoderHeader
 from vlmconv.mmproj.types import Role
 
 #: A length; a name, which must mean one length wherever it stands; or None for any.
@@ -39,7 +39,7 @@ class Layout:
         return sum(part for part in self.parts if isinstance(part, int))
 
 
-class Graph(Header):
+class Graph(EncoderHeader):
     """One encoder of one file, as the runtime will treat it. Subclasses state the facts of a projector type."""
 
     #: The models that use this type, for people.

@@ -16,7 +16,7 @@ def full_key(modality: str, key: str) -> str:
     return key if key.startswith(("clip.", "vlmconv.", "general.")) else f"clip.{modality}.{key}"
 
 
-class Header:
+class EncoderHeader:
     """Getters raise FormatError for a key that is absent without a default, mistyped or out of range."""
 
     def __init__(self, metadata: Metadata, tensors: Mapping[str, Tensor], modality: str, projector: str) -> None:

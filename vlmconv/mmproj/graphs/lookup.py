@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from vlmconv.discovery import import_all
 from vlmconv.mmproj.graphs.base import GRAPHS, Graph, Slot
-from vlmconv.mmproj.graphs.header import Header
+from vlmconv.mmproj.graphs.header import EncoderHeader
 from vlmconv.mmproj.metadata import Metadata
 from vlmconv.mmproj.types import Role
 from vlmconv.tensor import Tensor
@@ -33,7 +33,7 @@ def graphs_of(metadata: Metadata, tensors: Mapping[str, Tensor]) -> list[Graph]:
     """One graph per encoder that the file declares, vision first."""
     graphs = []
     for modality in MODALITIES:
-        header = Header(metadata, tensors, modality, "")
+        header = EncoderHeader(metadata, tensors, modality, "")
         if header.flag(f"clip.has_{modality}_encoder"):
             projector = header.text("clip.projector_type", "") or header.text("projector_type", "")
             graphs.append(graph_class(projector, modality)(metadata, tensors, modality, projector))

@@ -7,7 +7,7 @@ import numpy as np
 
 from vlmconv.errors import SourceError
 from vlmconv.sources import limits
-from vlmconv.sources.derived import Derived, Recent
+from vlmconv.sources.derived import PreparedCache, RowwiseTensor
 from vlmconv.sources.lora.adapter import Adapter
 from vlmconv.tensor import Array, Tensor, compute
 from vlmconv.text import printable, shape_text
@@ -15,7 +15,7 @@ from vlmconv.text import printable, shape_text
 _Factors = tuple[Array, Array, Array | None]
 
 
-def merge(base: Tensor, parts: dict[str, Tensor], adapter: Adapter, recent: Recent) -> Tensor:
+def merge(base: Tensor, parts: dict[str, Tensor], adapter: Adapter, recent: PreparedCache) -> Tensor:
     """`base` with one adapter's `parts` applied. The sum is kept in F32, so that it is rounded only once."""
 
     def misfit(tensor: Tensor) -> SourceError:
@@ -57,9 +57,9 @@ def merge(base: Tensor, parts: dict[str, Tensor], adapter: Adapter, recent: Rece
     return _Merged(base.permute(1, 0), up, down, magnitude, scale, recent).permute(1, 0)
 
 
-class _Merged(Derived[_Factors]):
+class _Merged(RowwiseTensor[_Factors]):
     def __init__(
-        self, base: Tensor, left: Tensor, right: Tensor, magnitude: Tensor | None, scale: float, recent: Recent
+        self, base: Tensor, left: Tensor, right: Tensor, magnitude: Tensor | None, scale: float, recent: PreparedCache
     ) -> None:
         inputs = [base, left, right, *([] if magnitude is None else [magnitude])]
         super().__init__(base.shape, base.origin, inputs, recent)

@@ -8,7 +8,7 @@ import numpy as np
 
 from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.sources.derived import Recent
+from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.lora.adapter import Adapter, is_adapter_tensor
 from vlmconv.sources.lora.merge import merge
 from vlmconv.sources.names import root, sounds_like_encoder
@@ -28,7 +28,7 @@ class Merged(Wrapper):
         super().__init__(inner, [adapter.checkpoint])
         self._adapter = adapter
         self._identity = identity
-        self._recent = Recent()
+        self._recent = PreparedCache()
 
     @cached_property
     def _targets(self) -> dict[str, str]:

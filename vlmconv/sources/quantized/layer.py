@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vlmconv.errors import SourceError
-from vlmconv.sources.derived import Derived, Recent
+from vlmconv.sources.derived import PreparedCache, RowwiseTensor
 from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
 from vlmconv.text import printable, shape_text
 
@@ -17,11 +17,16 @@ Rows = Callable[[int, int], Array]
 FLOATS = tuple(FLOAT_STORAGE)
 
 
-class Unpacked(Derived[Rows]):
+class Unpacked(RowwiseTensor[Rows]):
     """`load` reads the packed parts, at most a quarter of the weight's size in F32, and returns their decoder."""
 
     def __init__(
-        self, scheme: str, shape: Sequence[int], parts: Sequence[Tensor], load: Callable[[], Rows], recent: Recent
+        self,
+        scheme: str,
+        shape: Sequence[int],
+        parts: Sequence[Tensor],
+        load: Callable[[], Rows],
+        recent: PreparedCache,
     ) -> None:
         super().__init__(shape, parts[0].origin, parts, recent)
         self.scheme = scheme
@@ -42,7 +47,7 @@ class Layer:
     name: str
     stored: Mapping[str, Tensor]
     settings: Mapping[str, Any]
-    recent: Recent
+    recent: PreparedCache
 
     def has(self, part: str) -> bool:
         return f"{self.name}.{part}" in self.stored

@@ -10,7 +10,7 @@ import numpy as np
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.sources.derived import Recent
+from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.quantized import bitsandbytes, grouped, scaled
 from vlmconv.sources.quantized.layer import Layer, Unpacked
 from vlmconv.sources.table import Table
@@ -44,7 +44,7 @@ class Dequantized(Wrapper):
 
     def __init__(self, inner: Checkpoint) -> None:
         super().__init__(inner)
-        self._recent = Recent()
+        self._recent = PreparedCache()
         self._schemes: dict[str, str] = {}
 
     @cached_property

@@ -21,7 +21,7 @@ def find_references(checkpoint: Checkpoint) -> dict[str, Reference]:
 
 @cache
 def _classes() -> tuple[type[Reference], ...]:
-    import_all(__name__)
+    import_all("vlmconv.families", "reference")
     return tuple(dict.fromkeys(_descendants(Reference)))
 
 

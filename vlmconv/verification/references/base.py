@@ -15,10 +15,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
+from vlmconv.running.encoding import Encoding
+from vlmconv.running.media import Image, Media, Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Floats, Tensor
-from vlmconv.verification.encoding import Encoding
-from vlmconv.verification.media import Audio, Image, Media
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.loading import load_weights, restore_buffers
 from vlmconv.verification.results import KnownDifference
@@ -33,7 +33,7 @@ _IGNORED = re.compile(r"(torch_)?dtype|quantization_config|auto_map|_?(attn|expe
 class Trial:
     """One input, and what both sides made of it."""
 
-    media: Any  # An Image, Audio or Video, as the reference's modality says.
+    media: Any  # An Image, Sound or Video, as the reference's modality says.
     inputs: Inputs  # From `Reference.preprocess`.
     expected: Floats  # The original model's rows.
     actual: Encoding  # The file's.
@@ -126,13 +126,13 @@ class Reference:
     def default_input(self) -> Media:
         """A small input that both sides take as it is."""
         if self.modality == "audio":
-            return Audio.generate(30, self.processor.sampling_rate)
+            return Sound.generate(30, self.processor.sampling_rate)
         side = self.config.vision_config.image_size
         return Image.generate(*([side] * 2 if isinstance(side, int) else side[::-1]))
 
     def preprocess(self, media: Any) -> Inputs:
         """The arguments of `forward`. The first float tensor among them counts as the preprocessed input."""
-        if isinstance(media, Audio):
+        if isinstance(media, Sound):
             return dict(self.processor(media.samples, sampling_rate=media.rate, return_tensors="pt"))
         return dict(self.processor(images=[PIL.Image.fromarray(media.pixels)], return_tensors="pt"))
 

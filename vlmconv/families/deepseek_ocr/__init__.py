@@ -1,0 +1,1 @@
+"""DeepSeek-OCR and Unlimited-OCR: SAM, then CLIP without its patch embedding."""

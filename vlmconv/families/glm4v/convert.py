@@ -1,0 +1,131 @@
+"""GLM-4.1V to 4.6V, dense and MoE, and GLM-OCR."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from vlmconv.config import Config
+from vlmconv.conversion.converter import Converter
+from vlmconv.conversion.hparams import Vision
+from vlmconv.conversion.names import Names
+from vlmconv.conversion.registry import register
+from vlmconv.families.shared.towers.pixel_limits import (
+    limit_keys,
+    pixel_limits,
+    require_cells,
+    size_defaults,
+    video_keys,
+)
+from vlmconv.families.shared.towers.qwen import (
+    GATED_FFN,
+    cut_patch_kernel,
+    output_width,
+    qwen_names,
+    require_qwen_tower,
+    require_table,
+)
+from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
+from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
+from vlmconv.mmproj.graphs.glm4v import TOKEN_LIMITS
+from vlmconv.tensor import Tensor
+
+GLM4V_DEFAULTS = {
+    "depth": 24,
+    "hidden_size": 1536,
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "num_heads": 12,
+    "image_size": 336,
+    "patch_size": 14,
+    "rms_norm_eps": 1e-5,
+    "out_hidden_size": 4096,
+}
+OCR_DEFAULTS = GLM4V_DEFAULTS | {
+    "hidden_size": 1024,
+    "attention_bias": True,
+    "num_heads": 16,
+    "out_hidden_size": 1536,
+    "intermediate_size": 4096,
+}
+VIDEO_LIMITS = (112 * 112, 28 * 28 * 2 * 30_000)
+
+_BLOCK = ("visual.blocks.{block}", "v.blk.{block}")
+_SHARED_NAMES = (
+    qwen_names("visual", fused=True)
+    | Names(*_BLOCK, GATED_FFN)
+    | Names("visual", "", {"post_layernorm": "v.post_ln", "downsample": "mm.patch_merger"})
+    | Names("visual.merger", "mm", {
+        "proj": "model.fc", "post_projection_norm": "post_norm",
+        "gate_proj": "gate", "up_proj": "up", "down_proj": "down",
+    })
+)  # fmt: skip
+
+
+class _Glm(Converter[Vision]):
+    projector = "glm4v"
+    resample = 3
+    differences = (
+        "llama.cpp letterboxes GLM's images where the model's processor stretches them, allows {} to {} tokens "
+        "whatever the processor says, and does not fuse video frames in pairs".format(*TOKEN_LIMITS),
+    )
+    processor_defaults = CLIP_PIXELS | size_defaults(112 * 112, 28 * 28 * 15_000)
+
+    tower_defaults: ClassVar[Mapping[str, Any]]
+    #: The setting that gives the width of the blocks' FFN.
+    ffn_key: ClassVar[str]
+
+    @classmethod
+    def accepts(cls, config: Config) -> bool:
+        return config.has("vision_config")
+
+    def hparams(self, config: Config) -> Vision:
+        tower = self.tower = config.section("vision_config").with_defaults(self.tower_defaults)
+        require_qwen_tower(tower)
+        require_cells(self.processor, tower.side("patch_size"))
+        limits = limit_keys(pixel_limits(self.processor, size_only=True), TRAINED_IMAGE_KEYS)
+        return Vision.from_config(
+            tower,
+            self.processor,
+            ffn=tower.integer(self.ffn_key),
+            eps=tower.number("rms_norm_eps"),
+            output_width=output_width(config, tower),
+            keys=limits | video_keys(self.job, VIDEO_LIMITS, all_frames=True),
+        )
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
+        cut_patch_kernel(tensors)
+
+
+@register(
+    "Glm4vForConditionalGeneration",
+    "Glm4vMoeForConditionalGeneration",
+    "Glm46VForConditionalGeneration",
+    model_types=["glm4v", "glm4v_moe", "glm46v"],
+    examples=["zai-org/GLM-4.1V-9B-Thinking", "zai-org/GLM-4.5V"],
+)
+class Glm4v(_Glm):
+    family = "GLM-4V"
+    names = _SHARED_NAMES | Names(
+        "visual", "v", {"post_conv_layernorm": "norm_embd", "embeddings.position_embedding": "position_embd"}
+    )
+    tower_defaults = GLM4V_DEFAULTS
+    ffn_key = "out_hidden_size"  # Its `intermediate_size` belongs to the projector.
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
+        super().finish(tensors, hparams)
+        require_table(tensors, hparams)
+
+    def expected(self, config: Config) -> Mapping[str, bool]:
+        return {"v.norm_embd.weight": True, "v.blk.{block}.attn_qkv.bias": self.tower.flag("attention_bias")}
+
+
+@register("GlmOcrForConditionalGeneration", model_types=["glm_ocr"], examples=["zai-org/GLM-OCR"])
+class GlmOcr(_Glm):
+    family = "GLM-OCR"
+    names = _SHARED_NAMES | Names(*_BLOCK, {"attn.q_norm": "attn_q_norm", "attn.k_norm": "attn_k_norm"})
+    tower_defaults = OCR_DEFAULTS
+    ffn_key = "intermediate_size"
+
+    def expected(self, config: Config) -> Mapping[str, bool]:
+        bias, layers = self.tower.flag("attention_bias"), ("attn_qkv", "attn_out", "ffn_gate", "ffn_up", "ffn_down")
+        norms = {f"v.blk.{{block}}.attn_{part}_norm.weight": True for part in "qk"}
+        return norms | {f"v.blk.{{block}}.{layer}.bias": bias for layer in layers}

@@ -1,0 +1,1 @@
+"""HunYuan-VL, the architecture of HunyuanOCR."""

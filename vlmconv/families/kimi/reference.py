@@ -1,0 +1,72 @@
+"""Kimi-K2.5. transformers' image processor needs torchvision, so its rule is written out here."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import PIL.Image
+import torch
+
+from vlmconv.running.media import Image
+from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in
+from vlmconv.verification.references.geometry import Boxes, grid
+from vlmconv.verification.references.pixels import normalized
+
+
+class KimiK25(Reference):
+    architectures = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration", "Kimi_K25Model")
+    model_types = ("kimi_k25",)
+    model_class = "Kimi_K25ForConditionalGeneration"
+    parts = ("model.vision_tower", "model.mm_projector")
+    renames = {r"encoder\.patch_embed": "patch_embed"}
+
+    def settings(self) -> dict[str, Any]:
+        """transformers would pass over Moonshot's names for the sizes, and take its defaults."""
+        settings = super().settings()
+        tower = settings.get("vision_config") or {}
+        tower |= {key.partition("_")[2]: value for key, value in tower.items() if key.startswith(("vt_", "init_"))}
+        tower.pop("model_type", None)
+        width = (settings.get("text_config") or {}).get("hidden_size", 7168)
+        projection = {"projection_hidden_size": tower.get("hidden_size", 1152)}
+        return {**projection, **settings, "vision_config": tower, "text_config": text_stand_in(width)}
+
+    @cached_property
+    def processor(self) -> Any:
+        settings = self.processor_settings()
+        settings = settings.get("media_proc_cfg", settings)
+        return {
+            "in_patch_limit": settings.get("max_patches", 16384),
+            "patch_limit_on_one_side": settings.get("size", {}).get("max_height", 512),
+            "resample": 3,
+            **settings,
+        }
+
+    @property
+    def cell(self) -> int:
+        return int(self.config.vision_config.patch_size * self.config.vision_config.merge_kernel_size[0])
+
+    def default_input(self) -> Image:
+        return Image.generate(5 * self.cell, 3 * self.cell)
+
+    def resized(self, width: int, height: int) -> tuple[int, int]:
+        patch = self.config.vision_config.patch_size
+        longest = self.processor["patch_limit_on_one_side"] * patch
+        by_area = math.sqrt(self.processor["in_patch_limit"] / (max(1, width // patch) * max(1, height // patch)))
+        scale = min(1, by_area, longest / width, longest / height)
+        return max(1, int(width * scale)), max(1, int(height * scale))
+
+    def preprocess(self, media: Image) -> Inputs:
+        patch, size = self.config.vision_config.patch_size, self.resized(*media.size)
+        width, height = (side + -side % self.cell for side in size)
+        canvas = PIL.Image.new("RGB", (width, height))
+        canvas.paste(PIL.Image.fromarray(media.pixels).resize(size, self.processor["resample"]))
+        patches = normalized(canvas, self.processor).unfold(1, patch, patch).unfold(2, patch, patch)
+        return {
+            "pixel_values": patches.permute(1, 2, 0, 3, 4).flatten(0, 1),
+            "image_grid_thw": torch.tensor([[1, height // patch, width // patch]]),
+        }
+
+    def boxes(self, trial: Trial) -> Boxes:
+        width, height = self.resized(*trial.media.size)
+        columns, rows = math.ceil(width / self.cell), math.ceil(height / self.cell)
+        return grid(columns, rows, (0, 0, columns * self.cell / width, rows * self.cell / height))

@@ -1,0 +1,1 @@
+"""LFM2-VL and LFM2.5-VL."""

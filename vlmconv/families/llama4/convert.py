@@ -1,0 +1,68 @@
+"""Llama 4 Scout and Maverick."""
+
+from vlmconv.config import Config
+from vlmconv.conversion.converter import Converter
+from vlmconv.conversion.hparams import Activation, Vision, text_width
+from vlmconv.conversion.names import Bare, Names
+from vlmconv.conversion.registry import register
+from vlmconv.families.shared.towers.qwen import require_rotary
+from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
+from vlmconv.mmproj.graphs.geometry import MAX_TILES
+from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, MOST_TILES
+from vlmconv.mmproj.metadata import boolean, u32
+
+TOWER_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 34,
+    "num_attention_heads": 16,
+    "image_size": 448,
+    "patch_size": 14,
+    "pixel_shuffle_ratio": 0.5,
+}
+
+
+@register(
+    "Llama4ForConditionalGeneration", model_types=["llama4"], examples=["meta-llama/Llama-4-Scout-17B-16E-Instruct"]
+)
+class Llama4(Converter[Vision]):
+    family = "Llama 4"
+    projector = "llama4"
+    resample = 3
+    processor_defaults = SIGLIP_PIXELS | {"max_patches": 16}
+    differences = (
+        "llama.cpp gives the text model each tile's tokens column by column; Llama 4 was trained on rows",
+        "llama.cpp cuts at most 3 x 3 tiles, centres the image on them, and leaves out Llama 4's tile separators",
+    )
+    names = (
+        Names("vision_model", "v", {
+            "patch_embedding.linear": "patch_embd",
+            "class_embedding": Bare("class_embd"),
+            "positional_embedding_vlm": Bare("position_embd.weight"),
+            "layernorm_pre": "pre_ln", "layernorm_post": "post_ln",
+        })
+        | Names("vision_model.model.layers.{block}", "v.blk.{block}", {
+            "self_attn.q_proj": "attn_q", "self_attn.k_proj": "attn_k", "self_attn.v_proj": "attn_v",
+            "self_attn.o_proj": "attn_out", "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down",
+            "input_layernorm": "ln1", "post_attention_layernorm": "ln2",
+        })
+        | Names("vision_model.vision_adapter.mlp", "mm.model.mlp", {"fc1": "1", "fc2": "2"})
+        | Names("multi_modal_projector", "mm.model", {"linear_1": "fc"})
+    )  # fmt: skip
+
+    def hparams(self, config: Config) -> Vision:
+        tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
+        require_rotary(tower)
+        keys = {
+            "projector.scale_factor": u32(tower.reciprocal("pixel_shuffle_ratio")),
+            MOST_TILES: u32(self.processor.integer("max_patches", maximum=MAX_TILES)),
+        }
+        if self.processor.get("resize_to_max_canvas") is True:
+            keys[FILLS_CANVAS] = boolean(True)
+        # The model reads neither `norm_eps` nor `hidden_act`.
+        vision = Vision.from_config(
+            tower, self.processor, eps=1e-5, activation=Activation.GELU, output_width=text_width(config), keys=keys
+        )
+        for key in ("size.height", "size.width"):
+            self.processor.require(key, vision.image_size, why=f"the tower takes tiles of {vision.image_size}")
+        return vision

@@ -1,0 +1,98 @@
+"""Llama 4. transformers' image processor needs torchvision and rounds to BF16, so its rule is written out here."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from vlmconv.running.media import Image
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
+from vlmconv.verification.references.geometry import Boxes, grid, tiles
+from vlmconv.verification.references.pixels import normalized
+from vlmconv.verification.results import KnownDifference
+
+_COLUMNS_FIRST = KnownDifference(
+    "token order",
+    "llama.cpp orders a tile's tokens by columns, and the model by rows. They were compared in the model's order.",
+    "No file can change the order.",
+)
+_OVERVIEW = KnownDifference(
+    "token order and overview",
+    f"{_COLUMNS_FIRST.explanation} The overview was left out: llama.cpp resizes it with another filter.",
+    "No file can change either.",
+)
+_TILING = KnownDifference(
+    "tile choice",
+    "llama.cpp picks one of at most 3 x 3 tiles and fits the image to its middle; the model's processor picks "
+    "among more, and pads at the right and the bottom.",
+    "Resize the image to a whole number of tiles, at most three each way.",
+)
+
+
+class Llama4(Reference):
+    architectures = ("Llama4ForConditionalGeneration",)
+    model_types = ("llama4",)
+    model_class = "Llama4ForConditionalGeneration"
+    parts = ("vision_model", "multi_modal_projector")
+
+    @cached_property
+    def processor(self) -> Any:
+        return {"max_patches": 16, "resize_to_max_canvas": False, "resample": 2, **self.processor_settings()}
+
+    def default_input(self) -> Image:
+        side = self.config.vision_config.image_size
+        return Image.generate(side, side)
+
+    def choose_grid(self, width: int, height: int) -> tuple[int, int]:
+        tile, most = self.config.vision_config.image_size, self.processor["max_patches"]
+        scales = {
+            (columns, rows): min(columns * tile / width, rows * tile / height)
+            for columns in range(1, most + 1)
+            for rows in range(1, most // columns + 1)
+        }
+        enlarging = [scale for scale in scales.values() if scale >= 1]
+        best = min(enlarging) if enlarging and not self.processor["resize_to_max_canvas"] else max(scales.values())
+        return min((shape for shape, scale in scales.items() if scale == best), key=math.prod)
+
+    def preprocess(self, media: Image) -> Inputs:
+        tile, (width, height) = self.config.vision_config.image_size, media.size
+        columns, rows = self.choose_grid(width, height)
+        picture, canvas = PIL.Image.fromarray(media.pixels), PIL.Image.new("RGB", (columns * tile, rows * tile))
+        across, down = canvas.size
+        if not self.processor["resize_to_max_canvas"]:
+            across, down = min(across, max(width, tile)), min(down, max(height, tile))
+        if across / width < down / height:
+            down = max(min(math.floor(height * (across / width)), down), 1)
+        else:
+            across = max(min(math.floor(width * (down / height)), across), 1)
+        canvas.paste(picture.resize((across, down), self.processor["resample"]))
+        corners = [(x * tile, y * tile) for y in range(rows) for x in range(columns)]
+        views = [canvas.crop((x, y, x + tile, y + tile)) for x, y in corners]
+        if len(views) > 1:
+            views.append(picture.resize((tile, tile), self.processor["resample"]))
+        return {"pixel_values": torch.stack([normalized(view, self.processor) for view in views])}
+
+    def pair(self, trial: Trial) -> Pairing:
+        side = self._side(trial)
+        transposed = np.arange(len(trial.expected)).reshape(-1, side, side).swapaxes(1, 2).ravel()
+        rows = np.arange(len(trial.actual.rows))
+        if len(rows) == side**2:
+            return Pairing(rows, transposed, _COLUMNS_FIRST)
+        return Pairing(rows[: -(side**2)], transposed[: -(side**2)], _OVERVIEW)
+
+    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+        tile, (columns, rows) = self.config.vision_config.image_size, self.choose_grid(*trial.media.size)
+        if trial.media.size != (columns * tile, rows * tile) or max(columns, rows) > 3:
+            yield _TILING
+
+    def boxes(self, trial: Trial) -> Boxes:
+        side, (columns, rows) = self._side(trial), self.choose_grid(*trial.media.size)
+        overview = grid(side, side)
+        return np.concatenate([tiles(columns, rows, side), overview]) if columns * rows > 1 else overview
+
+    def _side(self, trial: Trial) -> int:
+        return math.isqrt(len(trial.expected) // len(trial.inputs["pixel_values"]))

@@ -1,0 +1,173 @@
+"""LLaVA-1.5, LLaVA-NeXT, and the image paths of LLaVA-NeXT-Video and Video-LLaVA."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from vlmconv.running.media import Image
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, letterboxing, transformers_class
+from vlmconv.verification.references.geometry import Boxes, grid, nowhere, tiles
+from vlmconv.verification.results import KnownDifference
+
+CLASS_TOKEN = KnownDifference(
+    "class token",
+    "llama.cpp puts CLIP's class token last but adds positions as if it came first, so each patch gets the position "
+    "of the one before it.",
+    "Convert without --runtime plain, or with --exact-clip.",
+)
+SHIFT = KnownDifference(
+    "class-token shift",
+    "llama.cpp drops the first patch of each view and gives the class token last, so row i was compared with patch "
+    "i + 1.",
+    "--exact-clip gives every patch in its place.",
+)
+TILE_ORDER = KnownDifference(
+    "tile order",
+    "llama.cpp gives whole tiles and then the overview, and a small image no tiles. The model gets the overview and "
+    "then the stitched tiles, without padding and with newline rows. The rows that both have were compared.",
+    "No file can change this.",
+)
+TILE_ROUNDING = KnownDifference(
+    "tile rounding",
+    "llama.cpp rounds the size of this image within its tiles one pixel otherwise than the model's processor.",
+    "Resize the image to one of the grid pinpoints first.",
+)
+
+Indices = NDArray[np.int64]
+
+
+class Llava(Reference):
+    architectures = ("LlavaForConditionalGeneration", "LlavaModel")
+    model_types = ("llava",)
+    model_class = "LlavaModel"
+    tower = "vision_tower"
+    parts: tuple[str, ...] = (tower, "multi_modal_projector")
+
+    @classmethod
+    def claim(cls, config: Mapping[str, Any]) -> int:
+        return 0 if tower_type(config) == "pixtral" else super().claim(config)
+
+    @cached_property
+    def processor(self) -> Any:
+        settings = self.processor_settings()
+        named = str(settings.get("image_processor_type"))
+        kind = next((kind for kind in ("Siglip", "Llava") if named.startswith(f"{kind}Image")), "CLIP")
+        return transformers_class(self.processor_class or f"{kind}ImageProcessorPil").from_dict(settings)
+
+    @property
+    def side(self) -> int:
+        return int(self.config.vision_config.image_size // self.config.vision_config.patch_size)
+
+    def build(self) -> nn.Module:
+        self.config.vision_config.vision_use_head = False  # SigLIP's pooling, which nothing reads and saves may lack.
+        return super().build()
+
+    def forward(self, inputs: Inputs) -> Any:
+        return self.model.get_image_features(**inputs, output_hidden_states=True)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        layers = list(getattr(self.model, self.tower).encoder.layers)
+        return layers[: max(np.ravel(self.config.vision_feature_layer) % (len(layers) + 1))]
+
+    def added_blocks(self, metadata: Mapping[str, Any]) -> int:
+        return int("llava-shift-block" in metadata.get("vlmconv.workarounds", ()))
+
+    def pair(self, trial: Trial) -> Pairing | None:
+        patches = np.arange(self.side**2)
+        shifted = _is_shifted(trial)
+        return Pairing(patches[:-1], patches[1:], SHIFT) if shifted and len(trial.actual.rows) == len(patches) else None
+
+    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+        mended = _is_shifted(trial) or self.added_blocks(trial.metadata)
+        if self.config.vision_config.model_type == "clip_vision_model" and not mended:
+            yield CLASS_TOKEN
+        yield from self._resizing(*trial.media.size)
+
+    def _resizing(self, width: int, height: int) -> Iterator[KnownDifference]:
+        if width != height:
+            yield letterboxing()
+
+
+class VideoLlava(Llava):
+    architectures = ("VideoLlavaForConditionalGeneration", "VideoLlavaModel")
+    model_types = ("video_llava",)
+    model_class = "VideoLlavaModel"
+    tower = "image_tower"
+    parts = (tower, "multi_modal_projector")
+
+
+class LlavaNext(Llava):
+    architectures = ("LlavaNextForConditionalGeneration", "LlavaNextModel")
+    model_types = ("llava_next",)
+    model_class = "LlavaNextModel"
+    processor_class = "LlavaNextImageProcessorPil"
+    parts = (*Llava.parts, "image_newline")
+
+    def default_input(self) -> Image:
+        tile = self.config.vision_config.image_size
+        canvases = sorted(self.config.image_grid_pinpoints, key=np.prod)
+        height, width = next((canvas for canvas in canvases if max(canvas) > tile), canvases[0])
+        return Image.generate(width, height)
+
+    def pair(self, trial: Trial) -> Pairing | None:
+        per_view, sources = self.side**2, self._sources(trial)
+        views = trial.inputs["pixel_values"].shape[1]
+        if max(trial.media.size) <= self.config.vision_config.image_size:
+            views = 1
+        if len(trial.actual.rows) != views * per_view:
+            return None
+        view, patch = np.divmod(sources, per_view)
+        shift = int(_is_shifted(trial))
+        kept = (view >= 0) & (view < views) & (patch >= shift)
+        ours = (view - 1) % views * per_view + patch - shift
+        return Pairing(ours[kept], np.flatnonzero(kept), (SHIFT, TILE_ORDER) if shift else TILE_ORDER)
+
+    def boxes(self, trial: Trial) -> Boxes:
+        (width, height), canvas = trial.media.size, np.array(self._canvas(*trial.media.size))
+        columns, rows = canvas // self.config.vision_config.image_size
+        filled = np.array([width, height]) * min(canvas / (width, height)) / canvas
+        tiled = (tiles(columns, rows, self.side) - 0.5) / np.tile(filled, 2) + 0.5
+        return np.concatenate([grid(self.side, self.side), tiled.clip(0, 1), nowhere(1)])[self._sources(trial)]
+
+    def _sources(self, trial: Trial) -> Indices:
+        """For each of the model's rows, its place among the rows of the overview and the tiles; -1 for a newline."""
+        places = torch.arange(trial.inputs["pixel_values"].shape[1] * self.side**2).reshape(-1, self.side**2, 1)
+        packed, _ = self.model.pack_image_features([places], trial.inputs["image_sizes"], "full", torch.tensor([-1]))
+        return np.asarray(packed[0]).ravel()
+
+    def _canvas(self, width: int, height: int) -> tuple[int, int]:
+        from transformers.image_processing_utils import select_best_resolution
+
+        rows, columns = select_best_resolution((height, width), self.config.image_grid_pinpoints)
+        return columns, rows
+
+    def _resizing(self, width: int, height: int) -> Iterator[KnownDifference]:
+        """Both sides round the fitted size up, but the runtime in float32."""
+        canvas = self._canvas(width, height)
+
+        def fitted(precision: Any) -> Any:
+            sides = np.array((width, height), precision)
+            return np.minimum(np.ceil(sides * (np.array(canvas, precision) / sides).min()), canvas)
+
+        if not np.array_equal(fitted(np.float32), fitted(np.float64)):
+            yield TILE_ROUNDING
+
+
+class LlavaNextVideo(LlavaNext):
+    architectures = ("LlavaNextVideoForConditionalGeneration", "LlavaNextVideoModel")
+    model_types = ("llava_next_video",)
+    model_class = "LlavaNextVideoModel"
+
+
+def tower_type(config: Mapping[str, Any]) -> object:
+    tower = config.get("vision_config")
+    return tower.get("model_type") if isinstance(tower, Mapping) else None
+
+
+def _is_shifted(trial: Trial) -> bool:
+    return "llava-class-row-last" in trial.metadata.get("vlmconv.workarounds", ())

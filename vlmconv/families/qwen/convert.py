@@ -1,0 +1,247 @@
+"""The vision encoders of Qwen2-VL and its successors, and of the Omni models."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import isqrt
+from typing import Any, ClassVar
+
+from vlmconv.config import Config
+from vlmconv.conversion.converter import Converter
+from vlmconv.conversion.hparams import Vision, depth
+from vlmconv.conversion.names import Drop, Names
+from vlmconv.conversion.registry import register
+from vlmconv.families.qwen.convert_omni import qwen3_omni, qwen25_omni, thinker
+from vlmconv.families.shared.towers.pixel_limits import (
+    limit_keys,
+    pixel_limits,
+    require_cells,
+    size_defaults,
+    video_keys,
+)
+from vlmconv.families.shared.towers.qwen import (
+    GATED_FFN,
+    NOMINAL_SIZE,
+    QWEN2_DEFAULTS,
+    QWEN_EPS,
+    cut_patch_kernel,
+    output_width,
+    qwen2_sizes,
+    qwen_names,
+    require_qwen_tower,
+    require_table,
+)
+from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
+from vlmconv.mmproj.graphs.qwen import WINDOW
+from vlmconv.mmproj.metadata import Value, booleans, u32
+from vlmconv.tensor import Tensor
+
+QWEN25_DEFAULTS = {
+    "depth": 32,
+    "hidden_size": 3584,
+    "hidden_act": "silu",
+    "intermediate_size": 3420,
+    "num_heads": 16,
+    "patch_size": 14,
+    "out_hidden_size": 3584,
+    "window_size": 112,
+    "fullatt_block_indexes": (7, 15, 23, 31),
+}
+QWEN35_DEFAULTS = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "hidden_act": "gelu_pytorch_tanh",
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "out_hidden_size": 3584,
+    "num_position_embeddings": 2304,
+}
+#: A window mask above this size gets a warning. The runtime's own default limit needs half of it.
+LARGE_MASK_BYTES = 2**31
+
+_BLOCK = ("visual.blocks.{block}", "v.blk.{block}")
+_QWEN2_MERGER = ("ln_q", "mlp.0", "mlp.2")
+
+
+def merger_names(
+    source: str, layers: tuple[str, ...], targets: tuple[str, ...] = ("v.post_ln", "mm.0", "mm.2")
+) -> Names:
+    return Names(f"visual.{source}", "", dict(zip(layers, targets, strict=True)))
+
+
+@register(
+    "Qwen2VLForConditionalGeneration",
+    model_types=["qwen2_vl"],
+    examples=["Qwen/Qwen2-VL-2B-Instruct"],
+)
+class Qwen2VL(Converter[Vision]):
+    family = "Qwen2-VL"
+    projector = "qwen2vl_merger"
+    layouts = "Qwen, transformers"
+    resample = 3
+    processor_defaults = CLIP_PIXELS | size_defaults(56 * 56, 28 * 28 * 1280)
+    names = qwen_names("visual") | merger_names("merger", _QWEN2_MERGER)
+
+    tower_defaults: ClassVar[Mapping[str, Any]] = QWEN2_DEFAULTS
+    output_key = "hidden_size"
+    #: The video processor's default limits, and whether they bound all frames together.
+    video = ((28 * 28 * 128, 28 * 28 * 768), False)
+
+    @classmethod
+    def accepts(cls, config: Config) -> bool:
+        return thinker(config).has("vision_config")
+
+    def prepare(self, config: Config) -> None:
+        self.tower = thinker(config).section("vision_config").with_defaults(self.tower_defaults)
+
+    def hparams(self, config: Config) -> Vision:
+        require_qwen_tower(self.tower)
+        output = output_width(thinker(config), self.tower, self.output_key)
+        vision = Vision.from_config(self.tower, self.processor, output_width=output, **self.sizes())
+        require_cells(self.processor, vision.patch_size)
+        limits = limit_keys(pixel_limits(self.processor)) | video_keys(self.job, *self.video)
+        return replace(vision, keys=limits | self.keys(vision))
+
+    def sizes(self) -> Mapping[str, Any]:
+        return qwen2_sizes(self.tower)
+
+    def keys(self, vision: Vision) -> dict[str, Value]:
+        return {}
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
+        cut_patch_kernel(tensors)
+
+
+@register(
+    "Qwen2_5_VLForConditionalGeneration",
+    model_types=["qwen2_5_vl"],
+    examples=["Qwen/Qwen2.5-VL-3B-Instruct", "Qwen/Qwen2.5-VL-7B-Instruct"],
+)
+class Qwen25VL(Qwen2VL):
+    family = "Qwen2.5-VL"
+    projector = "qwen2.5vl_merger"
+    names = Qwen2VL.names | Names(*_BLOCK, GATED_FFN)
+    tower_defaults = QWEN25_DEFAULTS
+    output_key = "out_hidden_size"
+
+    def sizes(self) -> Mapping[str, Any]:
+        return {"eps": QWEN_EPS, "image_size": NOMINAL_SIZE}
+
+    def keys(self, vision: Vision) -> dict[str, Value]:
+        tower, blocks, cell = self.tower, range(vision.blocks), 2 * vision.patch_size
+        full = set(tower.integers("fullatt_block_indexes")) & set(blocks)
+        period = min(full, default=vision.blocks) + 1
+        if full != set(blocks[period - 1 :: period]):
+            why = "llama.cpp gives full attention to exactly every n-th block, such as 7, 15, 23 and 31"
+            tower.refuse("fullatt_block_indexes", why)
+        if tower.integer("window_size") // cell != WINDOW // cell:
+            tower.refuse("window_size", f"llama.cpp's windows are always {WINDOW} pixels wide")
+        self._warn_of_mask(cell)
+        return {"n_wa_pattern": u32(period)}
+
+    def _warn_of_mask(self, cell: int) -> None:
+        tokens = pixel_limits(self.processor)[1] // cell**2
+        size = 4 * (4 * tokens) ** 2  # A float for each pair of patches.
+        if size > LARGE_MASK_BYTES:
+            self.findings.warn(
+                f"the processor allows {tokens} tokens for an image, for which llama.cpp needs an attention mask of "
+                f"{size / 2**30:.0f} GiB. To bound it, run llama.cpp with --image-max-tokens 4096, or convert with "
+                f"--set max_pixels={4096 * cell**2}"
+            )
+
+
+@qwen25_omni()
+class Qwen25Omni(Qwen25VL):
+    family = "Qwen2.5-Omni"
+    layouts = "whole model, thinker alone"
+    names = Qwen25VL.names | Names(*_BLOCK, {f"attn.{part}": f"attn_{part}" for part in "qkv"})
+
+
+@register(
+    "Qwen3VLForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+    model_types=["qwen3_vl", "qwen3_vl_moe"],
+    examples=["Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-VL-30B-A3B-Instruct"],
+)
+class Qwen3VL(Qwen2VL):
+    family = "Qwen3-VL"
+    projector = "qwen3vl_merger"
+    layouts = "transformers"
+    names = (
+        qwen_names("visual", fused=True)
+        | Names("visual", "v", {"pos_embed": "position_embd"})
+        | Names(*_BLOCK, {"mlp.linear_fc1": "ffn_up", "mlp.linear_fc2": "ffn_down"})
+    )
+    tower_defaults: ClassVar[Mapping[str, Any]] = QWEN35_DEFAULTS | {"deepstack_visual_indexes": (8, 16, 24)}
+    output_key = "out_hidden_size"
+    video = ((32 * 32 * 128, 32 * 32 * 768), True)
+
+    #: The name of the list of deepstack mergers, if the model has one, and the names of a merger's layers.
+    merger_list: str | None = "deepstack_merger_list"
+    merger_layers = ("norm", "linear_fc1", "linear_fc2")
+
+    def prepare(self, config: Config) -> None:
+        super().prepare(config)
+        self.deepstack = self.tower.integers("deepstack_visual_indexes") if self.merger_list else ()
+        blocks = range(depth(self.tower, "num_hidden_layers", "depth"))
+        if len(set(self.deepstack) & set(blocks)) < len(self.deepstack):
+            self.tower.refuse("deepstack_visual_indexes", f"each must be another one of the {len(blocks)} blocks")
+        self.names |= merger_names("merger", self.merger_layers)
+        for index, block in enumerate(self.deepstack[: len(blocks)]):
+            targets = tuple(f"v.deepstack.{block}.{layer}" for layer in ("norm", "fc1", "fc2"))
+            self.names |= merger_names(f"{self.merger_list}.{index}", self.merger_layers, targets)
+
+    def sizes(self) -> Mapping[str, Any]:
+        side = isqrt(self.tower.integer("num_position_embeddings"))
+        return {"eps": QWEN_EPS, "image_size": side * self.tower.side("patch_size")}
+
+    def keys(self, vision: Vision) -> dict[str, Value]:
+        marks = booleans(block in self.deepstack for block in range(vision.blocks))
+        return {"spatial_merge_size": u32(2), "is_deepstack_layers": marks}
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
+        super().finish(tensors, hparams)
+        require_table(tensors, hparams)
+
+    def expected(self, config: Config) -> Mapping[str, bool]:
+        return {f"v.deepstack.{block}.fc1.weight": True for block in self.deepstack}
+
+
+@register(
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+    "Qwen4ExpForConditionalGeneration",
+    model_types=["qwen3_5", "qwen3_5_moe", "qwen4_exp"],
+    examples=["Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-35B-A3B"],
+)
+class Qwen35(Qwen3VL):
+    family = "Qwen3.5"
+    tower_defaults: ClassVar[Mapping[str, Any]] = QWEN35_DEFAULTS
+    merger_list = None
+
+
+@register("Qwen4ForConditionalGeneration", "Qwen4MoeForConditionalGeneration", model_types=["qwen4", "qwen4_moe"])
+class Qwen4(Qwen35):
+    family = "Qwen4"
+    tower_defaults = QWEN35_DEFAULTS | {"out_hidden_size": 2048}
+
+
+@qwen3_omni()
+class Qwen3Omni(Qwen3VL):
+    family = "Qwen3-Omni"
+    layouts = "whole model, thinker alone"
+    video = Qwen2VL.video
+    merger_list = "merger_list"
+    merger_layers = _QWEN2_MERGER
+
+    def prepare(self, config: Config) -> None:
+        super().prepare(config)
+        if self.deepstack:
+            self.findings.warn(
+                "llama.cpp's converter declares no deepstack layers in Qwen3-Omni's text model, which then rejects "
+                f"this file. Run llama.cpp with --override-kv qwen3vlmoe.n_deepstack_layers=int:{len(self.deepstack)}, "
+                f"or give up those features with --set '{self.tower.prefix}deepstack_visual_indexes=[]'"
+            )
+        else:
+            self.names |= Names("visual", "", {"merger_list": Drop()})
+            self.findings.note("deepstack_visual_indexes is empty, so no deepstack merger is written")

@@ -1,0 +1,142 @@
+"""Qwen2-Audio, Qwen3-ASR, and the audio encoders of Qwen2.5-Omni and Qwen3-Omni."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference, MelReference
+from vlmconv.running.media import Sound
+from vlmconv.tensor import Floats
+from vlmconv.verification.metrics import relative_error
+from vlmconv.verification.references.base import Inputs, Pairing, Trial, rows_of, text_stand_in
+from vlmconv.verification.results import KnownDifference
+
+
+class Qwen2Audio(ChunkedReference):
+    architectures = ("Qwen2AudioForConditionalGeneration", "Qwen2AudioModel")
+    model_types = ("qwen2_audio",)
+    model_class = "Qwen2AudioModel"
+    parts = ("audio_tower", "multi_modal_projector")
+
+    def forward(self, inputs: Inputs) -> Any:
+        """The model has no method for this: its `forward` goes on into the text model."""
+        tower = self.model.audio_tower
+        heard, rows = map(int, tower._get_feat_extract_output_lengths(inputs["attention_mask"].sum()))
+        mask = torch.zeros(1, 1, 1, tower.max_source_positions)
+        mask[..., heard:] = -torch.inf
+        encoded = tower(inputs["input_features"], attention_mask=mask).last_hidden_state
+        return self.model.multi_modal_projector(encoded)[:, :rows]
+
+
+class Thinker(MelReference):
+    """The audio encoder of a whole model, or of a save of its thinker."""
+
+    parts: tuple[str, ...] = ("model.audio_tower",)
+    #: llama.cpp's spectrogram ends at a multiple of this many frames.
+    frame_step = 1
+
+    @classmethod
+    def claim(cls, config: Mapping[str, Any]) -> int:
+        section = config.get("thinker_config") or config
+        return super().claim(config) if isinstance(section, Mapping) and section.get("audio_config") else 0
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        return settings.get("thinker_config") or settings
+
+    def preprocess(self, media: Sound) -> Inputs:
+        """First the part of the spectrogram that llama.cpp has too; the model masks what follows."""
+        inputs = super().preprocess(media)
+        frames = int(inputs["attention_mask"].sum())
+        return {"shared": inputs["input_features"][..., : frames + -frames % self.frame_step], **inputs}
+
+    def forward(self, inputs: Inputs) -> Any:
+        return self.model.get_audio_features(inputs["input_features"], inputs["attention_mask"])
+
+
+class Qwen25Omni(Thinker, ChunkedReference):
+    """No input lets llama.cpp equal this model, so the file is held against the model with llama.cpp's window."""
+
+    architectures = (
+        "Qwen2_5OmniModel",
+        "Qwen2_5OmniForConditionalGeneration",
+        "Qwen2_5OmniThinkerForConditionalGeneration",
+    )
+    model_types = ("qwen2_5_omni", "qwen2_5_omni_thinker")
+    model_class = "Qwen2_5OmniThinkerForConditionalGeneration"
+    name = f"transformers' {model_class}, with its audio window set to llama.cpp's 30 s"
+    optional = "audio_bos_eos_token"
+    frame_step = FRAMES
+
+    def forward(self, inputs: Inputs, window: int = FRAMES // 2) -> Any:
+        self.model.model.audio_tower.n_window = window
+        return super().forward(inputs)
+
+    def pair(self, trial: Trial) -> Pairing:
+        window = self.config.audio_config.n_window
+        with torch.inference_mode():
+            trained = rows_of(self.forward(trial.inputs, window))
+        why = KnownDifference(
+            "audio window",
+            f"The model encodes each {window / 50:g} s on its own, but llama.cpp attends over 30 s, so the comparison "
+            "is with the model set to 30 s, on whole chunks. On this input, that setting moves the model's rows by "
+            f"a relative error of {relative_error(trial.expected, trained):.2g}.",
+            "No file can change the window.",
+        )
+        return replace(super().pair(trial), why=why)
+
+
+class Qwen3Omni(Thinker):
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Qwen3OmniMoeForConditionalGeneration",
+        "Qwen3OmniMoeThinkerForConditionalGeneration",
+    )
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
+    model_class = "Qwen3OmniMoeThinkerForConditionalGeneration"
+    extraction = {"padding": True, "truncation": False}
+
+    def default_input(self) -> Sound:
+        """Two windows, the second of which ends within a second."""
+        return Sound.generate(9.5)
+
+    def as_in_file(self, rows: Floats, metadata: Mapping[str, Any]) -> Floats:
+        """Beside a vision encoder, a row also holds what is added to the text model's first layers: nothing."""
+        if "audio-rows-padded-for-deepstack" not in metadata.get("vlmconv.workarounds", ()):
+            return rows
+        layers = len(self.config.vision_config.deepstack_visual_indexes)
+        return np.pad(rows, ((0, 0), (0, layers * rows.shape[1])))
+
+    def shortest(self) -> float:
+        """The seconds below which the two sides pad differently."""
+        return 1
+
+    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+        if trial.media.seconds < self.shortest():
+            yield KnownDifference(
+                "very short sound",
+                f"llama.cpp and the model pad a sound of less than {self.shortest():g} s differently.",
+                "Append silence to it.",
+            )
+
+
+class Qwen3ASR(Qwen3Omni):
+    architectures = ("Qwen3ASRForConditionalGeneration", "Qwen3ASRModel")
+    model_types = ("qwen3_asr",)
+    model_class = "Qwen3ASRModel"
+    processor_class = "Qwen3ASRFeatureExtractor"
+    parts = ("audio_tower", "multi_modal_projector")
+    renames = {r"^audio_tower\.proj(\d)": r"multi_modal_projector.linear_\1"}
+
+    def settings(self) -> dict[str, Any]:
+        """Qwen's own layout has model types that only its own package knows."""
+        settings = super().settings()
+        return {
+            "audio_config": {**settings["audio_config"], "model_type": "qwen3_asr_encoder"},
+            "text_config": text_stand_in(2),
+        }
+
+    def shortest(self) -> float:
+        return float(self.processor.min_length / self.processor.sampling_rate)

@@ -1,0 +1,35 @@
+"""The first Qwen-VL."""
+
+from collections import deque
+
+from torch import Tensor
+from torch.nn import functional
+
+from vlmconv.mmproj.graphs.qwen_vl import RESAMPLER_HEADS, QwenVL
+from vlmconv.running.media import Image
+from vlmconv.running.pytorch.network import Network
+from vlmconv.running.pytorch.parts import PlainTower, normalized, resized, stretched
+
+
+class QwenVLNetwork(Network[QwenVL]):
+    def build(self) -> None:
+        side = self.graph.side
+        self.tower = PlainTower(self, stretched(self.tensor("v.position_embd.weight", 2), side, side))
+        positions = self.tensor("resampler.pos_embed", 2)
+        self.queries = self.norm("resampler.ln_q")(self.tensor("resampler.query", 2)) + positions
+        self.key_positions = stretched(positions, side, side)
+        self.widen, self.norm_kv = self.linear("resampler.kv"), self.norm("resampler.ln_kv")
+        self.q, self.k, self.v, self.out = (self.linear(f"resampler.attn.{part}") for part in ("q", "k", "v", "out"))
+        self.last_norm, self.project = self.norm("resampler.ln_post"), self.linear("resampler.proj")
+
+    def embed(self, media: Image) -> Tensor:
+        pixels = normalized(resized(media.pixels, (self.graph.image_size,) * 2), self.graph)
+        (features,) = deque(self.tower.states(self.enter(pixels[None])), maxlen=1)
+        values = self.norm_kv(self.widen(features[0]))
+        q, k, v = (
+            rows.unflatten(-1, (self.graph.integer(RESAMPLER_HEADS), -1)).transpose(0, 1)
+            for rows in (self.q(self.queries), self.k(values + self.key_positions), self.v(values))
+        )
+        attended = functional.scaled_dot_product_attention(q, k, v).transpose(0, 1).flatten(1)
+        rows: Tensor = self.project(self.last_norm(self.out(attended)))
+        return rows

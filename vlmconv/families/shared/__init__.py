@@ -1,0 +1,1 @@
+"""What several families have in common. Converters use `towers`, references use `references`, and never both."""

@@ -1,0 +1,1 @@
+"""The bases of references that several families share."""

@@ -1,0 +1,113 @@
+"""What the references of dynamic-size models share: their processors give flat patches and an `image_grid_thw`."""
+
+import importlib
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from vlmconv.running.media import Image, Media
+from vlmconv.verification.references.base import Inputs, Reference, Trial, letterboxing
+from vlmconv.verification.references.geometry import Boxes, grid
+from vlmconv.verification.results import KnownDifference
+
+#: The columns and rows of cells of the default input. It is wider than high, and no multiple of an attention window.
+_CELLS = (7, 5)
+
+THIN_IMAGE = KnownDifference(
+    "thin image",
+    "llama.cpp widens a side of less than half a cell, where the model's processor rescales the whole image.",
+    "Enlarge the image first.",
+)
+
+
+class DynamicSize(Reference):
+    def processor_settings(self) -> dict[str, Any]:
+        """Older saves repeat the pixel limits in `size`, under names that transformers no longer takes."""
+        settings = super().processor_settings()
+        if isinstance(size := settings.get("size"), dict):
+            edges = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+            older = {edge: size[name] for name, edge in edges.items() if size.get(name)}
+            settings["size"] = older | {edge: size[edge] for edge in edges.values() if size.get(edge)}
+        return settings
+
+    @property
+    def cell(self) -> int:
+        """The side in pixels of the square that becomes one row."""
+        return int(self.processor.patch_size * self.processor.merge_size)
+
+    def default_cells(self) -> tuple[int, int]:
+        return _CELLS
+
+    def default_input(self) -> Image:
+        """Whole cells, as many as the processor's limits call for."""
+        image = Image.generate(*(cells * self.cell for cells in self.default_cells()))
+        size = self.resized(self.preprocess(image))
+        return image if size == image.size else Image.generate(*size)
+
+    def cells(self, inputs: Inputs) -> tuple[int, int]:
+        """Columns and rows."""
+        _, rows, columns = (inputs["image_grid_thw"][0] // self.processor.merge_size).tolist()
+        return columns, rows
+
+    def resized(self, inputs: Inputs) -> tuple[int, int]:
+        columns, rows = self.cells(inputs)
+        return columns * self.cell, rows * self.cell
+
+    def count(self, media: Media) -> int:
+        return math.prod(self.cells(self.preprocess(media)))
+
+    def boxes(self, trial: Trial) -> Boxes:
+        return grid(*self.cells(trial.inputs))
+
+    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+        if 2 * min(trial.media.size) <= self.cell:
+            yield THIN_IMAGE
+
+    def letterboxing(self, trial: Trial) -> Iterator[KnownDifference]:
+        """For a runtime that keeps proportions, and rounds the canvas in its own way."""
+        size = self.resized(trial.inputs)
+        canvas, sides = np.array(size, np.float32), np.array(trial.media.size, np.float32)
+        margin = (np.ceil(sides * (canvas / sides).min()) < canvas).any()
+        if margin or (size != trial.media.size and len(trial.actual.rows) != len(trial.expected)):
+            yield letterboxing("Resize the image to {}x{} first.".format(*size))
+
+
+class Visual(DynamicSize):
+    """A model whose module `visual` holds tower and merger. `model_class` names that module, which is built alone."""
+
+    parts = ("visual",)
+
+    @classmethod
+    def claim(cls, config: Mapping[str, Any]) -> int:
+        return super().claim(config) if _tower_settings(config) is not None else 0
+
+    def settings(self) -> dict[str, Any]:
+        return dict(_tower_settings(super().settings()))
+
+    @property
+    def tower_class(self) -> Any:
+        """Not every such class is exported, so it comes from the module of the first model type."""
+        package = self.model_types[0]
+        return getattr(importlib.import_module(f"transformers.models.{package}.modeling_{package}"), self.model_class)
+
+    @cached_property
+    def config(self) -> Any:
+        return self.tower_class.config_class.from_dict(self.settings())
+
+    def build(self) -> nn.Module:
+        return nn.ModuleDict({"visual": self.tower_class(self.config)})
+
+    def forward(self, inputs: Inputs) -> Any:
+        return self.model.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"])
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.model.visual.blocks)
+
+
+def _tower_settings(config: Mapping[str, Any]) -> Any:
+    thinker = config.get("thinker_config")
+    return (thinker if isinstance(thinker, Mapping) else config).get("vision_config")

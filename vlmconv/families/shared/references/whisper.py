@@ -1,0 +1,65 @@
+"""What the models on Whisper's encoder share: llama.cpp runs them on chunks of 30 seconds, padded with silence."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vlmconv.running.media import Sound
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
+from vlmconv.verification.results import KnownDifference
+
+SECONDS = 30
+FRAMES = 3000
+
+SILENCE = KnownDifference(
+    "silence padding",
+    "llama.cpp pads a sound with silence to a multiple of 30 s, attends to the padding and keeps its rows; the model "
+    "leaves padding out. Only whole chunks of 30 s can be equal.",
+    "The model still answers, from more tokens than it was trained on.",
+)
+
+
+class MelReference(Reference):
+    """A model that reads Whisper's spectrogram."""
+
+    modality = "audio"
+    processor_class = "WhisperFeatureExtractor"
+    #: What the model's processor asks of its feature extractor.
+    extraction: ClassVar[Mapping[str, Any]] = {}
+
+    def processor_settings(self) -> dict[str, Any]:
+        """Without the noise that an extractor may add, which would differ from run to run."""
+        return {"feature_size": self.config.audio_config.num_mel_bins, **super().processor_settings(), "dither": 0.0}
+
+    def preprocess(self, media: Sound) -> Inputs:
+        options = {"return_attention_mask": True, "return_tensors": "pt", **self.extraction}
+        return dict(self.processor(media.samples, sampling_rate=media.rate, **options))
+
+
+class ChunkedReference(MelReference):
+    """A model whose rows for a whole chunk depend on that chunk alone."""
+
+    def rows_per_chunk(self) -> int:
+        return 750
+
+    def pair(self, trial: Trial) -> Pairing:
+        """The rows of the whole chunks; of a shorter sound, those that both sides have."""
+        chunks = math.ceil(trial.media.seconds / SECONDS)
+        ours = self.kept_rows()
+        if len(trial.actual.rows) != chunks * ours:
+            return Pairing(range(len(trial.actual.rows)), ())
+        whole = min(int(trial.media.seconds // SECONDS), len(trial.expected) // self.rows_per_chunk())
+        within = np.arange(min(len(trial.expected), ours))
+        starts = np.arange(max(whole, 1))[:, None]
+        why = SILENCE if 0 < whole < chunks else None
+        return Pairing((starts * ours + within).ravel(), (starts * self.rows_per_chunk() + within).ravel(), why)
+
+    def kept_rows(self) -> int:
+        """How many of a chunk's rows the runtime has."""
+        return self.rows_per_chunk()
+
+    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+        if trial.media.seconds < SECONDS:
+            yield SILENCE

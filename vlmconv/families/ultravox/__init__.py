@@ -1,0 +1,1 @@
+"""Ultravox from v0.5 on, with its own Whisper encoder or the one that its config names."""

@@ -1,0 +1,111 @@
+"""Ultravox. transformers has its Whisper encoder; the projector is written from the model's definition."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference
+from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.tensor import Tensor
+from vlmconv.verification.references.base import Inputs, Pairing, Trial, plain_settings, transformers_class
+from vlmconv.verification.results import KnownDifference
+
+_LAST_ROW = KnownDifference(
+    "last row dropped",
+    "The model pads the last frames of each 30 s to a whole stack; llama.cpp leaves them out.",
+    "With stacks of 8, this loses 0.08 s in every 30.",
+)
+
+
+class _Projector(nn.Module):
+    def __init__(self, width: int, stack: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.stack = stack
+        self.ln_pre = nn.RMSNorm(width * stack, 1e-6)
+        self.linear_1 = nn.Linear(width * stack, hidden, bias=False)
+        self.ln_mid = nn.RMSNorm(hidden // 2, 1e-6)
+        self.linear_2 = nn.Linear(hidden // 2, outputs, bias=False)
+
+    def forward(self, frames: torch.Tensor) -> Any:
+        stacks = functional.pad(frames, (0, 0, 0, -len(frames) % self.stack)).reshape(-1, self.stack * frames.shape[1])
+        values, gates = self.linear_1(self.ln_pre(stacks)).chunk(2, -1)
+        return self.linear_2(self.ln_mid(values * functional.silu(gates)))
+
+
+def _has_tower(checkpoint: Checkpoint) -> bool:
+    return any(name.startswith("audio_tower.") for name in checkpoint.tensors)
+
+
+class Ultravox(ChunkedReference):
+    architectures = ("UltravoxModel",)
+    model_types = ("ultravox",)
+    name = "transformers' WhisperEncoder with Ultravox's projector"
+    parts = ("audio_tower", "multi_modal_projector")
+    extraction = {"padding": True, "truncation": False, "pad_to_multiple_of": 160}
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        settings = checkpoint.config().data
+        if settings.get("audio_model_id") and not (settings.get("audio_config") and _has_tower(checkpoint)):
+            checkpoint = checkpoint.with_tower(settings["audio_model_id"])
+        super().__init__(checkpoint)
+
+    @cached_property
+    def config(self) -> Any:
+        settings = {"stack_factor": 8, "hidden_size": 4096, **self.settings()}
+        if not settings.get("projector_ln_mid") or settings.get("projector_act", "swiglu") != "swiglu":
+            raise ValueError("only the gated projector of v0.5 and later is written out")
+        base = self.checkpoint.base
+        whisper = settings.get("audio_config") or plain_settings(base.config().data if base else {})
+        return SimpleNamespace(**settings | {"audio_config": transformers_class("WhisperConfig").from_dict(whisper)})
+
+    def build(self) -> nn.Module:
+        from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+        config = self.config
+        # A published config only names its text model, so the last layer must tell the width.
+        text = getattr(config, "text_config", None) or {}
+        outputs = text.get("hidden_size") or self.tensors()["multi_modal_projector.linear_2.weight"].shape[0]
+        projector = _Projector(config.audio_config.d_model, config.stack_factor, config.hidden_size, outputs)
+        return nn.ModuleDict({"audio_tower": WhisperEncoder(config.audio_config), "multi_modal_projector": projector})
+
+    def tensors(self) -> dict[str, Tensor]:
+        stored, root = self.checkpoint.tensors, "audio_tower." if _has_tower(self.checkpoint) else "encoder."
+        wanted = (name for name in stored if name.startswith((root, "multi_modal_projector.")))
+        return {name.replace(root, "audio_tower.", 1): stored[name] for name in wanted}
+
+    def forward(self, inputs: Inputs) -> Any:
+        rows = []
+        for index, chunk in enumerate(inputs["input_features"].split(FRAMES, -1)):
+            heard = math.ceil(chunk.shape[-1] / 2)
+            padded = functional.pad(chunk, (0, FRAMES - chunk.shape[-1])) if index else chunk
+            projected = self.model.multi_modal_projector(self._encode(padded, heard))
+            rows.append(projected[: math.ceil(heard / self.config.stack_factor)])
+        return rows
+
+    def _encode(self, chunk: torch.Tensor, heard: int) -> Any:
+        """Unlike Whisper, Ultravox takes chunks of any length, and attends only to the first `heard` rows."""
+        tower = self.model.audio_tower
+        states = functional.gelu(tower.conv2(functional.gelu(tower.conv1(chunk)))).mT
+        states = states + tower.embed_positions.weight[: states.shape[1]]
+        mask = torch.zeros(1, 1, 1, states.shape[1])
+        mask[..., heard:] = -torch.inf
+        for layer in tower.layers:
+            states = layer(states, mask)
+        return tower.layer_norm(states)[0]
+
+    def rows_per_chunk(self) -> int:
+        return math.ceil(FRAMES / 2 / int(self.config.stack_factor))
+
+    def kept_rows(self) -> int:
+        return FRAMES // 2 // int(self.config.stack_factor)
+
+    def pair(self, trial: Trial) -> Pairing:
+        pairing = super().pair(trial)
+        dropped = self.kept_rows() < min(self.rows_per_chunk(), len(trial.expected))
+        return replace(pairing, why=_LAST_ROW) if dropped and not pairing.why else pairing

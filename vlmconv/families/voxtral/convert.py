@@ -1,0 +1,91 @@
+"""Voxtral Mini and Small.
+
+llama.cpp's own graph for them averages frames, which the model does not. Its graph for GLM-ASR has the model's
+arithmetic, and adds a stored row before and after each chunk; text embeddings fill those two.
+"""
+
+from dataclasses import replace
+
+from vlmconv.config import Config
+from vlmconv.conversion.hparams import GELUS, Audio, text_width
+from vlmconv.conversion.names import Names
+from vlmconv.conversion.registry import register
+from vlmconv.conversion.workarounds import Workaround
+from vlmconv.families.shared.towers.whisper import WhisperConverter, whisper_names
+from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
+from vlmconv.mmproj.metadata import u32
+from vlmconv.tensor import Tensor, full
+from vlmconv.text import printable
+
+UNAVERAGED = Workaround(
+    VOXTRAL_UNAVERAGED, "wrote the projector type of GLM-ASR, under which llama.cpp keeps all of Voxtral's frames"
+)
+AVERAGED = (
+    "llama.cpp's own Voxtral graph averages each pair of frames, which the model does not, so the text model gets "
+    "half as many audio tokens as in training"
+)
+
+_TEXT_TABLE = "embed_tokens.weight"
+#: The tokens before and after a chunk, with their ids in Voxtral's vocabulary.
+_FRAME_TOKENS = {"[BEGIN_AUDIO]": 25, "\n": 1010}
+
+
+@register(
+    "VoxtralForConditionalGeneration",
+    model_types=["voxtral"],
+    examples=["mistralai/Voxtral-Mini-3B-2507", "mistralai/Voxtral-Small-24B-2507"],
+)
+class Voxtral(WhisperConverter):
+    family = "Voxtral"
+    projector = "glma"
+    differences: tuple[str, ...] = (
+        "llama.cpp adds a newline after each 30 s of sound, and repeats [BEGIN_AUDIO] before each; Voxtral's "
+        "processor writes [BEGIN_AUDIO] once",
+    )
+    names = whisper_names("audio_tower") | Names(
+        "multi_modal_projector", "mm.a.mlp", {"linear_1": "1", "linear_2": "2"}
+    )
+
+    def prepare(self, config: Config) -> None:
+        self.frame = [] if self.job.runtime == "plain" else self._frame()
+        if self.frame:
+            self.names = self.names | Names("audio_tower", "mm.a", {"layer_norm": "norm_pre"})
+        else:
+            self.projector, self.differences = "voxtral", (AVERAGED,)
+
+    def hparams(self, config: Config) -> Audio:
+        section = config.section("audio_config")
+        section.require("max_source_positions", POSITIONS)
+        config.require("projector_hidden_act", *GELUS)
+        audio = self.tower(section, output_width=text_width(config))
+        # One setting serves as the FFN's width and as that of a stack of frames.
+        stack, rest = divmod(audio.ffn, audio.width)
+        if rest:
+            section.refuse("intermediate_size", f"it must hold a whole number of frames of {audio.width}")
+        return replace(audio, keys={STACK_FACTOR: u32(max(stack, 1))})
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
+        if not self.frame:
+            return
+        tensors.update(zip(FRAME_ROWS, self.frame, strict=True))
+        for layer in ("mm.a.mlp.1", "mm.a.mlp.2"):
+            if stray := tensors.get(f"{layer}.bias"):
+                self.findings.problem(f"{printable(stray.origin)} is there, but Voxtral's projector has no biases")
+            tensors[f"{layer}.bias"] = full(tensors[f"{layer}.weight"].shape[:1], 0)
+        self.apply(UNAVERAGED)
+
+    def _frame(self) -> list[Tensor]:
+        """The embeddings of the tokens around a chunk; none if the checkpoint lacks them."""
+        checkpoint = self.job.checkpoint
+        found = {token: checkpoint.token_id(token) for token in _FRAME_TOKENS}
+        ids = [_FRAME_TOKENS[token] if number is None else number for token, number in found.items()]
+        if _TEXT_TABLE not in checkpoint.tensors or checkpoint.tensors[_TEXT_TABLE].shape[:1] <= (max(ids),):
+            self.findings.warn(
+                "the text embeddings of [BEGIN_AUDIO] and the newline are missing, so the file is for llama.cpp's own "
+                "Voxtral graph; name the original model with --base to get exact rows"
+            )
+            return []
+        if None in found.values():
+            self.findings.note(f"no tokenizer file has [BEGIN_AUDIO] and the newline; took ids {ids[0]} and {ids[1]}")
+        table = self.take(_TEXT_TABLE)
+        return [table.slice(row, row + 1).reshape(-1) for row in ids]

@@ -1,0 +1,36 @@
+"""Chooses what runs a file: libmtmd where it has a graph, else PyTorch."""
+
+from typing import TYPE_CHECKING, TypeAlias
+
+from vlmconv.errors import FormatError, UsageError
+from vlmconv.extras import require_extra
+from vlmconv.mmproj.graphs import graphs_of
+from vlmconv.mmproj.reader import GgufFile
+from vlmconv.running.libmtmd import Mtmd
+
+if TYPE_CHECKING:
+    from vlmconv.running.pytorch.runner import TorchRunner
+
+#: Beyond `Runner`, both have `layout`, `sample_rate` and a choice of chunks, and serve in a `with`.
+Runtime: TypeAlias = "Mtmd | TorchRunner"
+
+
+def open_runner(
+    file: GgufFile, *, threads: int | None = None, flash_attention: bool = False, device: object = None
+) -> Runtime:
+    """`threads` and `flash_attention` are libmtmd's; PyTorch keeps the settings of the process."""
+    if _needs_pytorch(file):
+        require_extra("torch", "an encoder that llama.cpp has no graph for")
+        from vlmconv.running.pytorch.runner import TorchRunner
+
+        return TorchRunner(file, device)
+    if device is not None and str(device) != "cpu":
+        raise UsageError(f"{file.path} runs in libmtmd, which vlmconv uses on the CPU only; leave out the device")
+    return Mtmd(file.path, threads=threads, flash_attention=flash_attention)
+
+
+def _needs_pytorch(file: GgufFile) -> bool:
+    try:
+        return not all(graph.in_llama_cpp for graph in graphs_of(file.metadata, file.tensors))
+    except FormatError:
+        return False  # libmtmd's own verdict on such a file says more.
