@@ -8,7 +8,7 @@ export PATH="$PWD/.venv/bin:$PATH"
 
 # The tested torch goes in first, or the extras would bring the newest. The first run also compiles llama.cpp.
 python -m pip install --quiet torch==2.13.0
-python -m pip install --quiet --editable '.[dev]'
+python -m pip install --quiet --editable '.[dev]' 'transformers==5.27.*' llama-cpp-python==0.3.38
 
 ruff check .
 ruff format --check .

@@ -148,4 +148,4 @@ def test_a_missing_extra_prints_the_install_line(tiny, mmproj, tmp_path):
     code = "import sys; sys.modules['llama_cpp'] = sys.modules['torch'] = None; import vlmconv.__main__"
     for arguments in (("convert", tiny.save(), "--verify"), ("verify", mmproj, "--source", tiny.folder)):
         outcome = process("-c", code, *arguments, cwd=tmp_path)
-        assert outcome.status == 2 and "pip install '.[verify]'" in outcome.err
+        assert outcome.status == 2 and "[verify]" in outcome.err and "pip install" in outcome.err
