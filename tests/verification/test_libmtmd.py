@@ -5,6 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import PIL.ExifTags
+import PIL.Image
 import pytest
 
 from tests.families.harness import audio, edited, image, video
@@ -13,6 +15,7 @@ from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.encoding import Taps
 from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.media import Image
 
 
 def test_one_child_serves_many_inputs_and_threads(smol):
@@ -110,3 +113,18 @@ def test_running_a_file_needs_no_torch(smol):
         "print(Mtmd(sys.argv[1]).encode(Image.generate(144, 48)).rows.shape, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, smol.file()], text=True) == "(36, 160) False\n"
+
+
+def test_the_runtimes_loader_ignores_orientation_and_alpha(smol, tmp_path):
+    pixels, turned = image(40, 24).pixels, PIL.Image.Exif()
+    turned[PIL.ExifTags.Base.Orientation] = 6
+    PIL.Image.fromarray(pixels).save(tmp_path / "turned.png", exif=turned)
+    PIL.Image.fromarray(np.dstack([pixels, np.zeros_like(pixels[..., 0])])).save(tmp_path / "clear.png")
+    PIL.Image.fromarray(pixels).save(tmp_path / "scan.tiff")
+    assert Image.read(tmp_path / "turned.png").size == (24, 40)
+    with Mtmd(smol.file()) as runtime:
+        assert np.array_equal(runtime.load(tmp_path / "turned.png").pixels, pixels)
+        assert np.array_equal(runtime.load(tmp_path / "clear.png").pixels, pixels)
+        assert runtime.load(tmp_path / "scan.tiff") is None
+        with pytest.raises(UsageError, match=r"cannot read .*absent\.png"):
+            runtime.load(tmp_path / "absent.png")

@@ -44,6 +44,14 @@ class InputText(c.Structure):
     _fields_ = (("text", c.c_char_p), ("length", c.c_size_t), ("add_special", c.c_bool), ("parse_special", c.c_bool))
 
 
+class LoaderOptions(c.Structure):
+    _fields_ = (("rest", c.c_uint64 * 5),)
+
+
+class Loaded(c.Structure):
+    _fields_ = (("bitmap", Pointer), ("video_ctx", Pointer))
+
+
 class Node(c.Structure):
     _fields_ = (
         ("type", c.c_int),
@@ -81,6 +89,14 @@ FUNCTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
         "mtmd_bitmap_set_mergeable": (None, Pointer, c.c_bool),
         "mtmd_bitmap_set_is_video": (None, Pointer, c.c_bool),
         "mtmd_bitmap_free": (None, Pointer),
+        "mtmd_bitmap_get_nx": (c.c_uint32, Pointer),
+        "mtmd_bitmap_get_ny": (c.c_uint32, Pointer),
+        "mtmd_bitmap_get_data": (Pointer, Pointer),
+        "mtmd_bitmap_get_n_bytes": (c.c_size_t, Pointer),
+        "mtmd_bitmap_is_audio": (c.c_bool, Pointer),
+        "mtmd_helper_init_opt_default": (LoaderOptions,),
+        "mtmd_helper_bitmap_init_from_buf": (Loaded, Pointer, c.c_char_p, c.c_size_t, c.c_bool, LoaderOptions),
+        "mtmd_helper_video_free": (None, Pointer),
         "mtmd_tokenize": (c.c_int32, Pointer, Pointer, Pointer, Pointer, c.c_size_t),
         "mtmd_input_chunks_init": (Pointer,),
         "mtmd_input_chunks_size": (c.c_size_t, Pointer),
@@ -242,6 +258,8 @@ class Session:
     def serve(self, request: dict[str, Any], data: bytes) -> None:
         lib = self.library
         limit_memory(self.allowance and self.allowance + 64 * len(data))
+        if request.get("load"):
+            return self.load(data)
         bitmaps, chunks = self.bitmaps(request, data), lib.mtmd_input_chunks_init()
         try:
             prompt = MARKER * len(bitmaps)
@@ -259,6 +277,24 @@ class Session:
             lib.mtmd_input_chunks_free(chunks)
             for bitmap in bitmaps:
                 lib.mtmd_bitmap_free(bitmap)
+
+    def load(self, data: bytes) -> None:
+        """Sends what llama.cpp's own loader makes of a file's bytes: pixels, samples or nothing."""
+        lib = self.library
+        options = lib.mtmd_helper_init_opt_default()
+        loaded = lib.mtmd_helper_bitmap_init_from_buf(self.context, data, len(data), False, options)
+        bitmap = loaded.bitmap
+        if loaded.video_ctx:
+            lib.mtmd_helper_video_free(loaded.video_ctx)
+        elif bitmap and (size := lib.mtmd_bitmap_get_n_bytes(bitmap)):
+            values = (c.c_char * size).from_address(lib.mtmd_bitmap_get_data(bitmap))
+            if lib.mtmd_bitmap_is_audio(bitmap):
+                self.channel.send("rows", values, shape=[size // 4])
+            else:
+                shape = [lib.mtmd_bitmap_get_ny(bitmap), lib.mtmd_bitmap_get_nx(bitmap), 3]
+                self.channel.send("rows", values, shape=shape, type="uint8")
+        lib.mtmd_bitmap_free(bitmap)
+        self.channel.send("done")
 
     def bitmaps(self, request: dict[str, Any], data: bytes) -> list[int]:
         lib = self.library

@@ -86,6 +86,20 @@ class Mtmd:
         reply, rows = self._exchange(*self._request(media, chunks=chosen, taps=taps and taps.pattern), taps)
         return Encoding(np.concatenate(rows or [np.empty((0, 0), np.float32)]), tuple(reply["layout"]))
 
+    def load(self, path: str | os.PathLike[str]) -> Image | Sound | None:
+        """What llama.cpp's own loader makes of a file's bytes; None if it reads neither an image nor a sound there.
+
+        To encode the result is to run the file as llama-server and llama-mtmd-cli do.
+        """
+        try:
+            data = Path(path).read_bytes()
+        except OSError as error:
+            raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
+        _, arrays = self._exchange({"load": True}, data)
+        if not arrays:
+            return None
+        return Sound(arrays[0], self.sample_rate) if arrays[0].ndim == 1 else Image(arrays[0])
+
     def layout(self, media: Media) -> tuple[str | int, ...]:
         """`Encoding.layout` alone, which needs no pass through the encoder."""
         return self.encode(media, chunks=()).layout
@@ -149,7 +163,7 @@ class Mtmd:
             if message["event"] in ("done", "refused"):
                 return message, rows
             if "shape" in message:
-                values = np.frombuffer(data, np.float32).reshape(message["shape"])
+                values = np.frombuffer(data, message.get("type", "float32")).reshape(message["shape"])
                 if message["event"] == "rows":
                     rows.append(values)
                 elif taps:
