@@ -33,3 +33,16 @@ def test_error_across_types(tiny, tmp_path):
 def test_other_shapes(cli, mmproj, tmp_path):
     other = vlmconv.convert(Editable(tmp_path / "b", ffn=128).save(), tmp_path, outtype="f16").path
     assert "shapes differ" in cli("diff", mmproj, other).out
+
+
+def test_padding_is_no_difference(tmp_path):
+    source = Editable(tmp_path / "odd", ffn=100).save()
+    plain = vlmconv.convert(source, tmp_path / "plain.gguf", outtype="f16").path
+    rounded = vlmconv.quantize(plain, tmp_path / "q8_0.gguf").path
+    widened = vlmconv.quantize(rounded, tmp_path / "wide.gguf", outtype="f16").path
+    for a, b in ((plain, rounded), (rounded, plain)):
+        tensors = {tensor.name: tensor for tensor in vlmconv.diff(a, b).tensors}
+        down = tensors["v.blk.1.ffn_down.weight"]
+        assert {down.shape_a[1], down.shape_b[1]} == {100, 128} and "v.blk.1.ffn_up.bias" not in tensors
+        assert all(0 < tensor.relative_error < 0.01 for tensor in tensors.values())
+    assert max(tensor.relative_error for tensor in vlmconv.diff(widened, plain).tensors) < 0.01

@@ -79,7 +79,7 @@ def test_early_files_with_up_and_down_reversed_are_right(smolvlm, tmp_path):
         ({"filler": 150_000}, None),
         ({"width": 40, "deepstack": 3}, None),
         ({"width": 192}, "are 160 wide, but"),
-        ({"deepstack": 3}, "takes 640"),
+        ({"deepstack": 3}, "3 deepstack layers and so takes 640; if both are of one model, convert the mmproj again"),
         ({"tokens": ["<img>"]}, "lacks the marker token '</img>'"),
     ],
 )
@@ -91,3 +91,17 @@ def test_the_pair(cli, mmproj, tmp_path, model, fault):
 def test_the_pair_the_wrong_way_round(cli, mmproj, tmp_path):
     assert "not an mmproj" in cli("inspect", text_model(tmp_path / "text.gguf"), "--text-model", mmproj).err
     assert "not a text model" in cli("inspect", mmproj, "--text-model", mmproj).err
+
+
+@pytest.mark.parametrize("value", [None, string(""), string("future")])
+def test_a_file_of_no_known_type_is_not_said_to_run(cli, mmproj, tmp_path, value):
+    path = edited(mmproj, tmp_path / "a.gguf", {"clip.projector_type": value})
+    outcome = cli("inspect", path)
+    assert outcome.status == 1 and "runs in" not in outcome.out
+    assert ("'future'" if value and value.value else "clip.projector_type is missing") in outcome.out
+    assert not vlmconv.inspect(path).encoders[0].runs_in_llama_cpp
+
+
+def test_an_absent_setting_is_a_warning(mmproj, tmp_path):
+    result = vlmconv.inspect(edited(mmproj, tmp_path / "a.gguf", {"clip.vision.preproc_max_tiles": None}))
+    assert result.ok and "lacks clip.vision.preproc_max_tiles, so llama.cpp cuts" in result.warnings[0]

@@ -1,16 +1,21 @@
 """`diff`: compare two mmproj files."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vlmconv.api.options import Location
+from vlmconv.errors import FormatError
 from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.metadata import Value
-from vlmconv.mmproj.reader import GgufTensor, read_mmproj
+from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_mmproj
+from vlmconv.mmproj.rewrites import as_loaded
+from vlmconv.quant.conditioning import unpadded
+from vlmconv.tensor import Tensor
 from vlmconv.text import natural_key
 
 _PIECE = 1 << 19
@@ -34,7 +39,7 @@ class TensorDifference:
     type_b: str
     shape_a: tuple[int, ...]
     shape_b: tuple[int, ...]
-    #: The norm of the difference over the norm of A's values; None if the shapes differ.
+    #: The norm of the difference over the norm of A's values; None if the shapes differ by more than padding.
     relative_error: float | None
 
 
@@ -47,13 +52,14 @@ class DiffResult:
     only_in_a: tuple[str, ...]
     only_in_b: tuple[str, ...]
     tensors: tuple[TensorDifference, ...]
-    #: How many tensors are equal in type, shape and bytes.
+    #: How many tensors are equal in type, shape and bytes, padding apart.
     equal_tensors: int
 
 
 def diff(a: Location, b: Location, *, progress: ProgressCallback | None = None) -> DiffResult:
-    """Compare keys and tensors, whatever their order and types. Tensors are streamed."""
-    first, second = read_mmproj(a), read_mmproj(b)
+    """Compare keys, and tensors as the runtime loads them, whatever their order and types. Tensors are streamed."""
+    first, second = _loaded(read_mmproj(a)), _loaded(read_mmproj(b))
+    values_a, values_b = _values(first, second), _values(second, first)
     keys = [
         _key_difference(key, first.metadata.get(key), second.metadata.get(key))
         for key in sorted({*first.metadata, *second.metadata})
@@ -63,7 +69,7 @@ def diff(a: Location, b: Location, *, progress: ProgressCallback | None = None) 
     total, done = sum(first.tensors[name].nbytes for name in shared), 0
     tensors = []
     for name in shared:
-        if difference := _compare(name, first.tensors[name], second.tensors[name]):
+        if difference := _compare(name, first.tensors[name], second.tensors[name], values_a[name], values_b[name]):
             tensors.append(difference)
         done += first.tensors[name].nbytes
         if progress:
@@ -75,20 +81,40 @@ def diff(a: Location, b: Location, *, progress: ProgressCallback | None = None) 
     )
 
 
+def _loaded(file: GgufFile) -> GgufFile:
+    """The file with its tensors under the names that the loader takes them for, unless its keys are too faulty."""
+    try:
+        return replace(file, tensors=as_loaded(file.metadata, file.tensors))
+    except FormatError:
+        return file
+
+
+def _values(file: GgufFile, other: GgufFile) -> Mapping[str, Tensor]:
+    """The file's tensors without the padding that the other file lacks."""
+    try:
+        return unpadded(file.metadata, file.tensors, other.tensors)
+    except FormatError:
+        return file.tensors
+
+
 def _key_difference(key: str, a: Value | None, b: Value | None) -> KeyDifference:
     return KeyDifference(key, a and a.plain(), b and b.plain(), a.type_name if a else None, b.type_name if b else None)
 
 
-def _compare(name: str, a: GgufTensor, b: GgufTensor) -> TensorDifference | None:
-    pieces = [(start, min(start + _PIECE, a.size)) for start in range(0, a.size, _PIECE)]
-    comparable = ((1,) * 4 + a.shape)[-4:] == ((1,) * 4 + b.shape)[-4:]
-    if comparable and a.type == b.type and all(np.array_equal(a.raw(*piece), b.raw(*piece)) for piece in pieces):
+def _compare(name: str, a: GgufTensor, b: GgufTensor, values_a: Tensor, values_b: Tensor) -> TensorDifference | None:
+    pieces = [(start, min(start + _PIECE, values_a.size)) for start in range(0, values_a.size, _PIECE)]
+    comparable = ((1,) * 4 + values_a.shape)[-4:] == ((1,) * 4 + values_b.shape)[-4:]
+    padded = a.size != b.size
+    alike = comparable and a.type == b.type
+    if alike and not padded and all(np.array_equal(a.raw(*piece), b.raw(*piece)) for piece in pieces):
         return None
-    error = _relative_error(a, b, pieces) if comparable else None
+    error = _relative_error(values_a, values_b, pieces) if comparable else None
+    if alike and padded and error == 0:
+        return None
     return TensorDifference(name, a.type.name, b.type.name, a.shape, b.shape, error)
 
 
-def _relative_error(a: GgufTensor, b: GgufTensor, pieces: list[tuple[int, int]]) -> float:
+def _relative_error(a: Tensor, b: Tensor, pieces: list[tuple[int, int]]) -> float:
     gap = scale = 0.0
     with np.errstate(all="ignore"):
         for piece in pieces:

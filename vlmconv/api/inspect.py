@@ -18,6 +18,7 @@ class EncoderInfo:
     modality: str
     family: str
     projector: str
+    #: llama.cpp has a graph for the projector type. Whether this file suits it, `faults` tells.
     runs_in_llama_cpp: bool
     #: The width of an embedding row, deepstack features included; None if the file does not tell.
     row_width: int | None
@@ -82,6 +83,7 @@ def _describe(encoder: AuditedEncoder, metadata: Mapping[str, Any]) -> EncoderIn
     graph = encoder.graph
     prefix = f"clip.{graph.modality}."
     settings = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    runs = graph.in_llama_cpp and encoder.is_known
     return EncoderInfo(
-        graph.modality, graph.family, graph.projector, graph.in_llama_cpp, encoder.row_width, encoder.markers, settings
+        graph.modality, graph.family, graph.projector, runs, encoder.row_width, encoder.markers, settings
     )

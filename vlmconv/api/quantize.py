@@ -10,9 +10,10 @@ from vlmconv.api.options import Location, PolicyOptions, check_options
 from vlmconv.api.outputs import guard_inputs, output_path
 from vlmconv.api.policies import policy_of, prepare_policy
 from vlmconv.api.recipe import Recipe
+from vlmconv.errors import PlanError
 from vlmconv.findings import Findings, ProgressCallback
+from vlmconv.mmproj.audit import aborts, audit_contents
 from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.mmproj.rewrites import as_loaded
 from vlmconv.quant.policy import Policy
@@ -35,11 +36,15 @@ def quantize(
 ) -> ConvertResult:
     """Write a copy of an mmproj with the types of a policy, by default q8_0. The original is never replaced.
 
-    Given `tensor_type` alone, all other tensors keep their types.
+    Given `tensor_type` alone, all other tensors keep their types. A file in which `inspect` finds a fault is refused,
+    unless the fault is a tensor's type, which is repaired.
     """
     start = time.perf_counter()
     check_options(options, PolicyOptions.__optional_keys__)
     policy, mmproj = policy_of(options), read_mmproj(file)
+    findings = _examine(mmproj)
+    if findings.problems:
+        raise PlanError(str(Path(file)), findings.problems)
     if policy.outtype == "auto" and policy.max_size is None and (policy.calibrate or not policy.tensor_type):
         policy = Policy("q8_0", policy.tensor_type, None, policy.calibrate, policy.save_calibration)
     outtype = "mixed" if policy.outtype == "auto" else policy.outtype
@@ -48,7 +53,7 @@ def quantize(
         guard_inputs([path], [mmproj.path, *filter(None, [policy.calibrate, policy.save_calibration])])
         guard_output(path, force)
     draft = Draft(mmproj.metadata, as_loaded(mmproj.metadata, mmproj.tensors))
-    recipe = Recipe(str(Path(file)), prepare_policy(draft, policy, progress, threads), _examine(mmproj))
+    recipe = Recipe(str(Path(file)), prepare_policy(draft, policy, progress, threads), findings)
     plan = recipe.plan()
     if not dry_run:
         with replacing(path) as temporary:
@@ -58,15 +63,19 @@ def quantize(
 
 def _examine(mmproj: GgufFile) -> Findings:
     findings = Findings()
-    graphs = graphs_of(mmproj.metadata, mmproj.tensors)
-    if not graphs:
-        findings.problem("it declares neither a vision nor an audio encoder")
+    encoders = audit_contents(mmproj, findings)
     for name, tensor in mmproj.tensors.items():
         if not tensor.size:
             findings.problem(f"tensor {quoted(name)} is empty")
-    for graph in graphs:
-        if not graph.complete:
-            findings.warn(f"projector type {quoted(graph.projector)} is known only in part; the rest keeps its types")
+    for encoder in encoders:
+        projector = quoted(encoder.graph.projector)
+        if not encoder.graph.complete:
+            unknown = "" if encoder.is_known else ". Only a newer llama.cpp than vlmconv knows can load it"
+            findings.warn(f"projector type {projector} is known only in part; the rest keeps its types{unknown}")
+        if unsafe := [tensor.origin for tensor, role in encoder.typed_tensors() if aborts(role, tensor.type)]:
+            findings.warn(
+                f"repaired the type of {some(unsafe)}, on which the runtime aborts; lost precision stays lost"
+            )
     if rounded := sorted({tensor.type.name for tensor in mmproj.tensors.values() if tensor.type.block > 1}):
         findings.warn(f"the file already holds {some(rounded)}, and errors add up; an f16 file gives a better result")
     return findings

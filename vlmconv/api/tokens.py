@@ -10,6 +10,8 @@ from vlmconv.api.opening import Source
 from vlmconv.api.options import Location, Options, SourceOptions, check_options
 from vlmconv.api.plan import draft_source
 from vlmconv.errors import FormatError, UsageError
+from vlmconv.findings import Findings
+from vlmconv.mmproj.batches import UBATCH, batch_flags, batch_needed
 from vlmconv.mmproj.graphs import Graph, Layout, graphs_of
 from vlmconv.mmproj.media_sizes import image_size, sound_seconds, video_size
 from vlmconv.mmproj.prompts import expand_prompt
@@ -33,6 +35,8 @@ class Cost:
     #: The rows that the model's own processor produces; None if that is not known.
     training_tokens: int | None
     differs: bool
+    #: What llama-server and llama-mtmd-cli leave of `tokens` with their default `n_ubatch`, if that is less.
+    capped_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class TokensResult:
     #: The prompt with its placeholders expanded, and the ids of the markers in it if a source was given.
     prompt: str | None
     marker_ids: Mapping[str, int | None]
+    warnings: tuple[str, ...] = ()
 
 
 def tokens(
@@ -79,18 +84,19 @@ def tokens(
         draft, job = draft_source(source, chosen)
         trained = {graph.modality: graph for graph in graphs_of(draft.metadata, draft.tensors)}
         checkpoint = job.checkpoint
-    costs, layouts = [], []
+    costs, layouts, findings = [], [], Findings()
     for kind, item, measures in requests:
         modality = "audio" if kind == "audio" else "vision"
         if modality not in graphs:
             raise UsageError(f"{mmproj.path} has no {modality} encoder, so it takes no {kind}")
         try:
             layout, training = _count(graphs[modality], trained.get(modality, graphs[modality]), kind, measures)
+            capped = _capped(graphs[modality], layout, kind, measures, findings)
         except (FormatError, ArithmeticError) as error:
             raise FormatError(f"cannot count with {mmproj.path}: {error}. `vlmconv inspect` checks the file") from None
         label = "x".join(map(str, item)) if isinstance(item, tuple) else printable(str(item))
         differs = training not in (None, layout.tokens)
-        costs.append(Cost(kind, label, layout.size, layout.grid, layout.tokens, training, differs))
+        costs.append(Cost(kind, label, layout.size, layout.grid, layout.tokens, training, differs, capped))
         layouts.append((kind, layout))
     known = [cost.training_tokens for cost in costs if cost.training_tokens is not None]
     expanded = None if prompt is None else expand_prompt(prompt, layouts, list(graphs.values()))
@@ -102,6 +108,7 @@ def tokens(
         training_tokens=sum(known) if len(known) == len(costs) else None,
         prompt=expanded,
         marker_ids={marker: checkpoint.token_id(marker) for marker in markers} if checkpoint else {},
+        warnings=tuple(findings.warnings),
     )
 
 
@@ -121,6 +128,20 @@ def _count(graph: Graph, trained: Graph, kind: str, measures: Sequence[Any]) -> 
     if kind == "video":
         return graph.video(*measures), trained.trained_video(*measures)
     return graph.image(*measures), trained.trained_image(*measures)
+
+
+def _capped(graph: Graph, layout: Layout, kind: str, measures: Sequence[Any], findings: Findings) -> int | None:
+    """The tokens that are left where the stock programs shrink an image to fit it in one physical batch."""
+    needed = batch_needed(graph, layout)
+    if needed is None:
+        return None
+    capped = _count(graph.with_token_flags(None, UBATCH), graph, kind, measures)[0].tokens
+    effect = "shrink it to fit" if capped < layout.tokens else "cannot decode it"
+    findings.warn(
+        f"this model reads an image in one batch, so llama-server and llama-mtmd-cli {effect} if it has more "
+        f"tokens than n_ubatch, {UBATCH} by default; run them with {' '.join(batch_flags(needed))}"
+    )
+    return capped if capped < layout.tokens else None
 
 
 def _markers(layouts: Sequence[tuple[str, Layout]], graphs: Sequence[Graph]) -> list[str]:

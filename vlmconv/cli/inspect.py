@@ -26,8 +26,9 @@ def _lines(result: InspectResult, args: argparse.Namespace) -> Iterator[str]:
     yield f"workarounds: {', '.join(result.workarounds) or 'none recorded'}"
     for encoder in result.encoders:
         runner = "llama.cpp" if encoder.runs_in_llama_cpp else "`vlmconv encode` only"
+        runs = f", runs in {runner}" if result.ok else ""
         yield ""
-        yield f"{encoder.modality}: {encoder.family}, projector type {encoder.projector}, runs in {runner}"
+        yield f"{encoder.modality}: {encoder.family or 'unknown'}, projector type {encoder.projector or 'none'}{runs}"
         rows = [("row width", encoder.row_width or "unknown"), ("markers", " ".join(encoder.markers) or "none")]
         rows += [(key, quoted(value)) for key, value in encoder.settings.items()]
         yield from ("  " + line for line in table(rows))

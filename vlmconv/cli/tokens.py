@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace, console: Console) -> int:
     names = ("image", "audio", "video", "prompt", "source", *SourceOptions.__optional_keys__)
     result = tokens(args.file, **arguments.given(args, names))
+    console.advise(result.warnings)
     return console.result(result, _lines(result))
 
 
@@ -29,7 +30,8 @@ def _lines(result: TokensResult) -> Iterator[str]:
     rows: list[tuple[object, ...]] = [("input", "resized", "grid", "tokens", "in training", "")]
     for cost in result.inputs:
         sizes = (_pair(cost.resized), _pair(cost.grid))
-        flag = "differs" if cost.differs else ""
+        capped = f"{cost.capped_tokens} at the default n_ubatch" if cost.capped_tokens else ""
+        flag = "; ".join(filter(None, ["differs" if cost.differs else "", capped]))
         rows.append((f"{cost.kind} {cost.input}", *sizes, cost.tokens, _count(cost.training_tokens), flag))
     if len(result.inputs) > 1:
         rows.append(("total", "", "", result.tokens, _count(result.training_tokens), ""))

@@ -1,6 +1,6 @@
 """Checks a finished file, whoever made it, against what the runtime needs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from vlmconv.errors import FormatError
@@ -8,32 +8,62 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj import upstream
 from vlmconv.mmproj.conformance import check_graph, swapped_blocks
 from vlmconv.mmproj.graphs import Graph, Slot, graphs_of
+from vlmconv.mmproj.graphs.header import full_key
 from vlmconv.mmproj.reader import MAX_NAME_BYTES, GgufFile, GgufTensor, aligned
 from vlmconv.mmproj.rewrites import as_loaded
-from vlmconv.mmproj.types import BF16, F32, Role
+from vlmconv.mmproj.types import BF16, F32, Role, TensorType
 from vlmconv.text import printable, quoted, some
 
 
 @dataclass(frozen=True)
 class AuditedEncoder:
     graph: Graph
-    row_width: int | None
-    markers: tuple[str, ...]
+    slots: Mapping[str, Slot]
+    #: The width of the projector's output, and of a whole row, in which deepstack features follow that.
+    output_width: int | None = None
+    row_width: int | None = None
+    markers: tuple[str, ...] = ()
+
+    @property
+    def is_known(self) -> bool:
+        """llama.cpp or vlmconv has a graph for its projector type."""
+        return self.graph.complete or self.graph.projector in upstream.PROJECTOR_TYPES
+
+    def typed_tensors(self) -> Iterator[tuple[GgufTensor, Role]]:
+        """The tensors that llama.cpp reads, with the roles that limit their types."""
+        for name, tensor in self.graph.tensors.items():
+            if self.graph.in_llama_cpp and name in self.slots and isinstance(tensor, GgufTensor):
+                yield tensor, self.slots[name].role
 
 
 def audit(file: GgufFile, findings: Findings) -> list[AuditedEncoder]:
     """Record faults as problems, and risks as warnings."""
     _check_storage(file, findings)
+    encoders = audit_contents(file, findings)
+    for encoder in encoders:
+        graph = encoder.graph
+        if graph.projector and not encoder.is_known:
+            findings.problem(f"llama.cpp does not know the {graph.modality} projector type {quoted(graph.projector)}")
+        elif graph.projector and not graph.complete:
+            findings.warn(f"only the common keys of projector type {quoted(graph.projector)} were checked")
+        _check_types(encoder, findings)
+    return encoders
+
+
+def audit_contents(file: GgufFile, findings: Findings) -> list[AuditedEncoder]:
+    """The checks of keys, names and shapes: all that stays as it is when a file is written again in other types."""
     try:
-        graphs = graphs_of(file.metadata, as_loaded(file.metadata, file.tensors))
+        tensors = as_loaded(file.metadata, file.tensors)
+        graphs = graphs_of(file.metadata, tensors)
     except FormatError as error:
         findings.problem(str(error))
         return []
     if not graphs:
         findings.problem("neither clip.has_vision_encoder nor clip.has_audio_encoder is true")
-    slots: dict[str, Slot] = {}
-    encoders = [_audit_encoder(graph, slots, findings) for graph in graphs]
-    unread = [name for name in file.tensors if name not in slots]
+    if not tensors:
+        findings.problem("its tensors are missing: it holds none at all")
+    encoders = [_audit_encoder(graph, findings) for graph in graphs]
+    unread = [name for name in tensors if not any(name in encoder.slots for encoder in encoders)]
     if unread and not findings.problems and all(graph.complete for graph in graphs):
         findings.warn(f"the runtime does not read {some(unread)}")
     if len({encoder.row_width for encoder in encoders} - {None}) > 1:
@@ -54,41 +84,51 @@ def _check_storage(file: GgufFile, findings: Findings) -> None:
             findings.problem(f"the name {quoted(name)} is longer than {MAX_NAME_BYTES} bytes")
 
 
-def _audit_encoder(graph: Graph, slots: dict[str, Slot], findings: Findings) -> AuditedEncoder:
-    if not graph.complete:
-        if graph.projector in upstream.PROJECTOR_TYPES:
-            findings.warn(f"only the common keys of projector type {quoted(graph.projector)} were checked")
-        else:
-            findings.problem(f"llama.cpp does not know the {graph.modality} projector type {quoted(graph.projector)}")
+def _audit_encoder(graph: Graph, findings: Findings) -> AuditedEncoder:
+    if not graph.projector:
+        findings.problem(
+            f"key clip.projector_type is missing or empty, as is clip.{graph.modality}.projector_type, so llama.cpp "
+            "does not load the file; convert it again"
+        )
     conformance = check_graph(graph)
     for fault in conformance.faults:
-        findings.problem(fault)
-    slots.update(conformance.slots)
-    _check_types(graph, conformance.slots, findings)
+        if graph.tensors or not fault.startswith("tensor "):  # One line has said that there are none.
+            findings.problem(fault)
+    _check_fallbacks(graph, findings)
     try:
         if swapped_blocks(graph):
             findings.problem(
                 "the FFN is as wide as the tower, so the loader swaps ffn_up and ffn_down; convert it again"
             )
         width = conformance.output_width
-        return AuditedEncoder(graph, graph.row_width(width) if width else None, graph.markers)
+        return AuditedEncoder(graph, conformance.slots, width, graph.row_width(width) if width else None, graph.markers)
     except FormatError as error:
         findings.problem(str(error))
-        return AuditedEncoder(graph, None, ())
+        return AuditedEncoder(graph, conformance.slots)
 
 
-def _check_types(graph: Graph, slots: Mapping[str, Slot], findings: Findings) -> None:
-    if not graph.in_llama_cpp:
-        return
-    for name, tensor in graph.tensors.items():
-        assert isinstance(tensor, GgufTensor)
-        role = slots[name].role if name in slots else Role.MATRIX
+def _check_fallbacks(graph: Graph, findings: Findings) -> None:
+    absent = {full_key(graph.modality, key): effect for key, effect in graph.fallbacks.items() if not graph.has(key)}
+    for effect in absent.values():
+        keys = " and ".join(key for key in absent if absent[key] == effect)
+        findings.warn(f"the file lacks {keys}, so llama.cpp {effect}; convert it again")
+
+
+def _check_types(encoder: AuditedEncoder, findings: Findings) -> None:
+    for tensor, role in encoder.typed_tensors():
         stored = f"{printable(tensor.origin)} ({role.value}) is {tensor.type}"
-        if role is Role.CONVOLUTION_1D and tensor.type == F32:
+        if aborts(role, tensor.type):
+            findings.problem(f"{stored}, on which the runtime aborts; `vlmconv quantize` repairs that")
+        elif role is Role.CONVOLUTION_1D and tensor.type == F32:
             findings.warn(f"{stored}, on which older llama.cpp builds abort")
-        elif role.allows(tensor.type):
-            continue
-        elif role in (Role.PRECISE, Role.LOOKUP) or (role is not Role.ELEMENTWISE and tensor.type == BF16):
+        elif role is Role.PRECISE and not role.allows(tensor.type):
+            findings.warn(f"{stored}, which makes the results less exact; convert it again")
+        elif not role.allows(tensor.type):
             findings.warn(f"{stored}, which not every back end runs rightly; f16 and f32 are safe")
-        else:
-            findings.problem(f"{stored}, on which the runtime aborts")
+
+
+def aborts(role: Role, type_: TensorType) -> bool:
+    """Whether the runtime aborts on such a tensor even on the CPU."""
+    if role.allows(type_) or role in (Role.PRECISE, Role.LOOKUP):
+        return False
+    return role is Role.ELEMENTWISE or type_ != BF16

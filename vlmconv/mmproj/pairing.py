@@ -6,7 +6,7 @@ from vlmconv.errors import FormatError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.audit import AuditedEncoder
 from vlmconv.mmproj.reader import GgufFile
-from vlmconv.text import quoted
+from vlmconv.text import counted, quoted
 
 
 def check_pair(encoders: Sequence[AuditedEncoder], text: GgufFile, findings: Findings) -> None:
@@ -16,6 +16,8 @@ def check_pair(encoders: Sequence[AuditedEncoder], text: GgufFile, findings: Fin
     for encoder in encoders:
         if encoder.row_width is None:
             findings.warn(f"the width of the {encoder.graph.modality} embeddings is unknown, so it was not compared")
+        elif encoder.row_width != width * (1 + deepstack) and encoder.output_width == width:
+            findings.problem(_deepstack_fault(encoder.row_width // width - 1, deepstack, width, text))
         elif encoder.row_width != width * (1 + deepstack):
             detail = f" ({width} for the input and each of {deepstack} deepstack layers)" if deepstack else ""
             findings.problem(
@@ -28,6 +30,16 @@ def check_pair(encoders: Sequence[AuditedEncoder], text: GgufFile, findings: Fin
         for marker in encoder.markers:
             if not vocabulary & _spellings(marker):
                 findings.problem(f"the vocabulary of {text.path} lacks the marker token {quoted(marker)}")
+
+
+def _deepstack_fault(given: int, declared: int, width: int, text: GgufFile) -> str:
+    """The widths agree, so the two may well be of one model, and one of them was converted without the layers."""
+    lacking = "the text model" if declared < given else "the mmproj"
+    return (
+        f"the mmproj gives rows {width * (1 + given)} wide, with {counted(given, 'deepstack feature')}, but "
+        f"{text.path} declares {counted(declared, 'deepstack layer')} and so takes {width * (1 + declared)}; if both "
+        f"are of one model, convert {lacking} again from the whole checkpoint, with a current converter"
+    )
 
 
 def _input_width(text: GgufFile) -> tuple[int, int]:

@@ -60,6 +60,7 @@ class Role(Enum):
 
     MATRIX = "matrix product"
     PRECISE = "matrix that must not be rounded coarsely"
+    TRANSPOSED = "matrix that the graph transposes"
     ELEMENTWISE = "added, multiplied or joined elementwise"
     LOOKUP = "lookup table"
     CONVOLUTION = "2-D convolution kernel"

@@ -43,6 +43,22 @@ def padded_width(down: Tensor, block_size: int) -> int:
     return width + block_size if hidden != width == tower else width
 
 
+def unpadded(metadata: Metadata, tensors: Tensors, others: Tensors) -> dict[str, Tensor]:
+    """The tensors, with each FFN cut to the width that it has in `others` where all the units beyond are idle."""
+    cut = dict(tensors)
+    for block in plain_ffns(metadata, tensors):
+        down, inputs = f"{block}.ffn_down.weight", ffn_input_layers(tensors, block)
+        own, width = tensors[down].shape[1], others[down].shape[-1] if down in others and others[down].shape else 0
+        if 0 < width < own and not any(tensor.slice(width, own).numpy().any() for tensor in inputs.values()):
+            cut |= {name: tensor.slice(0, width) for name, tensor in inputs.items()}
+            cut[down] = _first_columns(tensors[down], width)
+    return cut
+
+
+def _first_columns(matrix: Tensor, width: int) -> Tensor:
+    return matrix.map_rows(lambda rows: rows[:, :width], "unpadded", width)
+
+
 def reorder_ffn(tensors: Tensors, block: str, order: NDArray[np.int32]) -> dict[str, Tensor]:
     """The tensors of a block's FFN, with its hidden units in another order."""
     up, down = ffn_input_layers(tensors, block), f"{block}.ffn_down.weight"

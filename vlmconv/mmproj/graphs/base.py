@@ -1,6 +1,7 @@
 """The description of a projector type."""
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -47,6 +48,8 @@ class Graph(EncoderHeader):
     #: Keys beyond the common ones, with their GGUF types.
     required_keys: ClassVar[Mapping[str, str]] = {}
     optional_keys: ClassVar[Mapping[str, str]] = {}
+    #: Optional keys that hold a setting of the model, each with what the runtime does in a file that lacks it.
+    fallbacks: ClassVar[Mapping[str, str]] = {}
     #: Tokens that the runtime puts around the embeddings, which the text model's vocabulary must hold.
     markers: tuple[str, ...] = ()
     #: The model's own placeholders for one input in a prompt, beside `<image>`, `<audio>` and `<video>`.
@@ -62,12 +65,30 @@ class Graph(EncoderHeader):
     #: False where `slots` lists only a part of the tensors.
     complete: ClassVar[bool] = True
     sample_rate: ClassVar[int] = 16_000
+    #: The values of llama.cpp's --image-min-tokens and --image-max-tokens; None where the flag is not given.
+    token_flags: tuple[int | None, int | None] = (None, None)
 
     @property
     def family(self) -> str:
         """The family that vlmconv recorded, else the models that use this projector type."""
         recorded = self.metadata.get(f"vlmconv.{self.modality}.family")
         return str(recorded.value) if recorded else self.title or self.projector
+
+    @property
+    def non_causal(self) -> bool:
+        """The text model reads an image's rows all at once, so they must fit in one physical batch (`n_ubatch`)."""
+        return False
+
+    @property
+    def most_tokens(self) -> int | None:
+        """The ceiling that --image-max-tokens replaces; None where the runtime ignores that flag."""
+        return None
+
+    def with_token_flags(self, least: int | None, most: int | None) -> "Graph":
+        """This encoder as it runs with --image-min-tokens and --image-max-tokens."""
+        flagged = copy(self)
+        flagged.token_flags = least, most
+        return flagged
 
     def slots(self) -> Iterable[Slot]:
         """Every tensor that the graph reads. One of them names the output width `OUT`."""

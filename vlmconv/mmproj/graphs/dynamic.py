@@ -20,6 +20,11 @@ TRAINED_VIDEO_KEYS = ("vlmconv.processor.video_min_pixels", "vlmconv.processor.v
 WHOLE_VIDEO_KEY = "vlmconv.processor.video_limits_all_frames"
 
 
+def pixel_fallbacks(cells: Limits) -> dict[str, str]:
+    """The `fallbacks` of a type that reads the pixel keys if they are there."""
+    return dict.fromkeys(PIXEL_KEYS, f"gives an image {cells[0]} to {cells[1]} tokens, whatever the model's limits")
+
+
 def runtime_size(width: int, height: int, step: int, limits: Limits, half_even: bool = False) -> Size:
     """The runtime's rule, in its float32 arithmetic. Halves round up unless `half_even`; a limit of 0 is none."""
     least, most = limits
@@ -80,13 +85,18 @@ class Dynamic(Graph):
 
     @property
     def limits(self) -> Limits:
-        """The limits that the runtime applies unless its user sets others."""
+        """The limits that the runtime applies. Types whose keys are required ignore the flags."""
         if self.default_cells is None:
             return self.integer("image_min_pixels"), self.integer("image_max_pixels")
         least, most = (cells * self.step**2 for cells in self.default_cells)
-        if not self.reads_limits:
-            return least, most
-        return self.integer("image_min_pixels", least), self.integer("image_max_pixels", most)
+        if self.reads_limits:
+            least, most = self.integer("image_min_pixels", least), self.integer("image_max_pixels", most)
+        fewest_cells, most_cells = self.token_flags
+        return fewest_cells * self.step**2 if fewest_cells else least, most_cells * self.step**2 if most_cells else most
+
+    @property
+    def most_tokens(self) -> int | None:
+        return None if self.default_cells is None else self.limits[1] // self.step**2
 
     @property
     def trained_limits(self) -> Limits | None:

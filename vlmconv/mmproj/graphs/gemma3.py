@@ -18,6 +18,10 @@ class Gemma3(Graph):
     swaps_ffn = True
 
     @property
+    def non_causal(self) -> bool:
+        return True
+
+    @property
     def scale(self) -> int:
         return self.integer("projector.scale_factor", 4)
 
@@ -30,7 +34,7 @@ class Gemma3(Graph):
         yield from parts.norm("v.post_ln", self.width)  # Here it is not optional.
         yield Slot("mm.soft_emb_norm.weight", (self.width,))
         # The graph copies its transpose, which no back end can do for block types, and some not for BF16.
-        yield Slot("mm.input_projection.weight", (self.width, OUT), Role.PRECISE)
+        yield Slot("mm.input_projection.weight", (self.width, OUT), Role.TRANSPOSED)
 
     def faults(self) -> Iterator[str]:
         if self.side % self.scale:

@@ -47,6 +47,11 @@ class Gemma4Images(Dynamic):
 class Gemma4Vision(Gemma4Images):
     title = "Gemma 4"
 
+    @property
+    def non_causal(self) -> bool:
+        """The runtime knows the two small models, which read images causally, by their width."""
+        return self.shape("mm.input_projection.weight", 2)[0] not in (1536, 2560)
+
     def slots(self) -> Iterator[Slot]:
         width = self.width
         head = self.integer("attention.head_dim", max(width // self.heads, 1))
@@ -74,6 +79,10 @@ class Gemma4UnifiedVision(Gemma4Images):
     """Has no blocks, and takes a whole cell as one patch."""
 
     title = "Gemma 4 Unified"
+
+    @property
+    def non_causal(self) -> bool:
+        return True
 
     def slots(self) -> Iterator[Slot]:
         values = 3 * self.step**2

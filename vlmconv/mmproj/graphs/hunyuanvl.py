@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Slot, graph
-from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic
+from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic, pixel_fallbacks
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.mmproj.graphs.qwen import merge_faults, resized_table
 from vlmconv.mmproj.types import Role
@@ -20,6 +20,7 @@ class HunyuanVL(Dynamic):
     markers = (_BEGIN, _END)
     placeholders = (_BEGIN + _ROW + _END,)
     default_cells = (256, 16_384)
+    fallbacks = pixel_fallbacks(default_cells)
 
     def slots(self) -> Iterator[Slot]:
         width, first, second = self.width, "width of mm.0", "width of mm.2"

@@ -17,6 +17,7 @@ class Idefics3(Shuffled):
     title = "SmolVLM, Idefics3"
     least_scale = 2
     optional_keys = {"preproc_image_size": "UINT32"}
+    fallbacks = {"preproc_image_size": "tiles an image at its own size, where the model's processor scales it first"}
     markers = (_AROUND, "<global-img>", "\n", "\n\n")
     swaps_ffn = True
 

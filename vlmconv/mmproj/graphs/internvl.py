@@ -16,6 +16,7 @@ RMS_BLOCKS = 45
 class InternVL(Shuffled):
     title = "InternVL, Intern-S1"
     optional_keys = {"preproc_min_tiles": "UINT32", "preproc_max_tiles": "UINT32"}
+    fallbacks = {"preproc_max_tiles": "cuts an image into up to 12 tiles, whatever the model's limit"}
     markers = ("<img>", "</img>")
     placeholders = ("<IMG_CONTEXT>",)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
-from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic, Limits
+from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic, Limits, pixel_fallbacks
 from vlmconv.mmproj.graphs.geometry import Size, ceil_div
 from vlmconv.mmproj.graphs.rotary import rotary_faults
 
@@ -13,12 +13,15 @@ from vlmconv.mmproj.graphs.rotary import rotary_faults
 SIDE_PATCHES = 512
 TRAINED_SIDE = "vlmconv.processor.patch_limit_on_one_side"
 
+_CELLS = (2, 4096)
+
 
 @graph("kimik25")
 class KimiK25(Dynamic):
     title = "Kimi-K2.5"
     required_keys = {"projector.scale_factor": "UINT32"}
     optional_keys = PIXEL_KEYS
+    fallbacks = pixel_fallbacks(_CELLS)
     markers = ("<|media_begin|>", "<|media_end|>")
     placeholders = ("<|media_begin|>image<|media_content|><|media_pad|><|media_end|>", "<|media_pad|>")
 
@@ -29,7 +32,7 @@ class KimiK25(Dynamic):
     @property
     def limits(self) -> Limits:
         """The runtime takes the two keys together or not at all, and never enlarges an image."""
-        return self.stated_limits(*PIXEL_KEYS) or (2 * self.step**2, 4096 * self.step**2)
+        return self.stated_limits(*PIXEL_KEYS) or (_CELLS[0] * self.step**2, _CELLS[1] * self.step**2)
 
     def slots(self) -> Iterator[Slot]:
         yield from parts.patch_embedding(self)

@@ -24,6 +24,10 @@ class Lfm2(Dynamic):
         "preproc_max_pixels_tolerance": "FLOAT32",
         "image_resize_algo": "STRING",
     }
+    fallbacks = {
+        "image_resize_algo": "resizes bilinearly, whatever the model's filter",
+        "preproc_max_tiles": "cuts a large image into up to 10 tiles, whatever the model's limit",
+    }
     markers = ("<|image_start|>", "<|image_end|>", "<|img_thumbnail|>")
     default_cells = CELLS
     reads_limits = False

@@ -68,6 +68,7 @@ class _PixtralTower(Dynamic):
 @graph("pixtral")
 class Pixtral(_PixtralTower):
     title = "Pixtral, Mistral 3"
+    fallbacks = {_LONGEST: "letterboxes an image within 8 to 1024 tokens, where the model's processor stretches it"}
     markers = ("[IMG_END]",)
     placeholders = ("[IMG]",)
 

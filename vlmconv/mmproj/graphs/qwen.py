@@ -5,7 +5,7 @@ from math import isqrt
 
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
-from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic, at_least, processor_size, runtime_size
+from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic, at_least, pixel_fallbacks, processor_size, runtime_size
 from vlmconv.mmproj.graphs.geometry import Size, ceil_div
 from vlmconv.mmproj.types import Role
 
@@ -52,6 +52,7 @@ class Qwen2(Dynamic):
     )
     swaps_ffn = True
     default_cells = (8, 4096)
+    fallbacks = pixel_fallbacks(default_cells)
     half_even = True
 
     def slots(self) -> Iterator[Slot]:
