@@ -1,9 +1,11 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 
 import gguf
 import numpy as np
@@ -13,6 +15,7 @@ import vlmconv
 from tests.support import BLOCK, ROOT, Editable, process
 from vlmconv.mmproj.reader import read_gguf
 from vlmconv.writing import pieces, sinks
+from vlmconv.writing.temporary import temporary_folder
 
 
 @pytest.fixture
@@ -90,15 +93,64 @@ import vlmconv.__main__
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt(tiny, earlier, number):
-    command = [sys.executable, "-c", STALLING, "convert", tiny.save(), "--outfile", earlier]
+@contextmanager
+def stalled(source, output, ignored=()):
+    """A conversion that is in the middle of writing. A background job would hand down an ignored SIGINT."""
+    setup = "import signal\n" + "".join(
+        f"signal.signal({number}, signal.{'SIG_IGN' if number in ignored else handler})\n"
+        for number, handler in ((signal.SIGINT, "default_int_handler"), (signal.SIGHUP, "SIG_DFL"))
+    )
+    command = [sys.executable, "-c", setup + STALLING, "convert", source, "--outfile", output]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
-        child.stdout.readline()
+        try:
+            child.stdout.readline()
+            yield child
+        finally:
+            child.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupt(tiny, earlier, number):
+    with stalled(tiny.save(), earlier) as child:
         assert len(os.listdir(earlier.parent)) == 2
         child.send_signal(number)
         assert child.wait(30) == 130
         assert child.stderr.read() == "interrupted\n"
+
+
+def test_a_later_run_removes_what_a_killed_one_left_and_spares_a_live_one(tiny, earlier):
+    with stalled(tiny.save(), earlier, ignored=[signal.SIGHUP]) as child:
+        child.send_signal(signal.SIGHUP)  # As under nohup.
+        vlmconv.convert(tiny.folder, earlier, outtype="f16")
+        assert child.poll() is None and len(os.listdir(earlier.parent)) == 2
+    assert len(os.listdir(earlier.parent)) == 2
+    vlmconv.convert(tiny.folder, earlier, outtype="f16")
+
+
+def test_a_killed_runs_folder_is_removed_too(tmp_path):
+    code = "import os, pathlib; from vlmconv.writing.temporary import temporary_folder as folder\n"
+    process("-c", code + "with folder(pathlib.Path()) as f: (f / 'large').touch(); os._exit(1)", cwd=tmp_path)
+    assert list(tmp_path.glob("*/large"))
+    with temporary_folder(tmp_path) as folder:
+        (folder / "small").touch()
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_input_that_is_replaced_during_quantize(tiny, earlier, tmp_path, monkeypatch, in_place):
+    source = vlmconv.convert(tiny.save(), tmp_path / "source.gguf", outtype="f16").path
+    reserve = sinks._File.reserve
+
+    def replace(self, size):
+        other = tmp_path / "other.gguf"
+        other.write_bytes(source.read_bytes()[:-4] + bytes(4))
+        os.utime(other, ns=(0, source.stat().st_mtime_ns + in_place * 10**9))
+        (shutil.copy2 if in_place else os.replace)(other, source)
+        reserve(self, size)
+
+    monkeypatch.setattr(sinks._File, "reserve", replace)
+    with pytest.raises(vlmconv.FormatError, match="changed while it was being read"):
+        vlmconv.quantize(source, earlier)
 
 
 def test_only_an_mmproj_is_replaced_unasked(tiny, tmp_path, mmproj):

@@ -10,8 +10,9 @@ from tests.support import ROOT, process
 LISTS = """
 cmake_minimum_required(VERSION 3.20)
 project(example NONE)
-include("{root}/tools/vlmconv.cmake")
-vlmconv_add_mmproj(tower ALL SOURCE "my model" OUTPUT out/mmproj.gguf ARGS --outtype ${{TYPE}})
+execute_process(COMMAND ${{VLMCONV_COMMAND}} --cmake-file OUTPUT_VARIABLE file OUTPUT_STRIP_TRAILING_WHITESPACE)
+include("{file}")
+vlmconv_add_mmproj(tower ALL SOURCE "my lr=1" OUTPUT out/mmproj.gguf ARGS --outtype ${{TYPE}})
 """
 
 
@@ -24,7 +25,7 @@ def rebuilds_only_on_change(build, output, tiny):
         time.sleep(0.02)  # Longer than a tick of the file system's clock.
         return output.stat().st_mtime_ns != before
 
-    tiny.folder = tiny.folder.with_name("my model")
+    tiny.folder = tiny.folder.with_name("my lr=1")
     tiny.save()
     assert rebuilt()
     (tiny.folder / "README.md").write_text("no input")
@@ -38,16 +39,18 @@ def rebuilds_only_on_change(build, output, tiny):
     assert rebuilt("q8_0")
 
 
-@pytest.mark.parametrize("generator", ["Ninja", "Unix Makefiles"])
-def test_the_cmake_function(run, tiny, tmp_path, generator):
+@pytest.mark.parametrize(
+    ("generator", "file"), [("Ninja", "${file}"), ("Unix Makefiles", ROOT / "tools/vlmconv.cmake")]
+)
+def test_the_cmake_function(run, tiny, tmp_path, generator, file):
     for program in ("cmake", "ninja" if generator == "Ninja" else "make"):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
-    (tmp_path / "CMakeLists.txt").write_text(LISTS.format(root=ROOT))
+    (tmp_path / "CMakeLists.txt").write_text(LISTS.format(file=file))
 
     def build(outtype):
         command = f"-DVLMCONV_COMMAND={sys.executable};-m;vlmconv"
-        run("cmake", "-B", "build", "-G", generator, command, f"-DTYPE={outtype}", cwd=tmp_path)
+        run("cmake", "-B", "build", "-G", generator, command, f"-DTYPE={outtype}", cwd=tmp_path, PYTHONPATH=str(ROOT))
         run("cmake", "--build", "build", cwd=tmp_path, PYTHONPATH=str(ROOT))
 
     rebuilds_only_on_change(build, tmp_path / "build/out/mmproj.gguf", tiny)
@@ -55,9 +58,7 @@ def test_the_cmake_function(run, tiny, tmp_path, generator):
 
 def test_the_python_script(tiny, tmp_path):
     def build(outtype):
-        outcome = process(
-            ROOT / "tools/build_mmproj.py", "my model", "out/a b.gguf", "--outtype", outtype, cwd=tmp_path
-        )
+        outcome = process(ROOT / "tools/build_mmproj.py", "my lr=1", "out/a b.gguf", "--outtype", outtype, cwd=tmp_path)
         assert outcome.status == 0, outcome.err
 
     rebuilds_only_on_change(build, tmp_path / "out/a b.gguf", tiny)

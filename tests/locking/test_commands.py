@@ -11,6 +11,7 @@ import vlmconv
 from tests.locking.conftest import MANIFEST
 from tests.support import BLOCK, process
 from vlmconv.families.internvl.convert import InternVL
+from vlmconv.locking.lockfile import read_lock, update_lock
 
 
 def snapshot(folder):
@@ -154,6 +155,37 @@ def test_builds_at_once(cli, locked, tmp_path):
         outcomes = list(pool.map(lambda _: process("-m", "vlmconv", "build", cwd=tmp_path), range(3)))
     assert [outcome.status for outcome in outcomes] == [0, 0, 0]
     assert os.listdir(tmp_path / "out") == ["mmproj.gguf"] and cli("check").status == 0
+
+
+def test_a_lock_keeps_what_another_wrote_meanwhile(cli, manifest):
+    manifest.write_text(MANIFEST + '[targets.other]\nsource = "tiny"\n')
+    vlmconv.lock(targets="tower", progress=lambda _: vlmconv.lock(targets="other"))
+    assert cli("check").status == 0
+
+
+def test_locks_that_are_written_at_once(locked, tmp_path):
+    [record] = read_lock(locked).values()
+    (tmp_path / ".vlmconv.lock.busy").touch()  # As a killed run leaves it.
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: update_lock(locked, {f"t{number}": record}, ()), range(16)))
+    assert len(read_lock(locked)) == 17 and not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("source", ["tiny", "models/tiny"])
+def test_absent_weights_can_be_passed_over(cli, manifest, tiny, tmp_path, source):
+    os.renames(tiny.folder, tmp_path / source)
+    manifest.write_text(MANIFEST.replace("tiny", source))
+    assert cli("lock").status == 0 and "not checked" not in cli("check", "--skip-absent").out
+    (tmp_path / source / "model.safetensors").write_text("damaged")
+    assert cli("check", "--skip-absent").status == 2
+    (tmp_path / source / "model.safetensors").unlink()
+    assert cli("check").status == 2
+    for _ in ("the weights", "the whole folder"):
+        outcome = cli("check", "--skip-absent")
+        assert outcome.status == 0 and f"no weights in {source}" in outcome.out
+        shutil.rmtree(tmp_path / source, ignore_errors=True)
+    manifest.write_text(manifest.read_text().replace("q8_0", "f32"))
+    assert cli("check", "--skip-absent").status == 1
 
 
 def test_paths_are_relative_to_the_manifest(cli, locked, tiny, tmp_path, monkeypatch):

@@ -56,3 +56,26 @@ def test_local_parts_of_a_hub_target_are_checked_offline(cli, server, tiny, mani
     shutil.copy(tiny.folder / "model.safetensors", tmp_path / "tuned")
     server.requests.clear()
     assert vlmconv.check().targets[0].causes == ("weights",) and server.requests == []
+    (tmp_path / "tuned/model.safetensors").unlink()
+    assert not vlmconv.check().ok and vlmconv.check(skip_absent=True).ok
+
+
+@pytest.mark.parametrize("endings", [(b"\n", b"\r\n"), (b"\r\n", b"\n")])
+def test_line_endings_are_no_drift(cli, server, manifest, tmp_path, endings):
+    manifest.write_text(manifest.read_text() + 'metadata = "about.json"\n')
+    lines = [b"{", b'"general.author": "A"', b"}"]
+    (tmp_path / "about.json").write_bytes(endings[0].join(lines))
+    cli("lock")
+    (tmp_path / "about.json").write_bytes(endings[1].join(lines))
+    assert cli("check").status == 0 and "unchanged" in cli("lock").out
+    (tmp_path / "about.json").write_bytes(endings[1].join(lines).replace(b"A", b"B"))
+    assert vlmconv.check().targets[0].causes == ("config",)
+
+
+def test_a_drift_names_a_damaged_transfer(cli, server, tiny):
+    second = move_branch(server, tiny)
+    server.commits[REPOSITORY, server.first] = server.commits[REPOSITORY, second]
+    for command in (("check", "--full"), ("build",)):
+        outcome = cli(*command)
+        assert outcome.status == 1 and "damaged transfer" in outcome.out
+    assert "damaged transfer" in cli("lock").err

@@ -138,13 +138,20 @@ def test_spending_is_near_the_best_of_all_choices():
         assert sum(option.error for option in taken) <= 1.25 * min(sum(o.error for o in pick) for pick in within)
 
 
-def test_sizes_are_in_powers_of_1000():
+def test_types_as_people_spell_them():
+    spellings = {"fp16": "f16", "Float16": "f16", "bfloat16": "bf16", "torch.float32": "f32", "Q8_0": "q8_0"}
+    for spelling, name in spellings.items():
+        assert Policy(spelling, {"ffn": spelling}) == Policy(name, {"ffn": name})
+
+
+def test_sizes_as_people_spell_them():
     sizes = {"66M": 66_000_000, "1.1 GB": 1_100_000_000, "64.1m": 64_100_000, "800k": 800_000, "12": 12, 13: 13}
+    sizes |= {"0.5GiB": 1 << 29, "64 Mi": 64 << 20, "3kib": 3072, ".5G": 500_000_000}
     assert {text: parse_size(text) for text in sizes} == sizes
 
 
 @pytest.mark.parametrize(("options", "message"), [
-    ({"max_size": "66MiB"}, "powers of 1000"), ({"max_size": -5}, "give bytes"), ({"max_size": True}, "give bytes"),
+    ({"max_size": "66 megs"}, "powers of 1000"), ({"max_size": -5}, "give bytes"), ({"max_size": True}, "give bytes"),
     ({"outtype": "q3_k"}, "choose from"), ({"outtype": "q4_k", "max_size": "1M"}, "either"),
     ({"tensor_type": "(=q8_0"}, "regular expression"), ({"tensor_type": "a=q4_k_m"}, "Did you mean 'q4_k'"),
     ({"policy": Policy(), "outtype": "f16"}, "takes the place of outtype"), ({"policy": "q4_k"}, "vlmconv.Policy"),

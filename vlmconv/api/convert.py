@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Unpack
 
 from vlmconv.api.opening import Source
 from vlmconv.api.options import Location, Options
-from vlmconv.api.outputs import guard_inputs, output_path, write_depfile
+from vlmconv.api.outputs import guard_inputs, output_path
 from vlmconv.api.plan import prepare
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
 from vlmconv.writing.atomic import guard_output, replacing
+from vlmconv.writing.depfile import depfile_text, write_depfile
 
 if TYPE_CHECKING:
     from vlmconv.api.verify import VerifyResult
@@ -65,6 +66,8 @@ def convert(
         return ConvertResult(path, plan, False, time.perf_counter() - start)
     guard_inputs([path, depfile], recipe.local_inputs())
     guard_output(path, force)
+    if rule := depfile and Path(depfile).expanduser():
+        depfile_text(rule, path, recipe.local_inputs())  # Any refusal comes before the work.
     verification: tuple[VerifyResult, ...] = ()
     try:
         with replacing(path) as temporary:
@@ -73,8 +76,8 @@ def convert(
                 verification = verify_encoders(temporary, path, recipe, plan, options)
             if not all(result.passed for result in verification):
                 raise Rejected
-            if depfile:
-                write_depfile(Path(depfile), path, recipe.local_inputs())
+            if rule:
+                write_depfile(rule, path, recipe.local_inputs())
     except Rejected:
         return ConvertResult(path, plan, False, time.perf_counter() - start, verification)
     return ConvertResult(path, plan, True, time.perf_counter() - start, verification)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from vlmconv.api.options import Location
 from vlmconv.errors import OutputError
-from vlmconv.writing.atomic import write_text
 
 
 def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
@@ -27,13 +26,3 @@ def guard_inputs(outputs: Iterable[Location | None], inputs: Iterable[Path]) -> 
     for output in outputs:
         if output and os.path.realpath(output) in read:
             raise OutputError(f"{output} is an input of this conversion; choose another output")
-
-
-def write_depfile(path: Path, target: Path, inputs: Iterable[Path]) -> None:
-    """A Make rule, as Ninja and CMake read it, saying that `target` depends on `inputs`."""
-    lines = [f"{_escaped(target)}:", *(_escaped(Path(os.path.abspath(file))) for file in inputs)]
-    write_text(path, " \\\n  ".join(lines) + "\n")
-
-
-def _escaped(path: Path) -> str:
-    return re.sub(r"([ #])", r"\\\1", path.as_posix()).replace("$", "$$")

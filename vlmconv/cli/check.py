@@ -1,6 +1,7 @@
 """vlmconv check"""
 
 import argparse
+from functools import partial
 
 from vlmconv.cli.console import Console
 from vlmconv.cli.targets import add_target_arguments, run_on_targets
@@ -10,7 +11,10 @@ from vlmconv.locking.commands import check
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
     parser.add_argument("--full", action="store_true", help="also derive the bytes of hub sources, over the network")
+    parser.add_argument(
+        "--skip-absent", action="store_true", help="pass over local weights that are not on this machine"
+    )
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    return run_on_targets(check, "full", args, console)
+    return run_on_targets(partial(check, skip_absent=args.skip_absent), "full", args, console)

@@ -2,15 +2,26 @@
 
 import dataclasses
 import json
+import logging
 import math
 import sys
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import Any
 
-from vlmconv.errors import PlanError
+from vlmconv.errors import OutputError, PlanError
 from vlmconv.findings import Progress
 from vlmconv.text import printable
+
+
+class _Advice(logging.Handler):
+    def __init__(self, console: "Console") -> None:
+        super().__init__(logging.WARNING)
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.advise([record.getMessage()])
 
 
 class Console:
@@ -25,21 +36,31 @@ class Console:
         """Print `data` as JSON, or else the lines. Returns the exit status: 0, or 1 for a check that failed."""
         self.close()
         if self.json:
-            print(json.dumps(plain(data), indent=2))
+            write_output([json.dumps(plain(data), indent=2)])
         elif not (self.quiet and ok):
-            for line in lines:
-                print(printable(line).rstrip())
+            write_output([printable(line).rstrip() for line in lines])
         return 0 if ok else 1
 
     def message(self, text: str) -> None:
-        self.close()
-        print(printable(text), file=sys.stderr)
+        with suppress(OSError):  # There is nowhere left to say so, and the exit status still tells the outcome.
+            self.close()
+            print(printable(text), file=sys.stderr)
 
     def advise(self, warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
         if not self.quiet:
             for kind, texts in (("note", notes), ("warning", warnings)):
                 for text in texts:
                     self.message(f"{kind}: {text}")
+
+    @contextmanager
+    def showing_log(self) -> Iterator[None]:
+        """Show what cannot wait for the result, such as a pause that the hub asks for."""
+        logger, handler = logging.getLogger("vlmconv"), _Advice(self)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
 
     def detail(self, text: str) -> None:
         if self.verbose:
@@ -55,9 +76,9 @@ class Console:
             self.message(line)
         if self.json:
             problems = error.problems if isinstance(error, PlanError) else ()
-            print(
-                json.dumps({"error": {"type": type(error).__name__, "message": text, "problems": problems}}, indent=2)
-            )
+            data = {"error": {"type": type(error).__name__, "message": text, "problems": problems}}
+            with suppress(OutputError, BrokenPipeError):
+                write_output([json.dumps(data, indent=2)])
 
     def progress(self, progress: Progress) -> None:
         """Draw a bar, on a terminal only."""
@@ -75,9 +96,20 @@ class Console:
         self._bar.update(progress.done - self._bar.n)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.close()
+
+
+def write_output(lines: Sequence[str]) -> None:
+    """Print and flush, so that a failure shows while it can still be reported."""
+    try:
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has had enough, as `head` does, which needs no message.
+        raise
+    except OSError as error:
+        raise OutputError(f"cannot write to standard output: {error.strerror}") from error
 
 
 def plain(value: object) -> Any:

@@ -7,11 +7,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from vlmconv import __version__
-from vlmconv.cli.console import Console
+from vlmconv.cli.console import Console, write_output
 from vlmconv.errors import UsageError, VlmconvError
+from vlmconv.text import quoted
 
 COMMANDS = {
     "convert": "write the mmproj of a checkpoint",
@@ -30,10 +32,33 @@ COMMANDS = {
 BAD_INPUT = 2
 INTERRUPTED = 130
 
+_CMAKE_FILE = Path(__file__).parent.with_name("vlmconv.cmake")
+
+
+class _Single(argparse.Action):
+    """Stores a value. The last one wins, as scripts that append flags expect, but another value is noted."""
+
+    given = False
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if self.given and (earlier := getattr(namespace, self.dest)) != value:
+            warning = f"{self.option_strings[0]} is given more than once; {quoted(value)} replaces {quoted(earlier)}"
+            vars(namespace).setdefault("repeated", []).append(warning)
+        self.given = True
+        setattr(namespace, self.dest, value)
+
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _Single)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        write_output([])  # argparse ignores a failure to print the help.
+        super().exit(status, message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,11 +68,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         parser = _parser(arguments[0] if arguments else "")
         args = parser.parse_args(arguments)
+        if args.cmake_file:
+            return console.result(_CMAKE_FILE, [_CMAKE_FILE.as_posix()])
         if args.command is None:
             parser.print_help(sys.stderr)
             return BAD_INPUT
         console = Console(json=args.json, quiet=args.quiet, verbose=args.verbose)
-        return int(args.execute(args, console))
+        console.advise(getattr(args, "repeated", ()))
+        with console.showing_log():
+            return int(args.execute(args, console))
     except KeyboardInterrupt:
         console.message("interrupted")
         return INTERRUPTED
@@ -65,22 +94,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run() -> NoReturn:
     """The program: `main`, in a process of its own."""
-    # A build system's stop signal must clean up as Ctrl-C does.
+    # A build system's stop signal and a closed terminal must clean up as Ctrl-C does, except under nohup.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     # The writer has its own threads. A second pool in numpy's BLAS would spin beside them, and slows the start.
     if not any(argument.startswith("--calibrate") for argument in sys.argv):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Python has None for a closed stream, and prints to it without complaint. Writing to these fails.
+    sys.stdout, sys.stderr = (
+        stream or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w") for stream in (sys.stdout, sys.stderr)
+    )
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(errors="backslashreplace", line_buffering=stream is sys.stderr, write_through=False)
     # Collecting among freshly imported modules, and again on the way out, would take a fifth of a short run.
     gc.set_threshold(100_000)
     status = main()
     gc.freeze()
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and change the status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 
@@ -88,6 +124,7 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
     """Only the chosen command's module is imported, to keep the start quick."""
     parser = _Parser(prog="vlmconv", description="Turn Hugging Face checkpoints into llama.cpp mmproj files.")
     parser.add_argument("--version", action="version", version=f"vlmconv {__version__}")
+    parser.add_argument("--cmake-file", action="store_true", help="print the path of the CMake function's file")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)

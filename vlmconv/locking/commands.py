@@ -1,21 +1,24 @@
 """`lock`, `check` and `build`. A target that fails becomes a result, and the others go on."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from vlmconv.api.convert import Rejected, verify_encoders
 from vlmconv.api.options import Location
-from vlmconv.api.outputs import guard_inputs, write_depfile
-from vlmconv.errors import VlmconvError
+from vlmconv.api.outputs import guard_inputs
+from vlmconv.errors import PlanError, SourceError, VlmconvError
 from vlmconv.findings import ProgressCallback
-from vlmconv.locking.deriving import derive, file_digest, recorded_options, weights_digest
-from vlmconv.locking.drift import Drift, command_line
-from vlmconv.locking.lockfile import Locked, read_lock, write_lock
+from vlmconv.locking.deriving import derive, recorded_options, weights_digest
+from vlmconv.locking.drift import DAMAGED_TRANSFER, Drift, command_line, suspects_transfer
+from vlmconv.locking.local_files import absent_weights, file_digest
+from vlmconv.locking.lockfile import Locked, read_lock, update_lock
 from vlmconv.locking.manifest import Manifest, Target, read_manifest
 from vlmconv.locking.results import Status, TargetResult, TargetsResult
 from vlmconv.text import some
 from vlmconv.writing.atomic import guard_output, replacing
+from vlmconv.writing.depfile import write_depfile
 
 Targets = str | Sequence[str]
 
@@ -31,20 +34,24 @@ def lock(
     """Record what the targets come out as, beside the manifest. Hub commits stay pinned unless `upgrade` is given."""
     project = read_manifest(manifest)
     old = read_lock(project.lock_path)
-    new = {name: record for name, record in old.items() if name in project.targets}
+    changed: dict[str, Locked] = {}
 
     def lock_one(target: Target) -> TargetResult:
         before = old.get(target.name)
         keeps_pins = before and not upgrade and _same_revision(before, target)
         derived = derive(target, before.commits if before and keeps_pins else {}, None, threads, progress)
-        record = new[target.name] = replace(derived.record, weights=weights_digest(derived))
-        path = target.output(record.outtype)
+        record = replace(derived.record, weights=weights_digest(derived))
+        if record != before:
+            changed[target.name] = record
+        warnings = derived.plan.warnings
+        if before and suspects_transfer(before, record):
+            warnings += (f"the same commits gave other bytes than were locked: {DAMAGED_TRANSFER}",)
         status: Status = "unchanged" if record == before else "locked"
-        return TargetResult(target.name, status, path, record.sha256, warnings=derived.plan.warnings)
+        return TargetResult(target.name, status, target.output(record.outtype), record.sha256, warnings=warnings)
 
     results = [_attempt(lock_one, target) for target in project.choose(targets)]
-    if new != old:
-        write_lock(project.lock_path, new)
+    if (dropped := old.keys() - project.targets.keys()) or changed:
+        update_lock(project.lock_path, changed, dropped)
     return _summary(project, results)
 
 
@@ -53,10 +60,14 @@ def check(
     *,
     targets: Targets = (),
     full: bool = False,
+    skip_absent: bool = False,
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> TargetsResult:
-    """Compare sources and outputs with the lock. Writes nothing, and uses the network only if `full`."""
+    """Compare sources and outputs with the lock. Writes nothing, and uses the network only if `full`.
+
+    With `skip_absent`, a target whose local weights are not on this machine is checked without them.
+    """
     project = read_manifest(manifest)
     records = read_lock(project.lock_path)
 
@@ -66,11 +77,21 @@ def check(
         if locked is None:
             return drift.result(target.name, project.path, None, None)
         path, unchecked = target.output(locked.outtype), []
-        if full or not (locked.commits or target.names_the_hub):
+        absent = absent_weights(target, locked) if skip_absent else []
+        passed_over = f"the bytes were not derived again, since there are no weights in {some(map(str, absent))}"
+        if absent and not all(place.exists() for place in absent):
+            unchecked.append(passed_over)
+        elif full or not (locked.commits or target.names_the_hub):
             pins = locked.commits if _same_revision(locked, target) else {}
-            drift.compare_bytes(derive(target, pins, None, threads, progress), locked)
+            try:
+                drift.compare_bytes(derive(target, pins, None, threads, progress), locked)
+            except (SourceError, PlanError):
+                # Only now, since a folder may rightly hold nothing but settings, over a base.
+                if not absent:
+                    raise
+                unchecked.append(passed_over)
         else:
-            drift.compare_local_files(target, locked)
+            drift.compare_local_files(target, locked, absent)
             origin = some(f"{name}@{commit[:8]}" for name, commit in locked.commits.items()) or "the hub"
             unchecked.append(f"the bytes were not derived again from {origin}; --full does that")
             unchecked += [] if path.exists() else [f"{path} does not exist"]
@@ -105,7 +126,7 @@ def build(
         path = target.output(locked.outtype) if locked else None
         if locked is None or path is None or drift.causes:
             return drift.result(target.name, project.path, path, locked)
-        depfile = target.folder / target.depfile if target.depfile else None
+        depfile = target.folder / os.path.expanduser(target.depfile) if target.depfile else None
         if file_digest(path) == locked.sha256 and (depfile is None or depfile.exists()):
             return TargetResult(target.name, "skipped", path, locked.sha256)
         guard_output(path, force or target.force)

@@ -12,6 +12,7 @@ from vlmconv.api.options import pairs, settings
 from vlmconv.api.plan import prepare
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.findings import ProgressCallback
+from vlmconv.locking.local_files import local_digests
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import Target
 from vlmconv.mmproj.metadata import Metadata
@@ -48,7 +49,7 @@ def derive(
         weights="",
         options=recorded_options(target),
         commits=commits,
-        files=_local_files(target, recipe.local_inputs()) if commits else {},
+        files=local_digests(target, recipe.local_inputs()) if commits else {},
         tools=recipe.policy.provenance,
         settings={key: _text(value) for key, value in recipe.settings.items() if _is_setting(value)},
         metadata=metadata_lines(plan.metadata),
@@ -91,31 +92,6 @@ def weights_digest(derived: DerivedTarget) -> str:
             digest.update(leaf.read(first, min(first + step, stop)).tobytes())
         digests.add(digest.digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
-
-
-def file_digest(path: Path) -> str | None:
-    """SHA-256 of a file's content, or None if there is no such file."""
-    if not path.is_file():
-        return None
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def local_file(target: Target, key: str) -> Path | None:
-    """The file that a key of `Locked.files` stands for."""
-    option, _, rest = key.partition("/")
-    place = target.local_places().get(option)
-    return place and (place.parent if rest and place.is_file() else place) / rest
-
-
-def _local_files(target: Target, inputs: list[Path]) -> dict[str, str]:
-    files = {}
-    for option, place in target.local_places().items():
-        root = Path(os.path.abspath(place))
-        for path in map(Path, map(os.path.abspath, inputs)):
-            if path.is_relative_to(root) and (digest := file_digest(path)):
-                files[(option / path.relative_to(root)).as_posix()] = digest
-    return files
 
 
 def _portable(place: str) -> str:

@@ -2,26 +2,29 @@
 
 import hashlib
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vlmconv.errors import FormatError
 from vlmconv.locking.deriving import (
     DerivedTarget,
-    file_digest,
-    local_file,
     metadata_lines,
     recorded_options,
     tensor_line,
     weights_digest,
 )
+from vlmconv.locking.local_files import file_digest, input_digests, is_settings, local_file
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import MANIFEST, Target
 from vlmconv.locking.results import Cause, TargetResult
 from vlmconv.mmproj.reader import GgufTensor, read_mmproj
 from vlmconv.text import natural_key, some
 
+DAMAGED_TRANSFER = (
+    "a damaged transfer or cache is a possible cause, since parts of a file cannot be checked against the hub's hash; "
+    "`vlmconv check --full` fetches them again"
+)
 _PIECE = 1 << 20
 
 
@@ -43,13 +46,14 @@ class Drift:
         else:
             self.add("options", *_changes("option", locked.options, recorded_options(target)))
 
-    def compare_local_files(self, target: Target, locked: Locked) -> None:
+    def compare_local_files(self, target: Target, locked: Locked, absent: Collection[Path]) -> None:
+        """A file that is missing from one of the folders in `absent` is passed over."""
         for key, digest in locked.files.items():
             path = local_file(target, key)
-            if path is None or file_digest(path) != digest:
-                self.add(
-                    "config" if key.endswith(".json") or key == "metadata" else "weights", f"{path or key} changed"
-                )
+            if path and not path.exists() and any(map(path.is_relative_to, absent)):
+                continue
+            if path is None or digest not in input_digests(key, path):
+                self.add("config" if is_settings(key) else "weights", f"{path or key} changed")
 
     def compare_bytes(self, derived: DerivedTarget, locked: Locked) -> None:
         now = derived.record
@@ -68,8 +72,10 @@ class Drift:
         if not self.causes and self.keys and not self.tensors and "metadata" in now.options:
             self.add("options", "the metadata file changed")
         if not self.causes:
-            self.add("converter", "weights, settings and options are as locked, so this vlmconv writes other bytes")
+            same = "commits" if now.commits else "weights"
+            self.add("converter", f"{same}, settings and options are as locked, so this vlmconv writes other bytes")
         self.details += _changes("key", locked.metadata, now.metadata)
+        self.details += [DAMAGED_TRANSFER] if suspects_transfer(locked, now) else []
 
     def compare_output(self, path: Path, locked: Locked) -> None:
         if file_digest(path) in (None, locked.sha256):
@@ -104,6 +110,12 @@ class Drift:
             tensors=tuple(self.tensors),
             fix=fix,
         )
+
+
+def suspects_transfer(locked: Locked, now: Locked) -> bool:
+    """Whether the same options on the same commits of the hub gave other bytes."""
+    is_same = (locked.commits, locked.options) == (now.commits, now.options)
+    return bool(now.commits) and is_same and locked.sha256 != now.sha256
 
 
 def command_line(verb: str, manifest: Path, *names: str) -> str:

@@ -1,7 +1,7 @@
 """`vlmconv.lock`: what each target must come out as. Sorted, a fact a line, with no time and no machine path."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from vlmconv.errors import LockError
 from vlmconv.locking.tomlfile import read_toml, table_lines
 from vlmconv.text import natural_key, quoted
 from vlmconv.writing.atomic import write_text
+from vlmconv.writing.temporary import taking_turns
 
 FORMAT_VERSION = 1
 
@@ -59,6 +60,14 @@ def read_lock(path: Path) -> dict[str, Locked]:
         name: _record(table, f"{path} is damaged: target {quoted(name)}")
         for name, table in data.get("targets", {}).items()
     }
+
+
+def update_lock(path: Path, changed: Mapping[str, Locked], dropped: Collection[str]) -> None:
+    """Change these records only, and keep what other runs have written since the lock was read."""
+    with taking_turns(path):
+        write_lock(
+            path, {name: record for name, record in read_lock(path).items() if name not in dropped} | {**changed}
+        )
 
 
 def write_lock(path: Path, records: Mapping[str, Locked]) -> None:

@@ -30,17 +30,23 @@ _MAX_ENTRIES = 65_536  # keys, and tensors
 _MAX_ITEMS = 8_000_000  # of all arrays together
 _MAX_HEADER_BYTES = 256 << 20
 
+#: Tells whether a path still holds the file whose header was read.
+_Stamp = tuple[int, int, int]
+
 
 class GgufTensor(Tensor):
     """A tensor in a GGUF file. Block types read as float32."""
 
-    def __init__(self, path: Path, name: str, shape: tuple[int, ...], type_: TensorType, offset: int) -> None:
+    def __init__(
+        self, path: Path, name: str, shape: tuple[int, ...], type_: TensorType, offset: int, stamp: _Stamp
+    ) -> None:
         dtype = type_.name.upper()
         super().__init__(shape, dtype if dtype in FLOAT_STORAGE else "F32", name)
         self.path = path
         self.type = type_
         self.offset = offset
         self.nbytes = type_.nbytes(shape)
+        self._stamp = stamp
 
     def raw(self, start: int, stop: int) -> Bytes:
         """The stored bytes of the blocks that hold elements `start` to `stop`."""
@@ -49,6 +55,8 @@ class GgufTensor(Tensor):
             with open(self.path, "rb") as file:
                 file.seek(self.offset + first * self.type.block_bytes)
                 data = file.read((last - first) * self.type.block_bytes)
+                if _stamp(file.fileno()) != self._stamp:
+                    raise FormatError(f"{self.path} changed while it was being read. Wait until it is written")
         except OSError as error:
             raise _unreadable(self.path, error) from error
         if len(data) != (last - first) * self.type.block_bytes:
@@ -91,9 +99,10 @@ def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{path} is not a file; name a .gguf file")
         with open(path, "rb") as file:
+            stamp = _stamp(file.fileno())
             _check_magic(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).file()
+                return _Parser(path, data).file(stamp)
     except OSError as error:
         raise _unreadable(path, error) from error
 
@@ -112,6 +121,11 @@ def read_mmproj(path: str | os.PathLike[str], *, whole: bool = True) -> GgufFile
 
 def aligned(offset: int, alignment: int = ALIGNMENT) -> int:
     return -(-offset // alignment) * alignment
+
+
+def _stamp(descriptor: int) -> _Stamp:
+    status = os.fstat(descriptor)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _unreadable(path: Path, error: OSError) -> FormatError:
@@ -134,7 +148,7 @@ class _Parser:
         self._end = min(len(data), _MAX_HEADER_BYTES)
         self._items = 0
 
-    def file(self) -> GgufFile:
+    def file(self, stamp: _Stamp) -> GgufFile:
         version, tensor_count, key_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise self._damaged(f"its version is {version}, and only little-endian versions 2 and 3 can be read")
@@ -150,7 +164,7 @@ class _Parser:
             infos[name] = self._tensor_info(name)
         start = aligned(self._position, self._alignment(metadata))
         tensors = {
-            name: GgufTensor(self._path, name, shape, type_, start + offset)
+            name: GgufTensor(self._path, name, shape, type_, start + offset, stamp)
             for name, (shape, type_, offset) in infos.items()
         }
         return GgufFile(self._path, metadata, tensors, len(self._data))

@@ -19,7 +19,11 @@ OUTTYPES = ("auto", *FILE_TYPES)
 #: A mix is a budget, in bits per matrix weight: just under what llama.cpp's mix of that name spends.
 MIXES = {"q4_k_m": 5.25, "q5_k_m": 5.875}
 
-_UNITS = {"": 0, "k": 3, "m": 6, "g": 9}
+#: The names that torch and trainers give the float types.
+_SPELLINGS = {
+    "fp16": "f16", "float16": "f16", "half": "f16", "bfloat16": "bf16", "fp32": "f32", "float32": "f32", "float": "f32",
+}  # fmt: skip
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 @dataclass(frozen=True, init=False)
@@ -47,7 +51,7 @@ class Policy:
     ) -> None:
         pairs = tensor_type.items() if isinstance(tensor_type, Mapping) else tensor_type
         vars(self).update(
-            outtype=str(outtype).lower(),
+            outtype=type_name(outtype),
             tensor_type=tuple(map(_override, pairs)),
             max_size=None if max_size is None else parse_size(max_size),
             calibrate=None if calibrate is None else Path(calibrate).expanduser(),
@@ -73,19 +77,27 @@ class Policy:
         return None
 
 
+def type_name(spelling: object) -> str:
+    """The usual name of a type that may be written as in "FP16", "bfloat16" or "torch.float32"."""
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    return _SPELLINGS.get(name, name)
+
+
 def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as "66M" or "1.2 GB", in powers of 1000."""
-    match = re.fullmatch(r"([0-9]{1,15})(?:\.([0-9]{1,9}))? *([kmg]?)b?", str(size).strip().lower())
+    """Bytes, from a number or from text such as "66M" and "1.2 GB", in powers of 1000, or "0.5GiB", of 1024."""
+    match = re.fullmatch(r"(?=\.?[0-9])([0-9]{0,15})(?:\.([0-9]{1,9}))? *([kmg]i?)?b?", str(size).strip().lower())
     if not match:
-        raise UsageError(f"--max-size is {quoted(size)}; give bytes, or a size such as 66M or 1.2G (powers of 1000)")
+        raise UsageError(
+            f"--max-size is {quoted(size)}; give bytes, or a size such as 66M or 1.2G (powers of 1000) or 64MiB"
+        )
     whole, fraction, unit = match.groups("")
-    return int(int(whole + fraction) * 10 ** _UNITS[unit] // 10 ** len(fraction))
+    return int(int(whole + fraction) * _UNITS[unit] // 10 ** len(fraction))
 
 
 def _override(pair: tuple[str, str]) -> tuple[str, str]:
     if isinstance(pair, str) or len(pair) != 2:
         raise UsageError("a Policy's tensor_type maps patterns to types, as in {'ffn_down': 'q8_0'}")
-    pattern, name = str(pair[0]), str(pair[1]).lower()
+    pattern, name = str(pair[0]), type_name(pair[1])
     if name not in TYPES:
         raise UsageError(f"unknown tensor type {quoted(name)}.{suggestion(name, TYPES)}")
     try:

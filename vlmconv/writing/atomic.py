@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vlmconv.errors import FormatError, OutputError
 from vlmconv.mmproj.reader import read_gguf
+from vlmconv.writing.temporary import temporary_file
 
 
 @contextmanager
@@ -17,22 +18,18 @@ def replacing(path: Path) -> Iterator[Path]:
     A symbolic link is followed, and the permissions of a replaced file are kept.
     """
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".vlmconv-{os.urandom(8).hex()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        temporary.touch(exist_ok=False)
-        yield temporary
-        with suppress(OSError):
-            temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-        os.replace(temporary, target)
+        with temporary_file(target.parent) as temporary:
+            yield temporary
+            with suppress(OSError):
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+            os.replace(temporary, target)
     except OSError as error:
         raise OutputError(
             f"cannot write {path}: {error.strerror or error}. Any earlier file is untouched; free space or choose "
             "another place"
         ) from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
