@@ -24,6 +24,15 @@ def published():
 
 
 @pytest.fixture(scope="session")
+def b9222():
+    """An installation of llama.cpp's build 9222, whose interface and faults differ from those of llama-cpp-python."""
+    folder = os.environ.get("VLMCONV_LLAMA_CPP")
+    if not folder:
+        pytest.skip("set VLMCONV_LLAMA_CPP to a conda environment with conda-forge's llama.cpp=9222")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def smolvlm():
     """The folder of the trained SmolVLM-256M, in the hub's cache. Tests that use it carry the `hub` marker."""
     from huggingface_hub import snapshot_download

@@ -59,7 +59,7 @@ def test_libmtmd_runs_what_it_has_a_graph_for(tmp_path):
         assert encoder.encode(video=CLIP.frames).tokens == vlmconv.tokens(encoder.file, video="50x44:6").tokens
         with pytest.raises(vlmconv.UsageError, match="no audio encoder"):
             encoder.encode(audio=np.zeros(9000))
-    with pytest.raises(vlmconv.UsageError, match="CPU only"):
+    with pytest.raises(vlmconv.UsageError, match=r"has no device .* Its devices: CPU"):
         vlmconv.load_encoder(bench.file(), device="cuda")
 
 

@@ -86,11 +86,11 @@ def test_a_refused_file_shows_the_reason_as_plain_text(smol, tmp_path):
 @pytest.mark.parametrize("side", [16, 600], ids=["while it computes", "while it is fed"])
 def test_a_hang_is_stopped(smol, side):
     runtime = Mtmd(smol.file())
-    runtime._patience = 0.3
-    os.kill(runtime._process.pid, signal.SIGSTOP)
+    runtime._process._patience = 0.3
+    os.kill(runtime._process._child.pid, signal.SIGSTOP)
     with pytest.raises(RunError, match=r"hung for 0\.3 s.*last log lines:\n  \S"):
         runtime.encode(image(side, side))
-    assert runtime._process.poll() is not None
+    assert runtime._process._child.poll() is not None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")

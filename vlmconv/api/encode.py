@@ -45,11 +45,18 @@ class EncodeResult:
 class Encoder:
     """A loaded file, from `load_encoder`. Threads may share it, and take turns. Close it, or use it in a `with`."""
 
-    def __init__(self, file: Location, *, device: "Device | None" = None, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        file: Location,
+        *,
+        device: "Device | None" = None,
+        threads: int | None = None,
+        llama_cpp: Location | None = None,
+    ) -> None:
         _check_count("threads", threads)
         header = read_mmproj(file)
         # Without flash attention, libmtmd would need gigabytes for a large image that is taken whole.
-        self._runner = open_runner(header, threads=threads, flash_attention=True, device=device)
+        self._runner = open_runner(header, threads=threads, flash_attention=True, device=device, llama_cpp=llama_cpp)
         self.file = header.path
         self.runtime = self._runner.name
         #: The encoders in the file: "vision", "audio" or "video".
@@ -96,12 +103,16 @@ class Encoder:
         self.close()
 
 
-def load_encoder(file: Location, *, device: "Device | None" = None, threads: int | None = None) -> Encoder:
+def load_encoder(
+    file: Location, *, device: "Device | None" = None, threads: int | None = None, llama_cpp: Location | None = None
+) -> Encoder:
     """Load an mmproj once, for many inputs.
 
-    It runs in libmtmd, on `threads` CPU cores, if llama.cpp has a graph for it; otherwise in PyTorch, on `device`.
+    If llama.cpp has a graph for it, it runs in libmtmd, with `threads`: that of llama-cpp-python, or of the build in
+    the folder `llama_cpp`. Otherwise it runs in PyTorch. `device` is a name that the program knows, such as "Vulkan0"
+    or "cuda"; the default is the CPU.
     """
-    return Encoder(file, device=device, threads=threads)
+    return Encoder(file, device=device, threads=threads, llama_cpp=llama_cpp)
 
 
 def encode(
@@ -114,11 +125,12 @@ def encode(
     output: Location | None = None,
     device: "Device | None" = None,
     threads: int | None = None,
+    llama_cpp: Location | None = None,
 ) -> EncodeResult:
     """Load `file` and encode one input, as `Encoder.encode` does. `output` names a .npy file to save the rows in."""
     _check_inputs(image, video, audio, frames)
     path = None if output is None else _output_path(output)
-    with load_encoder(file, device=device, threads=threads) as encoder:
+    with load_encoder(file, device=device, threads=threads, llama_cpp=llama_cpp) as encoder:
         result = encoder.encode(image=image, video=video, audio=audio, frames=frames)
     if path:
         with replacing(path) as temporary, open(temporary, "wb") as stream:

@@ -3,7 +3,7 @@
 import argparse
 
 from vlmconv.api.encode import encode
-from vlmconv.cli import arguments
+from vlmconv.cli import arguments, runtime_flags
 from vlmconv.cli.console import Console
 from vlmconv.running.media import FRAMES
 from vlmconv.text import counted
@@ -17,12 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_argument("--audio", metavar="PATH", help="a sound")
     parser.add_argument("--output", "-o", metavar="OUT.npy", required=True, help="for the rows, in float32")
     parser.add_argument("--frames", type=int, metavar="N", help=f"how many to take from a video (default: {FRAMES})")
-    parser.add_argument("--device", help="for encoders that run in PyTorch, such as cuda (default: cpu)")
+    runtime_flags.add_arguments(parser)
     arguments.add_threads_argument(parser)
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    names = ("image", "video", "audio", "frames", "output", "device", "threads")
+    names = ("image", "video", "audio", "frames", "output", "threads", *runtime_flags.NAMES)
     result = encode(args.file, **arguments.given(args, names))
     rows = f"{counted(result.tokens, 'row')} of width {result.width}"
     return console.result(result, [f"Wrote {result.output}: {rows}, from {result.input} in {result.runtime}"])

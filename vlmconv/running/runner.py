@@ -1,5 +1,6 @@
 """Chooses what runs a file: libmtmd where it has a graph, else PyTorch."""
 
+import os
 from typing import TYPE_CHECKING, TypeAlias
 
 from vlmconv.errors import FormatError, UsageError
@@ -16,17 +17,23 @@ Runtime: TypeAlias = "Mtmd | TorchRunner"
 
 
 def open_runner(
-    file: GgufFile, *, threads: int | None = None, flash_attention: bool = False, device: object = None
+    file: GgufFile,
+    *,
+    threads: int | None = None,
+    flash_attention: bool = False,
+    device: object = None,
+    llama_cpp: str | os.PathLike[str] | None = None,
 ) -> Runtime:
-    """`threads` and `flash_attention` are libmtmd's; PyTorch keeps the settings of the process."""
-    if _needs_pytorch(file):
-        require_extra("torch", "an encoder that llama.cpp has no graph for")
-        from vlmconv.running.pytorch.runner import TorchRunner
+    """`device` is named as the chosen program names it. The other options are libmtmd's."""
+    if not _needs_pytorch(file):
+        name = None if device is None else str(device)
+        return Mtmd(file.path, threads=threads, flash_attention=flash_attention, llama_cpp=llama_cpp, device=name)
+    if llama_cpp is not None:
+        raise UsageError(f"llama.cpp has no graph for {file.path}, so it runs in PyTorch; leave out --llama-cpp")
+    require_extra("torch", "an encoder that llama.cpp has no graph for")
+    from vlmconv.running.pytorch.runner import TorchRunner
 
-        return TorchRunner(file, device)
-    if device is not None and str(device) != "cpu":
-        raise UsageError(f"{file.path} runs in libmtmd, which vlmconv uses on the CPU only; leave out the device")
-    return Mtmd(file.path, threads=threads, flash_attention=flash_attention)
+    return TorchRunner(file, device)
 
 
 def _needs_pytorch(file: GgufFile) -> bool:

@@ -64,6 +64,12 @@ class Graph(EncoderHeader):
     takes_video: ClassVar[bool] = False
     #: False where `slots` lists only a part of the tensors.
     complete: ClassVar[bool] = True
+    #: The runtime counts the rows rightly only beside a text model whose positions have several axes.
+    multi_axis_positions: ClassVar[bool] = False
+    #: Only the runtime's streaming interface takes the sound. The tokens that the stream looks up are `markers`.
+    streams: ClassVar[bool] = False
+    #: By how many rows the text model's output trails such a stream, which the runtime pads by as much.
+    stream_delay: ClassVar[int] = 0
     sample_rate: ClassVar[int] = 16_000
     #: The values of llama.cpp's --image-min-tokens and --image-max-tokens; None where the flag is not given.
     token_flags: tuple[int | None, int | None] = (None, None)

@@ -19,6 +19,7 @@ class HunyuanVL(Dynamic):
     optional_keys = {**PIXEL_KEYS, "spatial_merge_size": "UINT32"}
     markers = (_BEGIN, _END)
     placeholders = (_BEGIN + _ROW + _END,)
+    multi_axis_positions = True
     default_cells = (256, 16_384)
     fallbacks = pixel_fallbacks(default_cells)
 
