@@ -16,6 +16,8 @@ from vlmconv.conversion.registry import converters_for, select
 from vlmconv.errors import PlanError, SourceError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Draft
+from vlmconv.quant.auto import stated_type
+from vlmconv.quant.precedent import Precedent
 from vlmconv.text import quoted, suggestion
 
 
@@ -30,13 +32,14 @@ def prepare(
     progress: ProgressCallback | None = None,
     pins: Mapping[str, str] | None = None,
     threads: int | None = None,
+    precedent: Precedent | None = None,
 ) -> Recipe:
     check_options(options)
     policy = policy_of(options)
     draft, job = draft_source(source, options, pins)
     metadata = options.get("metadata")
     others = () if metadata is None or isinstance(metadata, Mapping) else (Path(metadata),)
-    prepared = prepare_policy(draft, policy, progress, threads)
+    prepared = prepare_policy(draft, policy, progress, threads, precedent)
     return Recipe(job.checkpoint.label, prepared, job.reading.findings, job.checkpoint, job.reading.found, others)
 
 
@@ -56,7 +59,7 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
         _report_unused(options, job)
     if findings.problems:
         raise PlanError(checkpoint.label, findings.problems)
-    return Draft({**draft.metadata, **extra}, draft.tensors), job
+    return Draft({**draft.metadata, **extra}, draft.tensors, stated_type(checkpoint.config().data)), job
 
 
 def _report_unused(options: Options, job: Job) -> None:

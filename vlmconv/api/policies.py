@@ -18,6 +18,7 @@ from vlmconv.quant import ggml
 from vlmconv.quant.assigning import assign
 from vlmconv.quant.encoding import needs_ggml
 from vlmconv.quant.policy import Policy
+from vlmconv.quant.precedent import Precedent
 from vlmconv.text import some
 from vlmconv.writing.atomic import replacing
 
@@ -50,7 +51,11 @@ def policy_of(options: Mapping[str, Any]) -> Policy:
 
 
 def prepare_policy(
-    draft: Draft, policy: Policy, progress: ProgressCallback | None, threads: int | None = None
+    draft: Draft,
+    policy: Policy,
+    progress: ProgressCallback | None,
+    threads: int | None = None,
+    precedent: Precedent | None = None,
 ) -> PreparedPolicy:
     """Load or measure the policy's calibration, unless the policy is at fault in a way that shows without it."""
     calibration: Calibration | None = None
@@ -58,7 +63,7 @@ def prepare_policy(
     def typed(findings: Findings, overflowed: Collection[str]) -> tuple[str, Contents]:
         if calibration and (unseen := _unmeasured(draft, calibration)):
             findings.warn(f"no calibration input reached {some(unseen, 3)}; they are rounded without measurements")
-        return assign(draft, policy, findings, overflowed, calibration)
+        return assign(draft, policy, findings, overflowed, calibration, precedent)
 
     if policy == Policy():
         return PreparedPolicy(typed)

@@ -10,7 +10,7 @@ from vlmconv.api.options import Location
 from vlmconv.api.outputs import guard_inputs
 from vlmconv.errors import PlanError, SourceError, VlmconvError
 from vlmconv.findings import ProgressCallback
-from vlmconv.locking.deriving import derive, recorded_options, weights_digest
+from vlmconv.locking.deriving import derive, weights_digest
 from vlmconv.locking.drift import DAMAGED_TRANSFER, Drift, command_line, suspects_transfer
 from vlmconv.locking.local_files import absent_weights, file_digest
 from vlmconv.locking.lockfile import Locked, read_lock, update_lock
@@ -31,15 +31,17 @@ def lock(
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> TargetsResult:
-    """Record what the targets come out as, beside the manifest. Hub commits stay pinned unless `upgrade` is given."""
+    """Record what the targets come out as, beside the manifest.
+
+    Hub commits and the type that `auto` chose stay as locked, unless `upgrade` is given.
+    """
     project = read_manifest(manifest)
     old = read_lock(project.lock_path)
     changed: dict[str, Locked] = {}
 
     def lock_one(target: Target) -> TargetResult:
         before = old.get(target.name)
-        keeps_pins = before and not upgrade and _same_revision(before, target)
-        derived = derive(target, before.commits if before and keeps_pins else {}, None, threads, progress)
+        derived = derive(target, None if upgrade else before, None, threads, progress)
         record = replace(derived.record, weights=weights_digest(derived))
         if record != before:
             changed[target.name] = record
@@ -82,9 +84,8 @@ def check(
         if absent and not all(place.exists() for place in absent):
             unchecked.append(passed_over)
         elif full or not (locked.commits or target.names_the_hub):
-            pins = locked.commits if _same_revision(locked, target) else {}
             try:
-                drift.compare_bytes(derive(target, pins, None, threads, progress), locked)
+                drift.compare_bytes(derive(target, locked, None, threads, progress), locked)
             except (SourceError, PlanError):
                 # Only now, since a folder may rightly hold nothing but settings, over a base.
                 if not absent:
@@ -131,7 +132,7 @@ def build(
             return TargetResult(target.name, "skipped", path, locked.sha256)
         guard_output(path, force or target.force)
         with suppress(Rejected), replacing(path) as temporary:
-            derived = derive(target, locked.commits, temporary, threads, progress)
+            derived = derive(target, locked, temporary, threads, progress)
             inputs = derived.recipe.local_inputs()
             guard_inputs([path, depfile], inputs)
             drift.compare_bytes(derived, locked)
@@ -148,18 +149,6 @@ def build(
         return drift.result(target.name, project.path, path, locked)
 
     return _summary(project, [_attempt(build_one, target) for target in project.choose(targets)])
-
-
-def _same_revision(locked: Locked, target: Target) -> bool:
-    """A pin stands for the revision that it was resolved from, which may also follow an id after "@"."""
-
-    def revisions(options: dict[str, str]) -> list[str | None]:
-        return [
-            options.get("revision"),
-            *(text for key in ("source", "base", "lora") if "@" in (text := options.get(key, ""))),
-        ]
-
-    return revisions(dict(locked.options)) == revisions(recorded_options(target))
 
 
 def _attempt(work: Callable[[Target], TargetResult], target: Target) -> TargetResult:

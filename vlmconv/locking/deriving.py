@@ -17,6 +17,8 @@ from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import Target
 from vlmconv.mmproj.metadata import Metadata
 from vlmconv.mmproj.types import TensorType
+from vlmconv.quant.policy import type_name
+from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Shape
 
 _PIECE = 1 << 20
@@ -33,10 +35,11 @@ class DerivedTarget:
 
 
 def derive(
-    target: Target, pins: Mapping[str, str], path: Path | None, threads: int | None, progress: ProgressCallback | None
+    target: Target, locked: Locked | None, path: Path | None, threads: int | None, progress: ProgressCallback | None
 ) -> DerivedTarget:
-    """Hash the target's bytes, and write them to `path` if one is given."""
-    recipe = prepare(target.source, target.options, progress, pins)
+    """Hash the target's bytes, and write them to `path` if one is given. What `locked` has settled stays so."""
+    pins = locked.commits if locked and _same_revision(locked, target) else {}
+    recipe = prepare(target.source, target.options, progress, pins, precedent=locked and precedent_of(locked, target))
     plan, digests = recipe.produce(
         recipe.plan(), path, digest=True, threads=threads or target.threads, progress=progress
     )
@@ -56,6 +59,14 @@ def derive(
         tensors={e.name: tensor_line(e.type, e.shape, digests.tensors[e.name]) for e in plan.tensors},
     )
     return DerivedTarget(recipe, plan, record)
+
+
+def precedent_of(locked: Locked, target: Target) -> Precedent:
+    """The choices that vlmconv made for the lock. They do not carry over to another source."""
+    if locked.options.get("source") != recorded_options(target)["source"]:
+        return Precedent()
+    was_auto = type_name(locked.options.get("outtype", "auto")) == "auto" and locked.outtype in ("f16", "bf16")
+    return Precedent(outtype=locked.outtype if was_auto else None)
 
 
 def metadata_lines(metadata: Metadata) -> dict[str, str]:
@@ -92,6 +103,18 @@ def weights_digest(derived: DerivedTarget) -> str:
             digest.update(leaf.read(first, min(first + step, stop)).tobytes())
         digests.add(digest.digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def _same_revision(locked: Locked, target: Target) -> bool:
+    """A pin stands for the revision that it was resolved from, which may also follow an id after "@"."""
+
+    def revisions(options: Mapping[str, str]) -> list[str | None]:
+        return [
+            options.get("revision"),
+            *(text for key in ("source", "base", "lora") if "@" in (text := options.get(key, ""))),
+        ]
+
+    return revisions(locked.options) == revisions(recorded_options(target))
 
 
 def _portable(place: str) -> str:

@@ -19,6 +19,8 @@ class Draft:
 
     metadata: Metadata
     tensors: Mapping[str, Tensor]
+    #: "f16" or "bf16", if the checkpoint's config names the type that the model runs in.
+    stated_type: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Contents, Draft, Entry
-from vlmconv.mmproj.graphs import roles
+from vlmconv.mmproj.graphs import graphs_of, roles
 from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import GgufTensor
 from vlmconv.mmproj.rewrites import pad_ffn
 from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
+from vlmconv.quant.auto import auto_type
 from vlmconv.quant.budget import fit_budget
 from vlmconv.quant.conditioning import padded_width, plain_ffns
 from vlmconv.quant.feedback import Rounded
 from vlmconv.quant.policy import FILE_TYPES, Policy
+from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Tensor
 from vlmconv.text import quoted, some
 
@@ -39,9 +39,12 @@ def assign(
     findings: Findings,
     overflowed: Collection[str] = (),
     calibration: Calibration | None = None,
+    precedent: Precedent | None = None,
 ) -> tuple[str, Contents]:
     """The outtype, with `auto` resolved, and the typed contents. `overflowed` names tensors that need a wider type."""
-    chooser = _Chooser(policy, roles(draft.metadata, draft.tensors), draft.tensors, overflowed, findings)
+    role_of = roles(draft.metadata, draft.tensors)
+    outtype = _outtype(draft, policy, role_of, precedent or Precedent(), findings)
+    chooser = _Chooser(policy, outtype, role_of, draft.tensors, overflowed, findings)
     tensors = calibration.rewrites.apply(draft.tensors) if calibration else dict(draft.tensors)
     for block in plain_ffns(draft.metadata, tensors):
         down = f"{block}.ffn_down.weight"
@@ -56,9 +59,30 @@ def assign(
         contents = fit_budget(contents, free, policy, calibration.errors if calibration else {}, findings)
     chooser.report()
     entries = [_with_encoder(entry, calibration) for entry in contents.entries]
-    outtype = "mixed" if policy.max_size is not None else chooser.outtype
-    metadata["general.file_type"] = u32(FILE_TYPES.get(outtype, FILE_TYPES[_commonest(entries)]))
-    return outtype, Contents.of(metadata, entries)
+    file_type = outtype if outtype in FILE_TYPES else _commonest(entries)
+    metadata["general.file_type"] = u32(FILE_TYPES[file_type])
+    for graph in graphs_of(draft.metadata, draft.tensors):
+        if graph.overflows_f16 and file_type == "f16":
+            findings.warn(
+                f"trained {graph.family} towers can overflow in f16 on CUDA and Vulkan, which sum its products in f16, "
+                "and then give wrong answers. For a GPU choose --outtype bf16"
+            )
+    return "mixed" if policy.max_size is not None else outtype, Contents.of(metadata, entries)
+
+
+def _outtype(
+    draft: Draft, policy: Policy, role_of: Mapping[str, Role], precedent: Precedent, findings: Findings
+) -> str:
+    if policy.outtype != "auto" or policy.is_budget:
+        return policy.outtype
+    if all(isinstance(tensor, GgufTensor) for tensor in draft.tensors.values()):
+        return "mixed"
+    chosen = auto_type(draft, role_of)
+    if precedent.outtype not in (None, chosen):
+        findings.warn(
+            f"the lock keeps {precedent.outtype}, though auto gives {chosen}; `vlmconv lock --upgrade` takes that"
+        )
+    return precedent.outtype or chosen
 
 
 @dataclass
@@ -66,17 +90,12 @@ class _Chooser:
     """The rules for one tensor at a time. Matrices that a budget will settle are left in F16."""
 
     policy: Policy
+    outtype: str
     roles: Mapping[str, Role]
     #: Before padding and calibration.
     originals: Mapping[str, Tensor]
     overflowed: Collection[str]
     findings: Findings
-
-    def __post_init__(self) -> None:
-        self.outtype = self.policy.outtype
-        if self.outtype == "auto" and not self.policy.is_budget:
-            from_file = all(isinstance(tensor, GgufTensor) for tensor in self.originals.values())
-            self.outtype = "mixed" if from_file else _auto(self.originals, self.roles)
 
     def is_free(self, name: str) -> bool:
         return self.roles.get(name) is Role.MATRIX and name not in self.overflowed and not self.policy.override(name)
@@ -162,18 +181,3 @@ def _commonest(entries: Collection[Entry]) -> str:
     for entry in entries:
         sizes[entry.type.name] += entry.tensor.size
     return max(FILE_TYPES, key=sizes.__getitem__)
-
-
-def _auto(tensors: Mapping[str, Tensor], role_of: Mapping[str, Role]) -> str:
-    """bf16 for BF16 weights, also where a save has widened them to F32; else f16."""
-    matrices = [tensors[name] for name in sorted(role_of) if role_of[name] is Role.MATRIX]
-    stored = [leaf for matrix in matrices for leaf, _, _ in matrix.leaves()]
-    sizes: Counter[str] = Counter()
-    for leaf in stored:
-        sizes[leaf.dtype] += leaf.size
-    dtype = max(sorted(sizes), key=sizes.__getitem__, default="F16")
-    if dtype == "F32":
-        largest = max((leaf for leaf in stored if leaf.dtype == "F32"), key=lambda leaf: leaf.size)
-        sample = largest.floats(0, min(largest.size, 4096))
-        dtype = "F16" if (sample.view(np.uint32) & 0xFFFF).any() else "BF16"
-    return (BF16 if dtype == "BF16" else F16).name

@@ -1,0 +1,81 @@
+"""Which 16-bit type a file gets, what a lock keeps, and when f16 is a risk."""
+
+import numpy as np
+import pytest
+
+import vlmconv
+from vlmconv.mmproj.graphs import graph_class
+from vlmconv.quant.auto import stated_type
+
+BF16, F16, F32 = ({"dtype": name} for name in ("bfloat16", "float16", "float32"))
+
+
+def train(tiny):
+    """Leaves values that are no longer widened BF16."""
+    tiny.tensors = {name: values * np.float32(1.0001) for name, values in tiny.tensors.items()}
+
+
+def risks(plan):
+    return [warning for warning in plan.warnings if "CUDA and Vulkan" in warning]
+
+
+@pytest.mark.parametrize(("config", "expected"), [
+    (BF16, "bf16"), ({"torch_dtype": "torch.float16"}, "f16"), (F32, None), ({"dtype": [1]}, None), ({}, None),
+    ({"dtype": None, "torch_dtype": "bfloat16"}, "bf16"), ({"thinker_config": {"audio_config": BF16}}, "bf16"),
+    (F16 | {"vision_config": BF16, "text_config": BF16}, "f16"), (F32 | {"vision_config": BF16}, "bf16"),
+    ({"text_config": BF16}, "bf16"), (F32 | {"text_config": BF16}, None), ({"vision_config": "name"}, None),
+])  # fmt: skip
+def test_the_type_that_a_config_states(config, expected):
+    assert stated_type(config) == expected
+
+
+@pytest.mark.parametrize(("save", "config", "expected"), [
+    ("widened", {}, "bf16"), ("widened", F32, "bf16"), ("widened", F16, "f16"),
+    ("trained", {}, "f16"), ("trained", F32, "f16"), ("trained", BF16, "bf16"),
+    ("half", {}, "f16"), ("half", BF16, "bf16"),
+])  # fmt: skip
+def test_auto(tiny, save, config, expected):
+    if save == "trained":
+        train(tiny)
+    if save == "half":
+        tiny.tensors = {name: values.astype(np.float16) for name, values in tiny.tensors.items()}
+    tiny.config |= config
+    assert vlmconv.plan(tiny.save()).outtype == expected
+
+
+def test_a_lock_keeps_its_type_until_it_is_upgraded(cli, tiny, tmp_path):
+    train(tiny)
+    tiny.save()
+    manifest, lock = tmp_path / "vlmconv.toml", tmp_path / "vlmconv.lock"
+    manifest.write_text('[targets.a]\nsource = "tiny"\n')
+    cli("lock")
+    before = lock.read_bytes()
+    tiny.config |= BF16
+    tiny.save()
+    assert cli("check").status == cli("build").status == 0 and (tmp_path / "mmproj-a-f16.gguf").exists()
+    assert "lock --upgrade" in cli("lock").err and lock.read_bytes() == before
+    assert cli("lock", "--upgrade").status == 0 and 'outtype = "bf16"' in lock.read_text()
+
+
+def test_a_type_that_was_asked_for_is_no_precedent_and_its_spelling_no_drift(cli, tiny, tmp_path):
+    tiny.save()
+    manifest = tmp_path / "vlmconv.toml"
+    manifest.write_text('[targets.a]\nsource = "tiny"\nouttype = "F16"\n')
+    cli("lock")
+    manifest.write_text(manifest.read_text().replace("F16", "float16"))
+    assert cli("check").status == 0
+    manifest.write_text('[targets.a]\nsource = "tiny"\n')
+    assert vlmconv.lock().targets[0].path.name == "mmproj-a-bf16.gguf"
+
+
+def test_f16_warns_where_trained_models_overflow(tiny, tmp_path, mmproj):
+    assert [len(risks(vlmconv.plan(tiny.save(), outtype=name))) for name in ("f16", "bf16", "f32", "q8_0")] == [
+        1,
+        0,
+        0,
+        0,
+    ]
+    assert risks(vlmconv.quantize(mmproj, outtype="f16", dry_run=True).plan)
+    assert not risks(vlmconv.quantize(mmproj, outtype="bf16", dry_run=True).plan)
+    types = ("qwen2.5vl_merger", "qwen2.5o", "qwen2vl_merger", "qwen3vl_merger", "gemma3")
+    assert [graph_class(name, "vision").overflows_f16 for name in types] == [True, True, False, False, False]

@@ -1,0 +1,11 @@
+"""What a lock has settled of the choices that a policy leaves to vlmconv."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """A later release may choose otherwise, and a locked file must not change for that. None leaves a choice open."""
+
+    #: What `auto` came out as.
+    outtype: str | None = None
