@@ -173,3 +173,11 @@ def test_a_stream_gives_the_encoders_rows(hearing, monkeypatch):
         assert runtime.layout(audio(2)) == streamed.layout == (len(whole) + 2,)
     assert not streamed.rows[[0, -1]].any()
     assert error(streamed.rows[1:-1], whole) < 1e-3
+
+
+def test_token_limits_reach_the_runtime(tmp_path):
+    file, counts = Workbench(HUNYUAN[0], tmp_path).file(), []
+    for limits in ((4, 4), (25, 25)):
+        with Mtmd(file, image_tokens=limits) as runtime:
+            counts.append(runtime.count(image(128, 128)))
+    assert counts == [2 * 3 + 2, 5 * 6 + 2]

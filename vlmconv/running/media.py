@@ -56,7 +56,7 @@ class Image:
         import PIL.ImageOps
 
         try:
-            with PIL.Image.open(path) as picture:
+            with PIL.Image.open(os.path.expanduser(path)) as picture:
                 return cls(np.asarray(PIL.ImageOps.exif_transpose(picture).convert("RGB")))
         except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise UsageError(f"cannot read {os.fspath(path)} as an image: {error}") from error
@@ -100,7 +100,7 @@ class Sound:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], rate: int = 16000) -> Sound:
-        with _opened(path, "sound", "audio") as decoded:
+        with _opened(os.path.expanduser(path), "sound", "audio") as decoded:
             import av
 
             resampler = av.AudioResampler(format="fltp", rate=rate)
@@ -141,6 +141,7 @@ class Video:
     @classmethod
     def read(cls, path: str | os.PathLike[str], frames: int = FRAMES) -> Video:
         """Evenly spaced frames of a video file, or of a folder of images in the natural order of their names."""
+        path = os.path.expanduser(path)
         if os.path.isdir(path):
             return cls.of(_frame_files(Path(path)), frames)
         # Few containers state their number of frames reliably, and keeping all of them could take gigabytes.

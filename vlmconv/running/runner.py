@@ -23,11 +23,19 @@ def open_runner(
     flash_attention: bool = False,
     device: object = None,
     llama_cpp: str | os.PathLike[str] | None = None,
+    image_tokens: tuple[int | None, int | None] = (None, None),
 ) -> Runtime:
     """`device` is named as the chosen program names it. The other options are libmtmd's."""
     if not _needs_pytorch(file):
         name = None if device is None else str(device)
-        return Mtmd(file.path, threads=threads, flash_attention=flash_attention, llama_cpp=llama_cpp, device=name)
+        return Mtmd(
+            file.path,
+            threads=threads,
+            flash_attention=flash_attention,
+            llama_cpp=llama_cpp,
+            device=name,
+            image_tokens=image_tokens,
+        )
     if llama_cpp is not None:
         raise UsageError(f"llama.cpp has no graph for {file.path}, so it runs in PyTorch; leave out --llama-cpp")
     require_extra("torch", "an encoder that llama.cpp has no graph for")

@@ -23,6 +23,7 @@ class Mtmd:
     """It serves any number of inputs, one at a time.
 
     `llama_cpp` is a folder with the user's own build, and `device` a name from `llama-server --list-devices`.
+    `image_tokens` are its --image-min-tokens and --image-max-tokens.
     `patience` is how many seconds the runtime may go without finishing a block. Flash attention rounds keys and
     values to F16, so it is off unless asked for; without it, memory grows with the square of the patch count.
     """
@@ -35,6 +36,7 @@ class Mtmd:
         flash_attention: bool = False,
         llama_cpp: str | os.PathLike[str] | None = None,
         device: str | None = None,
+        image_tokens: tuple[int | None, int | None] = (None, None),
         patience: float = PATIENCE,
     ) -> None:
         self.build, header = find_build(llama_cpp), read_mmproj(file)
@@ -52,6 +54,7 @@ class Mtmd:
                     "file": str(header.path),
                     "threads": threads or _default_threads(),
                     "flash_attention": flash_attention,
+                    "image_tokens": image_tokens,
                     "log_start": LOG_START,
                     **self._text_model(header),
                 }
@@ -78,7 +81,7 @@ class Mtmd:
         To encode the result is to run the file as llama-server and llama-mtmd-cli do.
         """
         try:
-            data = Path(path).read_bytes()
+            data = Path(path).expanduser().read_bytes()
         except OSError as error:
             raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
         _, arrays = self._process.exchange({"method": "load"}, data)

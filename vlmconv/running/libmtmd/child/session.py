@@ -53,6 +53,8 @@ class Session:
         params.use_gpu, params.n_threads, params.media_marker = bool(self.device), request["threads"], MARKER.encode()
         fill(params, device=self.device, print_timings=False, warmup=False, cb_eval=self.watcher.address)
         fill(params, flash_attn_type=int(request["flash_attention"]))
+        fewest, most = request["image_tokens"]
+        fill(params, image_min_tokens=fewest or -1, image_max_tokens=most or -1)
         self.context = lib.mtmd_init_from_file(os.fsencode(request["file"]), self.model, params)
         if not self.context:
             raise Refused("could not load the file")
