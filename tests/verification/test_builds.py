@@ -13,6 +13,7 @@ from tests.encoders.files import write_sound
 from tests.families.harness import Workbench, audio, image
 from tests.families.test_gemma4 import CASES as GEMMA4
 from tests.families.test_hunyuanvl import CASES as HUNYUAN
+from tests.families.test_qwen import CASES as QWEN
 from tests.support import process
 from vlmconv.errors import UsageError
 from vlmconv.mmproj.graphs import graph_class
@@ -176,8 +177,8 @@ def test_a_stream_gives_the_encoders_rows(hearing, monkeypatch):
 
 
 def test_token_limits_reach_the_runtime(tmp_path):
-    file, counts = Workbench(HUNYUAN[0], tmp_path).file(), []
+    file, counts = Workbench(QWEN[0], tmp_path).file(), []
     for limits in ((4, 4), (25, 25)):
         with Mtmd(file, image_tokens=limits) as runtime:
-            counts.append(runtime.count(image(128, 128)))
-    assert counts == [2 * 3 + 2, 5 * 6 + 2]
+            counts.append(runtime.count(image(112, 112)))
+    assert counts == [4, 25]
