@@ -38,7 +38,11 @@ class MockHub(ThreadingHTTPServer):
         """Clients hang up on faults."""
 
     def publish(self, repository, folder, branch="main"):
-        files = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}
+        files = {
+            file.relative_to(folder).as_posix(): file.read_bytes()
+            for file in sorted(folder.rglob("*"))
+            if file.is_file()
+        }
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[repository, commit], self.branches[repository, branch] = files, commit
         return commit

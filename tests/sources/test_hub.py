@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download, hf_hub_url
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,10 +26,19 @@ from tests.sources.kit import (
 )
 from vlmconv.errors import SourceError
 from vlmconv.sources import open_checkpoint
-from vlmconv.sources.hub import readahead, transfer
+from vlmconv.sources.hub import open_repository, readahead, transfer
 
 REPO = "someone/model"
 LARGE = weights(shapes={"embed_tokens.weight": (64, 256), "visual.weight": (128, 256)})
+
+
+@pytest.fixture
+def hub(hub, monkeypatch):
+    """huggingface_hub 0.36 downloads with its own copy of the address."""
+    template = "HUGGINGFACE_CO_URL_TEMPLATE"
+    monkeypatch.setattr(file_download, template, getattr(constants, template), raising=False)
+    assert hf_hub_url(REPO, "file").startswith(hub.url)
+    return hub
 
 
 @pytest.fixture
@@ -103,7 +112,9 @@ def test_failures_are_counted_anew_after_progress(hub, large):
         (faults.ignore_range, "ignores range requests. Run `hf download someone/model`"),
         (faults.status(429, {"Retry-After": "3600"}), "asks to wait 3600 s"),
         (faults.status(429, {"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}), "asks to wait"),
+        (faults.status(429, {"RateLimit": '"api";r=0;t=900'}), "asks to wait 900 s"),
         (faults.status(404, {"X-Error-Code": "EntryNotFound"}), "missing on the hub"),
+        (faults.status(503, {"X-Error-Message": "Down for repairs"}), "the hub says: 'Down for repairs'"),
     ],
 )
 def test_a_lasting_fault_ends_in_a_clear_error(hub, large, fault, message, monkeypatch):
@@ -126,6 +137,52 @@ def test_retry_after_is_obeyed(hub, large):
     url = f"{hub.url}/{REPO}/resolve/main/model.safetensors"
     assert transfer.Client(REPO, "main").range(url, "file", 8, 9, size, Clock()).tobytes() == b"{"
     assert waits == [7]
+
+
+def test_a_wait_is_announced_unless_quiet(hub, cli, tiny):
+    hub.publish(REPO, tiny.save())
+    for flags, count in (((), 1), (("--quiet",), 0)):
+        hub.faults = [faults.status(429)]
+        outcome = cli("convert", REPO, "--dry-run", *flags)
+        assert outcome.status == 0
+        assert outcome.err.count("warning: waiting 0.001 s for the hub, which answers HTTP 429") == count
+
+
+def test_an_expired_address_is_asked_for_anew(hub, large):
+    with faults.MockHub() as storage:
+        storage.commits, storage.faults = hub.commits, [faults.status(403)]
+        hub.faults = [faults.redirect(storage)] * 2
+        assert_tower(large[0], LARGE)
+    assert len(hub.requests) == len(storage.requests) == 2
+
+
+def test_an_endpoint_that_is_closed_or_no_address(hub, monkeypatch):
+    with faults.MockHub() as closed:
+        pass
+    for endpoint, message in ((closed.url, r"cannot connect \(.*refused"), ("nowhere", "Check HF_ENDPOINT")):
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        with pytest.raises(SourceError, match=message):
+            open_checkpoint(REPO)
+
+
+def test_a_whole_file_is_downloaded_quietly_or_the_hub_is_quoted(hub, tmp_path, capfd):
+    folder = save(tmp_path / "model")
+    hub.publish(REPO, folder)
+    repository = open_repository(REPO, None)
+    assert repository.path("config.json").read_bytes() == (folder / "config.json").read_bytes()
+    assert capfd.readouterr() == ("", "")
+    hub.faults = [faults.status(403, {"X-Error-Message": "Quota used"})] * 9
+    with pytest.raises(SourceError, match="the hub says: 'Quota used'"):
+        repository.path("model.safetensors")
+
+
+def test_a_cached_pipeline_is_found_offline(hub, tmp_path, monkeypatch):
+    save(tmp_path / "pipeline/text_encoder")
+    commit = hub.publish(REPO, tmp_path / "pipeline")
+    hf_hub_download(REPO, "text_encoder/config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = open_repository(REPO, None)
+    assert repository.commit == commit and repository.is_local("text_encoder/config.json")
 
 
 def test_cancelling_frees_a_reader_that_waits_on_a_stalled_server(hub, large):
@@ -161,6 +218,8 @@ def test_a_branch_that_moves_mid_run_and_pins(hub, tmp_path):
         (faults.status(401, {"X-Error-Code": "RepoNotFound"}), "Check the spelling; if it is private.*HF_TOKEN"),
         (faults.status(404, {"X-Error-Code": "RevisionNotFound"}), "no branch, tag or commit 'main'"),
         (faults.status(401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "rejected the token"),
+        (faults.status(403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Awaiting review"}), "gated.*Awaiting"),
+        (faults.status(403, {"X-Error-Message": "Quota \x1b[2Jused"}), r"refused .* says: 'Quota \\x1b\[2Jused'"),
         (faults.portal, "not valid JSON"),
     ],
 )
@@ -178,8 +237,8 @@ def test_the_token_reaches_no_other_origin_log_message_or_file(hub, large, tmp_p
         hub.faults = [faults.redirect(storage)] * 9
         assert_tower(large[0], LARGE)
         large[0].expect(())
-        storage.faults = [faults.status(403)]
-        with pytest.raises(SourceError) as caught:
+        storage.faults = [faults.status(403)] * 5
+        with pytest.raises(SourceError, match="403 Forbidden from the storage") as caught:
             large[1].numpy()
     assert {request.token for request in hub.requests} == {"Bearer hf_madeUpForTests"}
     assert {request.token for request in storage.requests} == {None}

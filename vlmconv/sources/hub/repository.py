@@ -4,18 +4,22 @@ import os
 import re
 import threading
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from inspect import signature
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+import huggingface_hub
+from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files, Folder, Range
+from vlmconv.sources.hub import session
 from vlmconv.sources.hub.readahead import ReadAhead
-from vlmconv.sources.hub.transfer import Client, UnreachableError
+from vlmconv.sources.hub.transfer import Client, UnreachableError, server_words
 from vlmconv.sources.jsonfile import parse_json, parse_object
 from vlmconv.tensor import Bytes
 from vlmconv.text import printable, quoted
@@ -23,7 +27,14 @@ from vlmconv.text import printable, quoted
 _COMMIT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _MOST_PAGES = 200
 #: The cache can only be asked for a file, and every checkpoint has one of these.
-_LANDMARKS = ("config.json", "params.json", "adapter_config.json", "model.safetensors")
+_LANDMARKS = (
+    "config.json",
+    "params.json",
+    "adapter_config.json",
+    "model.safetensors",
+    "model_index.json",
+    "text_encoder/config.json",
+)
 
 
 def open_repository(repository: str, revision: str | None) -> "Repository":
@@ -36,7 +47,7 @@ def open_repository(repository: str, revision: str | None) -> "Repository":
     except errors.HFValidationError:
         raise SourceError(f"{quoted(repository)} is neither a folder that exists nor a valid hub id") from None
     client = Client(repository, revision)
-    if constants.is_offline_mode():
+    if constants.HF_HUB_OFFLINE:
         if cached := _from_cache(client, repository, revision):
             return cached
         raise SourceError(
@@ -66,6 +77,10 @@ class Repository(Files):
     def names(self) -> Collection[str]:
         return [file for file in self._sizes if "/" not in file and not file.startswith(".")]
 
+    @property
+    def paths(self) -> Collection[str]:
+        return self._sizes
+
     def has(self, file: str) -> bool:
         return file in self._sizes
 
@@ -90,11 +105,15 @@ class Repository(Files):
                 super().__init__(disable=True)
 
         self.size(file)
+        # Early releases draw their own bar, on a terminal.
+        quiet: Any = {"tqdm_class": Silent} if "tqdm_class" in signature(hf_hub_download).parameters else {}
         try:
-            return Path(hf_hub_download(self.label, file, revision=self.commit, tqdm_class=Silent))
-        except (OSError, ValueError, httpx.HTTPError) as error:
+            return Path(hf_hub_download(self.label, file, revision=self.commit, **quiet))
+        except (OSError, ValueError, *session.FAILED) as error:
+            responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+            said = next((server_words(each.headers) for each in responses if each is not None), "")
             raise SourceError(
-                f"cannot download {self.where(file)} ({type(error).__name__}). "
+                f"cannot download {self.where(file)} ({type(error).__name__}){said}. "
                 f"`hf download {self.label} {printable(file)}` shows why"
             ) from None
 
@@ -111,7 +130,7 @@ class Repository(Files):
         self._ahead = ReadAhead(self._fetch, (each for each in ranges if not self.is_local(each[0])))
 
     def _fetch(self, file: str, start: int, stop: int, cancel: threading.Event) -> Bytes:
-        url = hf_hub_url(self.label, file, revision=self.commit, endpoint=constants.ENDPOINT)
+        url = f"{constants.ENDPOINT}/{self.label}/resolve/{self.commit}/{quote(file)}"
         return self._client.range(url, self.where(file), start, stop, self.size(file), cancel)
 
     def _cache(self, file: str) -> Folder | None:
@@ -145,17 +164,20 @@ def _listing(client: Client, repository: str, revision: str) -> tuple[str, dict[
 
 
 def _from_cache(client: Client, repository: str, revision: str) -> Repository | None:
-    paths = (try_to_load_from_cache(repository, file, revision=revision) for file in _LANDMARKS)
-    snapshot = next((Path(path).parent for path in paths if isinstance(path, str)), None)
-    if snapshot is None:
+    snapshots = (
+        Path(path).parents[file.count("/")]
+        for file in _LANDMARKS
+        if isinstance(path := try_to_load_from_cache(repository, file, revision=revision), str)
+    )
+    if (snapshot := next(snapshots, None)) is None:
         return None
-    try:
-        # With the full list, a file that is needed and not cached is an error, and is not taken for an absent one.
-        sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=snapshot.name)}
-        return Repository(client, repository, snapshot.name, sizes)
-    except errors.CachedRepoTreeNotFoundError:
-        files = (path for path in snapshot.rglob("*") if path.is_file())
-        sizes = {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
-        cached = Repository(client, repository, snapshot.name, sizes)
-        cached.warnings.append(f"the cache has no list of the files of {repository}; any that it lacks count as absent")
-        return cached
+    # With the full list, a file that is needed and not cached is an error, and is not taken for an absent one.
+    if cached_tree := getattr(huggingface_hub, "get_cached_repo_tree", None):  # Early releases keep none.
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            sizes = {file.path: file.size for file in cached_tree(repository, revision=snapshot.name)}
+            return Repository(client, repository, snapshot.name, sizes)
+    files = (path for path in snapshot.rglob("*") if path.is_file())
+    sizes = {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
+    cached = Repository(client, repository, snapshot.name, sizes)
+    cached.warnings.append(f"the cache has no list of the files of {repository}; any that it lacks count as absent")
+    return cached
