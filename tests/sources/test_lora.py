@@ -64,7 +64,9 @@ def test_equals_pefts_merge(base, tmp_path, options):
         np.testing.assert_array_equal(in_pieces(tensor, 37), tensor.numpy().ravel())
     assert_weights(checkpoint, model.merge_and_unload(), TOLERANCE)
     findings = review(checkpoint, LLAVA_ROOTS)
-    assert (findings.problems, findings.warnings) == ([], [])
+    assert not findings.problems
+    assert len(findings.warnings) == (options.get("target_modules") != ["fc1"])
+    assert all("also changes the text model" in warning for warning in findings.warnings)
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

@@ -3,13 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from vlmconv.config import Document
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, quoted
+
+if TYPE_CHECKING:
+    from vlmconv.sources.files import Files
+    from vlmconv.sources.lora import Adapter
 
 ProcessorKind = Literal["image", "audio", "video"]
 
@@ -67,6 +71,21 @@ class Checkpoint(ABC):
     def base(self) -> "Checkpoint | None":
         """The checkpoint that fills in what this one lacks, for a family that needs its own config too."""
         return None
+
+    @property
+    def places(self) -> tuple["Files", ...]:
+        """The folders and repositories in use: the source's, then the base's and the adapters'."""
+        return ()
+
+    @property
+    def adapters(self) -> tuple["Adapter", ...]:
+        """The adapters that are merged into `tensors`, in order."""
+        return ()
+
+    @property
+    def unmerged(self) -> "Checkpoint":
+        """This checkpoint before any adapter."""
+        return self
 
     @property
     def commits(self) -> Mapping[str, str]:

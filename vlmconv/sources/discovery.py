@@ -8,6 +8,7 @@ from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 from vlmconv.sources.shards import Shards, read_index
+from vlmconv.sources.weight_files import READABLE, is_irrelevant
 from vlmconv.text import printable, some
 
 CONFIG = "config.json"
@@ -17,8 +18,8 @@ _NUMBERED = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{1,9})-of-(?P<count>[0-9]{
 _MISTRAL = "consolidated.safetensors"
 #: Single-file names in order of preference. Each may instead be sharded, with or without an index.
 _STANDARD = ("model.safetensors", "pytorch_model.bin")
-_NOT_A_MODEL = ("adapter_", "consolidated", "optimizer", "non_lora_trainables")
-_PROJECTOR_ONLY = "mm_projector.bin"
+_NOT_A_MODEL = ("adapter_", "consolidated", "non_lora_")
+PROJECTOR_ONLY = "mm_projector.bin"
 
 
 @dataclass
@@ -28,6 +29,12 @@ class Discovery:
     #: A second set under the same name, such as old shards beside a new single file. The two must agree.
     rival: Shards | None = None
     notes: list[str] = field(default_factory=list)
+    #: Whether the weights were found under no standard name.
+    is_loose: bool = False
+
+    @property
+    def taken(self) -> list[str]:
+        return [shard for weights in (self.weights, self.rival) if weights is not None for shard in weights.shards]
 
 
 def discover(files: Files, chosen: str | None = None) -> Discovery:
@@ -44,7 +51,7 @@ def discover(files: Files, chosen: str | None = None) -> Discovery:
                 found.weights, found.rival = sets[0], (sets[1] if len(sets) > 1 else None)
                 break
         else:
-            found.weights = _loose(files)
+            found.weights, found.is_loose = _loose(files), True
     is_mistral = found.weights is not None and found.weights.shards[0].startswith("consolidated")
     if files.has(MISTRAL_CONFIG) and (is_mistral or not files.has(CONFIG)):
         found.config_file = MISTRAL_CONFIG
@@ -52,8 +59,7 @@ def discover(files: Files, chosen: str | None = None) -> Discovery:
 
 
 def _stands_alone(file: str) -> bool:
-    is_weights = file.endswith((".safetensors", ".bin", ".pt", ".pth"))
-    return is_weights and not _NUMBERED.fullmatch(file) and not file.startswith("adapter_")
+    return file.endswith(READABLE) and not _NUMBERED.fullmatch(file) and not file.startswith("adapter_")
 
 
 def _sets(files: Files, single: str, chosen: str | None, notes: list[str]) -> list[Shards]:
@@ -118,8 +124,9 @@ def _numbered(files: Files, shards: list[str]) -> list[str]:
 def _loose(files: Files) -> Shards | None:
     """Weights under names of their maker's own."""
     names = sorted(name for name in files.names if name.endswith(".safetensors") and not name.startswith(_NOT_A_MODEL))
+    names = [name for name in names if not is_irrelevant(name)]
     if len(names) > limits.SHARDS:
         raise SourceError(f"{printable(files.label)} has {len(names):,} shards, but the limit is {limits.SHARDS:,}")
-    if not names and files.has(_PROJECTOR_ONLY):
-        names = [_PROJECTOR_ONLY]
+    if not names and files.has(PROJECTOR_ONLY):
+        names = [PROJECTOR_ONLY]
     return Shards(files, names) if names else None

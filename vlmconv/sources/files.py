@@ -3,7 +3,9 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +43,32 @@ class Files(ABC):
     def read(self, file: str, start: int, stop: int) -> Bytes:
         """Exactly these bytes."""
 
+    @property
+    def paths(self) -> Collection[str]:
+        """The files at any depth, with slashes."""
+        return self.names
+
+    @property
+    def place(self) -> str:
+        """The same text for every spelling of one folder; that of a folder within it continues with a slash."""
+        return self.label
+
+    def within(self, folder: str) -> "Files":
+        return Subfolder(self, folder) if folder else self
+
+    def parent(self) -> "Files | None":
+        return None
+
     def has(self, file: str) -> bool:
         return file in self.names
+
+    def holds(self, entry: str) -> bool:
+        """Whether there is a file or a folder of that name."""
+        return any(f"{path}/".startswith(f"{entry}/") for path in self.paths)
+
+    def start(self, file: str, count: int) -> bytes:
+        """The first bytes of a file, or all of a shorter one."""
+        return self.read(file, 0, min(self.size(file), count)).tobytes()
 
     def is_local(self, file: str) -> bool:
         """Whether a look into the file costs next to nothing."""
@@ -108,8 +134,38 @@ class Folder(Files):
         except OSError as error:
             raise SourceError(f"cannot list {printable(self.label)}: {error.strerror}") from None
 
+    @cached_property
+    def paths(self) -> Collection[str]:
+        """Within limits, since a dataset or an environment may lie beside a model."""
+        paths, folders = list(self.names), [""]
+        seen = {os.path.realpath(self.folder)}
+        for folder in islice(folders, limits.FOLDERS):
+            with suppress(OSError), os.scandir(self.folder / folder) as entries:
+                for entry in islice(entries, limits.FOLDER_ENTRIES if folder else None):
+                    if entry.name.startswith(".") or entry.name == "site-packages":
+                        continue
+                    if not entry.is_dir():
+                        paths += [folder + entry.name] if folder else []
+                    elif folder.count("/") < limits.FOLDER_DEPTH and (real := os.path.realpath(entry)) not in seen:
+                        seen.add(real)
+                        folders.append(f"{folder}{entry.name}/")
+        return paths
+
+    @cached_property
+    def place(self) -> str:
+        return Path(os.path.realpath(self.folder)).as_posix()
+
+    def within(self, folder: str) -> "Folder":
+        return Folder(self.folder / folder, os.path.join(self.label, folder) if folder else self.label)
+
+    def parent(self) -> "Folder":
+        return Folder(self.folder.parent)
+
     def has(self, file: str) -> bool:
         return file in self.names if "/" not in file else os.path.isfile(self.folder / file)
+
+    def holds(self, entry: str) -> bool:
+        return os.path.exists(self.folder / entry)
 
     def path(self, file: str) -> Path:
         self.size(file)
@@ -147,6 +203,53 @@ class Folder(Files):
         if self._first_seen.setdefault(file, stamp) != stamp:
             raise SourceError(f"{self.where(file)} changed while it was being read. Wait until it is written")
         return status.st_size
+
+
+class Subfolder(Files):
+    """A folder within a repository."""
+
+    def __init__(self, whole: Files, folder: str) -> None:
+        self.label, self.name = f"{whole.label}/{folder}", folder.rpartition("/")[2]
+        self._whole, self._prefix = whole, f"{folder}/"
+
+    @cached_property
+    def paths(self) -> Collection[str]:
+        return {path.removeprefix(self._prefix) for path in self._whole.paths if path.startswith(self._prefix)}
+
+    @property
+    def names(self) -> Collection[str]:
+        return [path for path in self.paths if "/" not in path and not path.startswith(".")]
+
+    def within(self, folder: str) -> Files:
+        return Subfolder(self._whole, self._prefix + folder) if folder else self
+
+    def parent(self) -> Files:
+        return self._whole.within(self._prefix[:-1].rpartition("/")[0])
+
+    def has(self, file: str) -> bool:
+        return file in self.paths
+
+    def size(self, file: str) -> int:
+        return self._whole.size(self._prefix + file)
+
+    def read(self, file: str, start: int, stop: int) -> Bytes:
+        return self._whole.read(self._prefix + file, start, stop)
+
+    def is_local(self, file: str) -> bool:
+        return self._whole.is_local(self._prefix + file)
+
+    def path(self, file: str) -> Path:
+        return self._whole.path(self._prefix + file)
+
+    @property
+    def commits(self) -> Mapping[str, str]:
+        return self._whole.commits
+
+    def review(self, findings: Findings) -> None:
+        self._whole.review(findings)
+
+    def expect(self, ranges: Iterable[Range]) -> None:
+        self._whole.expect((self._prefix + file, start, stop) for file, start, stop in ranges)
 
 
 def _short_name(folder: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from vlmconv.config import Document
 from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
-from vlmconv.sources.names import root, sounds_like_encoder
+from vlmconv.sources.names import TowerNames, module_of, root
 from vlmconv.sources.table import Table
 from vlmconv.sources.wrapper import Wrapper
 from vlmconv.tensor import Tensor
@@ -33,13 +33,13 @@ class Filled(Wrapper):
     def tensors(self) -> Mapping[str, Tensor]:
         """Only whole modules are supplied, so a tower with a hole, or with fewer blocks, is not quietly patched."""
         own, theirs = self.inner.tensors, self._base.tensors
-        modules = set(map(_module, own))
-        names = dict.fromkeys([*own, *(name for name in theirs if _module(name) not in modules)])
+        modules = set(map(module_of, own))
+        names = dict.fromkeys([*own, *(name for name in theirs if module_of(name) not in modules)])
         return Table(names, lambda name: (own if name in own else theirs)[name])
 
     def config(self) -> Document:
         own, theirs = self.inner.config(), self._base.config()
-        if own.found and not _has_encoder(own.data) and _has_encoder(theirs.data):  # A save of the text model alone.
+        if own.found and not has_encoder(own.data) and has_encoder(theirs.data):  # A save of the text model alone.
             self._compare_widths(own, theirs)
             own = Document(own.file, {}, found=False)
         return self._fill(own, theirs)
@@ -65,16 +65,16 @@ class Filled(Wrapper):
         for warning in self._found.warnings:
             findings.warn(warning)
         if supplied:
-            modules = sorted(set(map(_module, supplied)))
+            modules = sorted(set(map(module_of, supplied)))
             is_mixed = not set(map(root, own)).isdisjoint(map(root, supplied))
             say = findings.warn if is_mixed else findings.note
             say(f"took {counted(len(supplied), 'tensor')} from {printable(self._base.label)}: {some(modules)}")
-            self._review_bypassed(roots, findings)
+            self._review_bypassed(supplied, roots, findings)
 
-    def _review_bypassed(self, roots: Collection[str], findings: Findings) -> None:
+    def _review_bypassed(self, supplied: Collection[str], roots: Collection[str], findings: Findings) -> None:
         """The checkpoint's own, trained tower must not be passed over for the base's because of its name."""
-        unknown = set(map(root, self.inner.tensors)).difference(roots, map(root, self._base.tensors))
-        if towers := sorted(filter(sounds_like_encoder, unknown)):
+        tower = TowerNames(supplied, roots, self._base.tensors)
+        if towers := sorted({root(name) for name in self.inner.tensors if root(name) not in roots and name in tower}):
             findings.problem(
                 f"there are two candidate towers: {some(towers)} in {printable(self.label)}, under names that this "
                 f"family does not use, and the one in {printable(self._base.label)}. Name a base of the same layout"
@@ -102,11 +102,7 @@ class Filled(Wrapper):
             )
 
 
-def _module(name: str) -> str:
-    return ".".join(name.removesuffix(".weight").removesuffix(".bias").split(".", 2)[:2])
-
-
-def _has_encoder(config: Mapping[str, Any]) -> bool:
+def has_encoder(config: Mapping[str, Any]) -> bool:
     return any(_ENCODER_KEY.match(key) and value is not None for key, value in config.items())
 
 

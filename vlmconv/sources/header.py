@@ -76,7 +76,7 @@ class SafetensorsHeader(Mapping[str, Tensor]):
 
 def _read_header(files: Files, file: str, size: int) -> bytes:
     where = files.where(file)
-    start = files.read(file, 0, min(size, 32)).tobytes()
+    start = files.start(file, 32)
     files.refuse_pointer(file, start)
     if start.startswith(b"GGUF"):
         raise SourceError(f"{where} is a GGUF file, whatever its name says. The original checkpoint is needed")

@@ -24,3 +24,9 @@ SHARDS = 10_000
 DIMENSIONS = 8
 NAME_LENGTH = 1024
 LORA_RANK = 8192
+
+#: The search for weight files that are not used: levels of folders, folders, entries of one, and files opened.
+FOLDER_DEPTH = 6
+FOLDERS = 1000
+FOLDER_ENTRIES = 2000
+LEFTOVERS = 512

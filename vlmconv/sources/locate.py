@@ -1,58 +1,49 @@
 """From what the user typed to the files that it means."""
 
 import os
-import re
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 
 from vlmconv.errors import SourceError, UsageError
+from vlmconv.sources.address import Address, parse_address
 from vlmconv.sources.files import Files, Folder
+from vlmconv.sources.neighbours import text_encoder
+from vlmconv.sources.weight_files import READABLE, sharded_save, weight_files
 from vlmconv.text import natural_key, printable, quoted, some
 
 Location = str | os.PathLike[str]
 
-_PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
-_HUB_ID = re.compile(rf"(?:https://huggingface\.co/)?(?P<id>{_PART}/{_PART})/?(?:@(?P<revision>\S+))?")
-_CHECKPOINT_FILES = (".json", ".safetensors", ".bin", ".pt", ".pth")
+_CHECKPOINT_FILES = (".json", *READABLE)
 
 
 def is_hub_id(source: Location) -> bool:
     """Whether `source` will be looked for on the hub. A path that exists wins, and a Path object is always a path."""
-    if not isinstance(source, str) or os.path.lexists(source):
-        return False
-    return bool(_HUB_ID.fullmatch(source)) and not source.endswith((*_CHECKPOINT_FILES, ".gguf"))
+    return _address(source) is not None
 
 
 def locate(source: Location, revision: str | None, pins: Mapping[str, str]) -> tuple[Files, str | None]:
     """The files, and the one among them that was named in place of its folder."""
     text = os.fspath(source)
-    if is_hub_id(source) and (match := _HUB_ID.fullmatch(text)):
-        from vlmconv.sources.hub import open_repository
-
-        return open_repository(match["id"], pins.get(match["id"]) or revision or match["revision"]), None
-    path = Path(os.path.expanduser(text))
-    if not text or not os.path.exists(path):
-        raise SourceError(f"{quoted(text)} is neither a folder that exists nor a hub id of the form owner/name")
-    if revision is not None:
-        raise UsageError(f"--revision applies to a hub id, but {printable(text)} is a local path")
-    if path.is_dir():
-        return Folder(path, text), None
-    folder = Folder(path.parent)
-    if folder.read(path.name, 0, min(4, folder.size(path.name))).tobytes() == b"GGUF" or path.suffix == ".gguf":
+    address = _address(source)
+    files, file = _on_hub(address, revision, pins) if address else _on_disk(text, revision)
+    if file is None:
+        return text_encoder(files) or files, None
+    if file.endswith(".gguf") or (files.is_local(file) and files.start(file, 4) == b"GGUF"):
         raise SourceError(
             f"{printable(text)} is a GGUF file, but the source must be the original checkpoint, as a folder or a "
             "hub id. To change the type of an existing mmproj, use `vlmconv quantize`"
         )
-    if not path.name.endswith(_CHECKPOINT_FILES):
+    if not file.endswith(_CHECKPOINT_FILES):
         raise SourceError(f"{printable(text)} is not a file of a checkpoint. Name the folder that holds config.json")
-    return folder, path.name
+    return files, file
 
 
 def follow(reference: str, origin: Files, what: str, revision: str | None, pins: Mapping[str, str]) -> Files:
     """The checkpoint that a config of `origin` names. A config from the hub cannot point into this machine."""
     if isinstance(origin, Folder):
         for start in (origin.folder, origin.folder.parent, Path()):
-            path = start / reference
+            path = start / os.path.expanduser(reference)
             if reference and os.path.isdir(path) and not path.samefile(origin.folder):
                 return Folder(path, reference)
     if is_hub_id(reference):
@@ -68,14 +59,54 @@ def follow(reference: str, origin: Files, what: str, revision: str | None, pins:
 def no_checkpoint(files: Files) -> SourceError:
     """Says what the place holds instead of weights."""
     start = f"{printable(files.label)} has no weights (*.safetensors or pytorch_model.bin)"
-    if ggufs := sorted(name for name in files.names if name.endswith(".gguf")):
+    held = weight_files(files)
+    if ggufs := [path for path in held if path.endswith(".gguf") and "/" not in path]:
         return SourceError(f"{start}, only GGUF files ({some(ggufs, 2)}). The original checkpoint is needed")
-    if isinstance(files, Folder):
-        inner = [
-            path.parent for pattern in ("*/", "snapshots/*/") for path in files.folder.glob(f"{pattern}*config.json")
-        ]
-        if folders := sorted({str(path.relative_to(files.folder)) for path in inner}, key=natural_key):
-            return SourceError(f"{start}. Name one of the folders in it: {some(folders)}")
+    folders = {
+        posixpath.dirname(path) for path in files.paths if path.endswith(("/config.json", "/adapter_config.json"))
+    }
+    if sharded := sharded_save([path for path in held if not path.startswith(tuple(f"{each}/" for each in folders))]):
+        return SourceError(f"{start}, only {sharded}")
+    if folders:
+        return SourceError(f"{start}. Name one of the folders in it: {some(sorted(folders, key=natural_key))}")
     if files.has("adapter_model.safetensors") or files.has("adapter_model.bin"):
         return SourceError(f"{start}, only an adapter whose adapter_config.json is missing")
+    if readable := [path for path in held if path.endswith(READABLE)]:
+        return SourceError(
+            f"{start}, only {some(readable, 3)}. Name the one that holds the model in place of the folder"
+        )
+    if held:
+        return SourceError(f"{start}, only {some(held, 3)}, which cannot be read. The PyTorch checkpoint is needed")
     return SourceError(f"{start}. If they are those of another model, name it with --base")
+
+
+def _address(source: Location) -> Address | None:
+    if not isinstance(source, str) or os.path.lexists(source):
+        return None
+    return parse_address(source, (*_CHECKPOINT_FILES, ".gguf"))
+
+
+def _on_hub(address: Address, revision: str | None, pins: Mapping[str, str]) -> tuple[Files, str | None]:
+    from vlmconv.sources.hub import open_repository
+
+    repository = open_repository(address.repository, pins.get(address.repository) or revision or address.revision)
+    if not address.path:
+        return repository, None
+    if repository.has(address.path):
+        folder, file = posixpath.split(address.path)
+        return repository.within(folder), file
+    if not (files := repository.within(address.path)).paths:
+        folders = sorted({path.partition("/")[0] for path in repository.paths if "/" in path}, key=natural_key)
+        raise SourceError(
+            f"{address.repository} has no folder or file {quoted(address.path)} (folders: {some(folders) or 'none'})"
+        )
+    return files, None
+
+
+def _on_disk(text: str, revision: str | None) -> tuple[Files, str | None]:
+    path = Path(os.path.expanduser(text))
+    if not text or not os.path.exists(path):
+        raise SourceError(f"{quoted(text)} is neither a folder that exists nor a hub id of the form owner/name")
+    if revision is not None:
+        raise UsageError(f"--revision applies to a hub id, but {printable(text)} is a local path")
+    return (Folder(path, text), None) if path.is_dir() else (Folder(path.parent), path.name)

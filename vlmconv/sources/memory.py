@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def _base_state(model: Any) -> Mapping[str, Any]:
             for name, values in state.items()
             if not is_adapter_tensor(name)
         }
-    if not hasattr(model, "save_pretrained"):
+    if not hasattr(model, "save_pretrained") or not find_spec("transformers.core_model_loading"):  # New in version 5.
         return dict(state)
     from transformers.core_model_loading import revert_weight_conversion
 

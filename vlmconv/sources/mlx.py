@@ -19,10 +19,9 @@ def mlx_refusal(what: str, evidence: str) -> SourceError:
     )
 
 
-def refuse_mlx_config(config: Mapping[str, Any], label: str) -> None:
+def is_mlx_config(config: Mapping[str, Any]) -> bool:
     section = config.get("quantization")
-    if isinstance(section, Mapping) and "bits" in section and "group_size" in section:
-        raise mlx_refusal(printable(label), "config.json has MLX's `quantization` section")
+    return isinstance(section, Mapping) and "bits" in section and "group_size" in section
 
 
 def refuse_mlx_kernel(tensor: Tensor, label: str) -> None:

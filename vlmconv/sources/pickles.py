@@ -16,7 +16,7 @@ _WRAPPERS = ("state_dict", "module", "model")
 
 def load_pickle(files: Files, file: str) -> Mapping[str, Tensor]:
     where = files.where(file)
-    start = files.read(file, 0, min(files.size(file), 32)).tobytes()
+    start = files.start(file, 32)
     files.refuse_pointer(file, start)
     if not start.startswith((b"PK", b"\x80")):
         raise SourceError(f"{where} is not a PyTorch file: it starts with {quoted(start[:16])}")

@@ -15,10 +15,12 @@ from vlmconv.sources.discovery import Discovery
 from vlmconv.sources.documents import Documents
 from vlmconv.sources.files import Files
 from vlmconv.sources.header import SafetensorsTensor
-from vlmconv.sources.mlx import refuse_mlx_config, refuse_mlx_kernel
-from vlmconv.sources.names import BUFFERS, canonical, root
+from vlmconv.sources.mlx import is_mlx_config, mlx_refusal, refuse_mlx_kernel
+from vlmconv.sources.names import BUFFERS, canonical, root, sounds_like_encoder
+from vlmconv.sources.neighbours import neighbours
 from vlmconv.sources.table import Table
 from vlmconv.sources.tokenizer import Vocabulary
+from vlmconv.sources.weight_files import ungathered
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, quoted, some
 
@@ -35,30 +37,52 @@ class Saved(Checkpoint):
         self._stored = stored or found.weights or {}
         self._documents = Documents(files)
         self._vocabulary = Vocabulary(files)
+        self._borrowed: dict[str, Saved] = {}
+        self._first_empty: str | None = None
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        refuse_mlx_config(self.config().data, self.label)
-        return by_canonical_name(self._stored, self.label, lambda tensor: refuse_mlx_kernel(tensor, self.label))
+        tensors = by_canonical_name(self._stored, self.label, self._check)
+        if is_mlx_config(self.config().data) and any(map(sounds_like_encoder, tensors)):
+            raise mlx_refusal(printable(self.label), "config.json has MLX's `quantization` section")
+        if flat := next((name for name in tensors if name.endswith("flat_param")), None):
+            raise SourceError(ungathered(f"{printable(self.label)} holds flattened parameters ({quoted(flat)})"))
+        return tensors
+
+    def is_mlx_text_model(self) -> bool:
+        weights = self._found.weights
+        if weights is None or any(map(sounds_like_encoder, self.tensors)):
+            return False
+        return is_mlx_config(self.config().data) or weights.is_mlx()
 
     def config(self) -> Document:
         return self._documents.get(self._found.config_file)
 
     def processor(self, kind: ProcessorKind) -> Document:
-        return self._documents.processor(kind)
+        own = self._documents.processor(kind)
+        for neighbour in () if own.found else self._neighbours:
+            if (theirs := neighbour._documents.processor(kind)).found:
+                self._borrowed[theirs.file] = neighbour
+                return Document(theirs.file, {**theirs.data, **own.data})
+        return own
 
     def document(self, file: str) -> Document:
         return self._documents.get(file)
 
     def token_id(self, token: str) -> int | None:
-        return self._vocabulary.find(token)
+        ids = (each._vocabulary.find(token) for each in (self, *self._neighbours))
+        return next((found for found in ids if found is not None), None)
+
+    @property
+    def places(self) -> tuple[Files, ...]:
+        return (self.files,)
 
     @property
     def commits(self) -> Mapping[str, str]:
         return self.files.commits
 
     def local_inputs(self) -> list[Path]:
-        return self.files.local_inputs()
+        return [path for each in (self, *self._neighbours) for path in each.files.local_inputs()]
 
     def expect(self, tensors: Iterable[Tensor]) -> None:
         self.files.expect(
@@ -71,13 +95,19 @@ class Saved(Checkpoint):
     def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
         self.files.review(findings)
         self._documents.review(findings)
+        for file, neighbour in self._borrowed.items():
+            findings.note(f"took {file} from {printable(neighbour.label)}")
+            neighbour._documents.review(findings)
         for note in self._found.notes:
             findings.note(note)
         weights, label = self._found.weights, printable(self.label)
         if weights is None:
             return
-        if not used and roots:
-            weights.refuse_foreign()
+        # MLX renames the tower, so that none of its tensors may have been asked for.
+        if not used and roots and any(map(sounds_like_encoder, self.tensors)) and weights.is_mlx():
+            raise mlx_refusal(self.files.where(weights.shards[0]), "its header says so")
+        if not weights:
+            findings.problem(ungathered(f"{self.files.where(weights.shards[0])} holds no tensors"))
         if weights.stale:
             findings.warn(f"the index of {label} is stale; took the tensors that the shards really hold")
         unlisted = [name for name in weights.unlisted() if root(canonical(name)) in roots]
@@ -92,6 +122,16 @@ class Saved(Checkpoint):
                     f"{some(rival.shards, 1)}, which disagree on {printable(name)}. "
                     "Name a file of the right one in place of the folder"
                 )
+
+    @cached_property
+    def _neighbours(self) -> list["Saved"]:
+        return [Saved(files, Discovery()) for files in neighbours(self.files)]
+
+    def _check(self, tensor: Tensor) -> None:
+        refuse_mlx_kernel(tensor, self.label)
+        if not tensor.size:  # All are reported under one name, and so as one problem.
+            self._first_empty = self._first_empty or tensor.origin
+            raise SourceError(ungathered(f"{printable(self.label)}: tensor {quoted(self._first_empty)} holds no data"))
 
 
 def by_canonical_name(

@@ -8,6 +8,7 @@ from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 from vlmconv.sources.header import SafetensorsHeader
 from vlmconv.sources.mlx import mlx_refusal
+from vlmconv.sources.weight_files import PICKLES
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, quoted
 
@@ -53,6 +54,8 @@ class Shards(Mapping[str, Tensor]):
         if name in self._twice:
             first, second = self.files.where(self._twice[name]), self.files.where(home)
             raise SourceError(f"tensor {quoted(name)} is in both {first} and {second}. Remove the file that is stale")
+        if _is_mlx(self.open(home)):
+            raise mlx_refusal(self.files.where(home), "its header says so")
         if (tensor := self.open(home).get(name)) is not None:
             return tensor
         for shard in self.shards:
@@ -78,17 +81,14 @@ class Shards(Mapping[str, Tensor]):
         opened = [shard for shard in self._opened.values() if not isinstance(shard, SourceError)]
         return [name for shard in opened for name in shard if name not in self._homes]
 
-    def refuse_foreign(self) -> None:
-        """Look into one shard. An MLX save renames the tower, so that none of its tensors is ever asked for."""
-        if (shard := self.shards[0]).endswith(".safetensors") and isinstance(self._try(shard), SafetensorsHeader):
-            self.open(shard)
+    def is_mlx(self) -> bool:
+        """Looks into one shard."""
+        return self.shards[0].endswith(".safetensors") and _is_mlx(self._try(self.shards[0]))
 
     def open(self, shard: str) -> Mapping[str, Tensor]:
         opened = self._try(shard)
         if isinstance(opened, SourceError):
             raise opened.with_traceback(None)
-        if isinstance(opened, SafetensorsHeader) and opened.format == "mlx":
-            raise mlx_refusal(self.files.where(shard), "its header says so")
         return opened
 
     def _try(self, shard: str) -> Mapping[str, Tensor] | SourceError:
@@ -123,8 +123,12 @@ class Shards(Mapping[str, Tensor]):
         self.stale, self._homes = homes != index, homes
 
 
+def _is_mlx(opened: object) -> bool:
+    return isinstance(opened, SafetensorsHeader) and opened.format == "mlx"
+
+
 def _open(files: Files, shard: str) -> Mapping[str, Tensor]:
-    if shard.endswith((".bin", ".pt", ".pth")):
+    if shard.endswith(PICKLES):
         from vlmconv.sources.pickles import load_pickle
 
         return load_pickle(files, shard)

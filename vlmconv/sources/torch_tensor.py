@@ -52,7 +52,7 @@ def held_tensors(state: Mapping[Any, Any], label: str) -> Mapping[str, Tensor]:
 
     def hold(name: str) -> Tensor:
         values = state[name]
-        if getattr(values, "is_meta", False) or not all(values.shape):
+        if getattr(values, "is_meta", False):
             fault = "holds no data, as when it is offloaded or sharded across processes. Gather the state dict first"
         elif hasattr(values, "full_tensor"):
             fault = "is sharded across processes. Gather the state dict first"

@@ -6,6 +6,7 @@ from pathlib import Path
 from vlmconv.config import Document
 from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
+from vlmconv.sources.files import Files
 from vlmconv.tensor import Tensor
 
 
@@ -36,6 +37,10 @@ class Wrapper(Checkpoint):
     @property
     def base(self) -> Checkpoint | None:
         return self.inner.base
+
+    @property
+    def places(self) -> tuple[Files, ...]:
+        return tuple(files for part in self._parts for files in part.places)
 
     @property
     def commits(self) -> Mapping[str, str]:

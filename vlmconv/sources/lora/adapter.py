@@ -3,23 +3,25 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from vlmconv.errors import SourceError
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.sources.discovery import Discovery
+from vlmconv.sources.discovery import PROJECTOR_ONLY, Discovery
 from vlmconv.sources.files import Files
-from vlmconv.sources.names import canonical
+from vlmconv.sources.names import canonical, root, sounds_like_encoder
 from vlmconv.sources.saved import Saved
 from vlmconv.sources.shards import Shards
+from vlmconv.sources.table import Table
+from vlmconv.sources.weight_files import sharded_save, weight_files
 from vlmconv.tensor import FLOAT_STORAGE, Tensor
 from vlmconv.text import printable, quoted
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-#: Where the original LLaVA code saves the projector that it trained beside an adapter.
-_BESIDE = "non_lora_trainables.bin"
+#: Where trainers save what they trained in full beside an adapter: LLaVA, its descendants, and ms-swift.
+_BESIDE = ("non_lora_trainables.bin", "non_lora_state_dict.bin", "vit.safetensors")
 
 #: A training checkpoint has the adapter's name, such as `default`, after the kind; a saved adapter has not.
 _FACTOR = re.compile(
@@ -75,6 +77,13 @@ class Adapter:
                 raise SourceError(f"{self.label}: {printable(tensor.origin)} is {tensor.dtype}, not a float type")
         return parts
 
+    def modules(self) -> set[str]:
+        return set(map(_module, self.changes))
+
+    def text_modules(self, roots: Collection[str] = ()) -> set[str]:
+        """The modules outside every encoder. `roots` are first name parts that are known to be an encoder's."""
+        return {module for module in self.modules() if root(module) not in roots and not sounds_like_encoder(module)}
+
     def scale(self, factor: Tensor, rank: int | None) -> float:
         """What B times A is multiplied by, for the module that `factor` belongs to and whose rank is `rank`."""
         self._check_mergeable()
@@ -123,11 +132,40 @@ def open_adapter(files: Files) -> Adapter:
     if not files.has(ADAPTER_CONFIG):
         raise SourceError(f"{label} is not a PEFT adapter: it has no {ADAPTER_CONFIG}")
     config = files.json(ADAPTER_CONFIG)
-    weights = next((file for file in _WEIGHTS if files.has(file)), None)
-    if weights is None:
-        raise files.missing(_WEIGHTS[0])
-    shards = Shards(files, [weights, _BESIDE] if files.has(_BESIDE) else [weights])
-    return Adapter(Saved(files, Discovery(weights=shards)), config)
+    if not (taken := adapter_files(files)):
+        sharded = sharded_save(weight_files(files))
+        raise SourceError(f"{label} has no {_WEIGHTS[0]}, only {sharded}") if sharded else files.missing(_WEIGHTS[0])
+    shards = Shards(files, taken)
+    # A dump of all other parameters repeats the modules that PEFT saved whole, and their untrained originals.
+    saved = {_target(canonical(name)) for name in shards.open(taken[0])}
+    repeats = {
+        name
+        for file in taken[1:]
+        for name in shards.open(file)
+        if ".original_module." in name or (".modules_to_save." in name and _target(canonical(name)) in saved)
+    }
+    stored = Table(dict.fromkeys(name for name in shards if name not in repeats), shards.__getitem__)
+    return Adapter(Saved(files, Discovery(weights=shards), stored), config)
+
+
+def adapter_files(files: Files) -> list[str]:
+    """The adapter's own weights, then those that were trained beside it."""
+    beside = [file for file in _BESIDE if files.has(file)] or [file for file in [PROJECTOR_ONLY] if files.has(file)]
+    return next(([file, *beside] for file in _WEIGHTS if files.has(file)), [])
+
+
+def stated_adapter(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The settings of the LoRA that OpenGVLab's code puts inside a model. Its alpha is always twice the rank."""
+    tower, text = (config.get(key) for key in ("use_backbone_lora", "use_llm_lora"))
+    if type(tower) is not int or tower < 1:
+        return None
+    rank = text if type(text) is int else 0
+    patterns = {"rank_pattern": {r"language_model\..*": rank}, "alpha_pattern": {r"language_model\..*": 2 * rank}}
+    return {"r": tower, "lora_alpha": 2 * tower, **patterns}
+
+
+def _module(name: str) -> str:
+    return name.removesuffix(".weight").removesuffix(".bias")
 
 
 def _target(name: str) -> tuple[str, str]:

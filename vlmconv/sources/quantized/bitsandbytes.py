@@ -5,14 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.sources import limits
 from vlmconv.sources.header import STORAGE
-from vlmconv.sources.jsonfile import parse_object
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, raw
 from vlmconv.tensor import Array
-from vlmconv.text import printable, quoted
-
-_LARGEST_STATE = 4096
+from vlmconv.text import quoted
 
 
 def four_bit(layer: Layer) -> Unpacked:
@@ -66,9 +62,7 @@ def eight_bit(layer: Layer) -> Unpacked:
 
 def _state(layer: Layer, part: str) -> dict[str, Any]:
     """The shape and the block sizes, which are stored as the bytes of a small JSON text."""
-    tensor = layer.part(part, ["U8"])
-    text = raw(tensor).tobytes() if tensor.size <= _LARGEST_STATE else b"{}"
-    state = parse_object(text, f"tensor {printable(tensor.origin)}", limits.CONFIG)
+    state = layer.json(part)
     shape = state.get("shape")
     sizes = [*shape, state.get("blocksize"), state.get("nested_blocksize", 1)] if isinstance(shape, list) else []
     has_offset = "nested_blocksize" not in state or type(state.get("nested_offset")) is float

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from vlmconv.errors import SourceError
+from vlmconv.sources import limits
 from vlmconv.sources.derived import PreparedCache, RowwiseTensor
+from vlmconv.sources.jsonfile import parse_object
 from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
 from vlmconv.text import printable, shape_text
 
@@ -15,6 +17,13 @@ from vlmconv.text import printable, shape_text
 Rows = Callable[[int, int], Array]
 
 FLOATS = tuple(FLOAT_STORAGE)
+_LARGEST_JSON = 4096
+
+
+class UnsupportedSchemeError(SourceError):
+    def __init__(self, message: str, scheme: str = "") -> None:
+        super().__init__(message)
+        self.scheme = scheme
 
 
 class Unpacked(RowwiseTensor[Rows]):
@@ -63,6 +72,12 @@ class Layer:
             raise self.refusal(f"has a {part} of shape {shape_text(tensor.shape)}, which does not fit its other parts")
         return tensor
 
+    def json(self, part: str) -> dict[str, Any]:
+        """A part that holds the bytes of a small JSON text."""
+        tensor = self.part(part, ["U8"])
+        text = raw(tensor).tobytes() if tensor.size <= _LARGEST_JSON else b"{}"
+        return parse_object(text, f"tensor {printable(tensor.origin)}", limits.CONFIG)
+
     def weight(self, scheme: str, shape: Sequence[int], parts: Sequence[Tensor], load: Callable[[], Rows]) -> Unpacked:
         return Unpacked(scheme, shape, parts, load, self.recent)
 
@@ -70,9 +85,12 @@ class Layer:
         return SourceError(f"{printable(self.label)}: {printable(self.name)} {fault}")
 
     def unsupported(self, scheme: str) -> SourceError:
-        return self.refusal(
-            f"is stored with {printable(scheme)}, which cannot be dequantized. Convert the unquantized model instead"
-        )
+        """Adds what the config calls the scheme, where `scheme` does not say it."""
+        stated = (str(self.settings.get(key) or "")[:40] for key in ("quant_method", "quant_algo"))
+        names = " ".join(name for name in stated if name and name.lower() not in scheme.lower())
+        described = printable(f"{scheme} ({names})" if names else scheme)
+        fault = f"is stored with {described}, which cannot be dequantized. Convert the unquantized model instead"
+        return UnsupportedSchemeError(str(self.refusal(fault)), described)
 
 
 def raw(tensor: Tensor) -> Array:

@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, group_order, raw, unpack, words_for
-from vlmconv.tensor import Array, Floats, Tensor
+from vlmconv.tensor import Array, Floats, Tensor, widen
 from vlmconv.text import quoted, shape_text
 
 FP8 = ("F8_E4M3", "F8_E5M2")
 _PLAIN_METHODS = ("", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark")
+#: The names of a weight's scale. Whatever its name says, the first too is a factor: the inverse of the quantizer's.
+SCALES = ("weight_scale_inv", "weight_scale", "scale_weight")
+_COMFY_FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_SAMPLE = 1 << 16
 
 
 @cache
@@ -28,24 +32,60 @@ def fp8_values(dtype: str) -> Floats:
 
 
 def unpacked(layer: Layer) -> Unpacked:
-    """One FP8 or int8 code per element."""
-    weight = layer.part("weight", (*FP8, "I8"), [None, None])
+    """One FP8 or int8 code per element, which may have been widened to a float type."""
+    _refuse_extras(layer)
+    declared = _comfy_type(layer)
+    weight = layer.part("weight", (*FP8, *FLOATS, "U8" if declared else "I8"), [None, None])
     method = str(layer.settings.get("quant_method", "")).lower()
     if method not in _PLAIN_METHODS or (weight.dtype == "I8" and method != "compressed-tensors"):
         raise layer.unsupported(f"{method or 'an unnamed scheme'} ({weight.dtype})")
-    _refuse_extras(layer)
     scale = _scale(layer, weight.shape)
-    zeros = [layer.part("weight_zero_point", (*FP8, "I8"), scale.shape)] if layer.has("weight_zero_point") else []
+    zeros = []
+    if layer.has("weight_zero_point"):
+        zeros.append(layer.part("weight_zero_point", (*FP8, *FLOATS, "I8"), scale.shape))
 
     def values(tensor: Tensor, codes: Array) -> Array:
-        return codes.astype(np.float32) if tensor.dtype == "I8" else fp8_values(tensor.dtype).take(codes)
+        dtype = declared if tensor.dtype == "U8" else tensor.dtype
+        return fp8_values(dtype).take(codes) if dtype in FP8 else widen(codes, dtype)
 
     def load() -> tuple[Rows, Array | None]:
         codes = raw(weight)
         return lambda first, last: values(weight, codes[first:last]), values(zeros[0], raw(zeros[0])) if zeros else None
 
-    scheme = "compressed-tensors int8" if weight.dtype == "I8" else "FP8"
+    widened = f"codes stored as {weight.dtype}, with their scales" if weight.dtype in FLOATS else "FP8"
+    scheme = "compressed-tensors int8" if weight.dtype == "I8" else widened
     return _scaled(layer, scheme, weight.shape, [weight, *zeros], scale, load)
+
+
+def holds_codes(layer: Layer) -> bool:
+    """Whether a weight of a float type still lacks the scale beside it.
+
+    Casting a quantized model leaves codes; calibrating or decompressing one leaves the weight itself. The config is
+    the same for both, but codes are few distinct numbers and fill their range, while a weight is a few hundred
+    times its scale at most.
+    """
+    weight, scale = layer.part("weight"), layer.part(_scale_part(layer), (*FLOATS, "F8_E8M0"))
+    scales = _scale_values(scale)
+    if np.all(scales == 1):
+        return False
+    if layer.has("scale_weight"):  # ComfyUI applies it whatever the type.
+        return True
+    values = weight.floats(0, min(weight.size, _SAMPLE))
+    largest = np.abs(values).max()
+    is_fp8 = any(np.isin(values, fp8_values(dtype)).all() for dtype in FP8)
+    if (is_fp8 and largest >= 32) or (largest and np.array_equal(values, np.rint(values))):
+        return True
+    is_calibrated = layer.settings.get("quantization_status") in (
+        "initialized",
+        "calibration",
+        "frozen",
+        "decompressed",
+    )
+    if is_calibrated or not largest or 1 <= largest / np.abs(scales).max() <= 512:
+        return False
+    if is_fp8:
+        return True
+    raise layer.unsupported(f"a {_scale_part(layer)} beside floats that may or may not include it")
 
 
 def packed(layer: Layer) -> Unpacked:
@@ -95,7 +135,7 @@ def _scaled(
 
     def load() -> Rows:
         codes, zero = load_codes()
-        scales = (scale.numpy() if scale.dtype in FLOATS else fp8_values("F8_E8M0")[raw(scale)]).reshape(grid)
+        scales = _scale_values(scale).reshape(grid)
         columns = group_order(layer, order[0], grid[1]) if order else np.arange(shape[1]) // width
 
         def rows(first: int, last: int) -> Array:
@@ -112,9 +152,25 @@ def _scaled(
 
 
 def _scale(layer: Layer, shape: tuple[int, ...]) -> Tensor:
-    """Whatever its name says, `weight_scale_inv` too is a factor: the inverse of the one that quantized."""
-    part = "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
-    return layer.part(part, (*FLOATS, "F8_E8M0"), [], [1], shape[:1], [None, None])
+    return layer.part(_scale_part(layer), (*FLOATS, "F8_E8M0"), [], [1], shape[:1], [None, None])
+
+
+def _scale_values(scale: Tensor) -> Array:
+    return scale.numpy() if scale.dtype in FLOATS else fp8_values("F8_E8M0")[raw(scale)]
+
+
+def _scale_part(layer: Layer) -> str:
+    return next(filter(layer.has, SCALES), "weight_scale")
+
+
+def _comfy_type(layer: Layer) -> str:
+    """The FP8 type that ComfyUI's description of the layer states, if there is one. The codes may be plain bytes."""
+    if not layer.has("comfy_quant"):
+        return ""
+    stated = layer.json("comfy_quant")
+    if stated.get("convrot") or (name := str(stated.get("format"))) not in _COMFY_FORMATS:
+        raise layer.unsupported(f"ComfyUI's format {quoted(stated, 60)}")
+    return _COMFY_FORMATS[name]
 
 
 def _block(layer: Layer, shape: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, int]:
@@ -143,6 +199,6 @@ def _weight_schemes(layer: Layer) -> list[Mapping[str, Any]]:
 def _refuse_extras(layer: Layer) -> None:
     """What would make plain codes times scales the wrong weight."""
     if layer.has("weight_global_scale") or layer.has("weight_scale_2"):
-        raise layer.unsupported("two levels of scales (NVFP4)")
+        raise layer.unsupported("NVFP4's two levels of scales")
     if layer.settings.get("transform_config"):
         raise layer.unsupported("compressed-tensors and a rotation (transform_config)")

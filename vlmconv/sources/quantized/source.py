@@ -12,31 +12,12 @@ from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.quantized import bitsandbytes, grouped, scaled
-from vlmconv.sources.quantized.layer import Layer, Unpacked
+from vlmconv.sources.quantized.layer import FLOATS, Layer, Unpacked, UnsupportedSchemeError
+from vlmconv.sources.quantized.parts import FOREIGN, KNOWN, plain_names, quantized_layers
 from vlmconv.sources.table import Table
 from vlmconv.sources.wrapper import Wrapper
 from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
-from vlmconv.text import counted, printable
-
-#: Parts that stand in place of `weight`, for the schemes that are refused.
-_FOREIGN = {
-    "W_q": "HQQ",
-    "q_weight": "EXL2",
-    "trellis": "EXL3",
-    "codebooks": "AQLM",
-    "_weight_qdata": "torchao",
-    "weight._data": "Quanto",
-    "weight._data._data": "Quanto",
-    "weight_blocks": "MXFP4",
-    "bitmask": "a sparse compressed-tensors format",
-}
-_CODES = frozenset({"qweight", "weight_packed", *_FOREIGN})
-#: Parts that only serve a weight. Some are ordinary words, so they count only beside one.
-_COMPANIONS = frozenset(
-    {"qzeros", "scales", "g_idx", "SCB", "weight_format", "weight_scale", "weight_scale_inv", "weight_scale_2"}
-    | {"weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale", "activation_scale"}
-    | {"input_scale", "input_scale_ub", "input_zero_point", "input_global_scale", "output_scale"}
-)
+from vlmconv.text import counted, printable, some
 
 
 class Dequantized(Wrapper):
@@ -46,10 +27,12 @@ class Dequantized(Wrapper):
         super().__init__(inner)
         self._recent = PreparedCache()
         self._schemes: dict[str, str] = {}
+        self._idle_scales: set[str] = set()
+        self._refusals: dict[str, SourceError] = {}
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        return Table(dict.fromkeys(_plain_names(self.inner.tensors)), self._tensor)
+        return Table(plain_names(self.inner.tensors, self._layers), self._tensor)
 
     def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
         self.inner.review(used, roots, findings)
@@ -58,13 +41,33 @@ class Dequantized(Wrapper):
                 f"dequantized {counted(count, 'tensor')} of {printable(self.label)} from {scheme}. What that "
                 "quantization lost is lost in the mmproj too; the unquantized model gives a better file"
             )
+        if idle := self._idle_scales.intersection(used):
+            findings.warn(
+                f"did not apply the scales beside {counted(len(idle), 'float tensor')} of {printable(self.label)}: "
+                "the values are those of weights, so the scales are left over from calibration"
+            )
+
+    @cached_property
+    def _layers(self) -> Mapping[str, Collection[str]]:
+        return quantized_layers(self.inner.tensors, str(self._settings.get("quant_method") or ""))
 
     def _tensor(self, name: str) -> Tensor:
+        """A scheme is refused under the name of its first layer each time, and so as one problem."""
+        try:
+            return self._floats(name)
+        except UnsupportedSchemeError as error:
+            raise self._refusals.setdefault(error.scheme, error).with_traceback(None) from None
+
+    def _floats(self, name: str) -> Tensor:
         stored = self.inner.tensors
         module, _, part = name.rpartition(".")
-        if part == "weight" and (weight := _weight(Layer(self.label, module, stored, self._settings, self._recent))):
-            self._schemes[name] = weight.scheme
-            return weight
+        layer = Layer(self.label, module, stored, self._settings, self._recent)
+        if part == "weight" and module in self._layers:
+            if weight := _weight(layer, self._layers[module]):
+                self._schemes[name] = weight.scheme
+                return weight
+            if any(map(layer.has, scaled.SCALES)):
+                self._idle_scales.add(name)
         tensor = stored[name]
         if tensor.dtype in scaled.FP8:
             if self._settings and part == "weight":
@@ -74,9 +77,10 @@ class Dequantized(Wrapper):
             return _Cast(tensor)
         if tensor.dtype not in FLOAT_STORAGE:
             method = printable(str(self._settings.get("quant_method", "an unknown scheme")))
-            raise SourceError(
+            raise UnsupportedSchemeError(
                 f"{printable(self.label)}: {printable(tensor.origin)} is stored as {tensor.dtype} by {method}, "
-                "which cannot be dequantized. Convert the unquantized model instead"
+                "which cannot be dequantized. Convert the unquantized model instead",
+                tensor.dtype,
             )
         return tensor
 
@@ -103,33 +107,23 @@ class _Cast(Tensor):
         return self.inputs[0]._leaves(start, stop)
 
 
-def _plain_names(stored: Mapping[str, Tensor]) -> Iterator[str]:
-    for name in stored:
-        module, inside, part = name.partition(".weight.")
-        if not inside:
-            module, _, part = name.rpartition(".")
-        if inside or part in _CODES:
-            yield f"{module}.weight"
-        elif part not in _COMPANIONS or not any(f"{module}.{code}" in stored for code in ("weight", *_CODES)):
-            yield name
-
-
-def _weight(layer: Layer) -> Unpacked | None:
+def _weight(layer: Layer, parts: Collection[str]) -> Unpacked | None:
+    """None for a weight that is stored as it is. `parts` are the layer's other tensors."""
     if layer.has("qweight"):
         return grouped.awq_or_gptq(layer)
     if layer.has("weight_packed"):
         return scaled.packed(layer)
     if layer.has("weight.absmax"):
         return bitsandbytes.four_bit(layer)
-    if scheme := next((scheme for part, scheme in _FOREIGN.items() if layer.has(part)), None):
+    if scheme := next((scheme for part, scheme in FOREIGN.items() if layer.has(part)), None):
         raise layer.unsupported(scheme)
-    if not layer.has("weight"):
-        raise layer.unsupported("an unknown scheme")
+    if unknown := sorted(part for part in parts if part not in KNOWN or not layer.has("weight")):
+        raise layer.unsupported(f"a scheme that has {some(unknown, 3)}")
     if layer.has("SCB"):
         return bitsandbytes.eight_bit(layer)
-    # Scales beside a float weight are left over from calibration; the weight is the original one.
-    has_scale = layer.has("weight_scale") or layer.has("weight_scale_inv")
-    return scaled.unpacked(layer) if has_scale and layer.part("weight").dtype not in FLOAT_STORAGE else None
+    if any(map(layer.has, scaled.SCALES)) and (layer.part("weight").dtype not in FLOATS or scaled.holds_codes(layer)):
+        return scaled.unpacked(layer)
+    return None
 
 
 def _quantization_sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

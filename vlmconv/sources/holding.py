@@ -1,0 +1,69 @@
+"""What a conversion takes from the folder of a source or of an adapter."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from vlmconv.sources.discovery import CONFIG, PROJECTOR_ONLY, Discovery, discover
+from vlmconv.sources.files import Files
+from vlmconv.sources.filled import has_encoder
+from vlmconv.sources.lora.adapter import ADAPTER_CONFIG, adapter_files
+from vlmconv.sources.names import sounds_like_encoder
+from vlmconv.sources.saved import Saved
+from vlmconv.sources.weight_files import READABLE
+
+
+@dataclass(frozen=True)
+class Holding:
+    files: Files
+    #: The weight files that are read.
+    taken: Sequence[str]
+    #: Whether the user named a weight file, and so chose it over the others.
+    is_chosen: bool = False
+    is_adapter: bool = False
+    #: Whether its config is that of a text model alone, so that its trainer never held a tower.
+    is_text_model: bool = False
+    #: Files that the model's own code passes over, though they may hold other values.
+    outranked: Collection[str] = ()
+
+
+def open_folder(files: Files, chosen: str | None, has_base: bool) -> tuple[Saved, tuple[Holding, ...]]:
+    """The source. A single file among others that have nothing to do with it has no holding."""
+    found = discover(files, chosen)
+    saved = Saved(files, found)
+    if found.is_loose and files.has(ADAPTER_CONFIG) and adapter_files(files) and not _is_whole_model(saved):
+        found = Discovery(found.config_file)
+        saved = Saved(files, found)
+    elif has_base and saved.is_mlx_text_model():  # Its embeddings, too, must come from the base.
+        saved = Saved(files, Discovery(found.config_file))
+    if _is_weights(chosen) and not files.has(CONFIG) and not files.has(ADAPTER_CONFIG):
+        return saved, ()
+    config = saved.config()
+    holding = Holding(
+        files,
+        found.taken,
+        _is_weights(chosen),
+        is_text_model=config.found and not has_encoder(config.data),
+        # LLaVA's own checkpoints keep a projector file beside the full weights.
+        outranked=[PROJECTOR_ONLY] if "mm_vision_tower" in config.data else [],
+    )
+    return saved, (holding,)
+
+
+def with_adapter(holdings: Sequence[Holding], files: Files, chosen: str | None) -> tuple[Holding, ...]:
+    """A folder that is both the source and an adapter stays one holding."""
+    by_place = {holding.files.place: holding for holding in holdings}
+    merged = [name for name in files.names if re.match(r"(pytorch_)?model[-.]", name)]  # Most likely its own merge.
+    own = by_place.get(files.place, Holding(files, [], _is_weights(chosen), outranked=merged))
+    taken = [*own.taken, *adapter_files(files)]
+    by_place[files.place] = replace(own, taken=taken, is_adapter=own.is_adapter or not own.taken)
+    return tuple(by_place.values())
+
+
+def _is_weights(chosen: str | None) -> bool:
+    return chosen is not None and chosen.endswith((*READABLE, ".index.json"))
+
+
+def _is_whole_model(saved: Saved) -> bool:
+    """Whether it has both a tower and a text model, and so is more than a part that was trained beside an adapter."""
+    return len({sounds_like_encoder(name) for name in saved.tensors if ".0." in name}) == 2
