@@ -10,6 +10,7 @@ from vlmconv.findings import Findings
 CONFIG = {"architectures": ["Toy"], "vision_config": {"hidden_size": 8, "image_size": 28}}
 ROOTS = ("visual", "projector")
 INDEX = "model.safetensors.index.json"
+FC = "base_model.model.visual.blocks.0.fc"
 SHAPES = {
     "visual.patch.weight": (8, 3, 2, 2),
     "visual.blocks.0.fc.weight": (6, 8),
@@ -46,6 +47,13 @@ def save_sharded(folder, tensors=None, count=3, config=CONFIG):
         save(folder, part, config, file)
         index |= dict.fromkeys(part, file)
     write_json(folder / INDEX, {"weight_map": index})
+    return folder
+
+
+def adapter(folder, shapes=None, **config):
+    shapes = shapes or {f"{FC}.lora_A.weight": (2, 8), f"{FC}.lora_B.weight": (6, 2)}
+    save(folder, weights(5, shapes), None, "adapter_model.safetensors")
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": 2, "lora_alpha": 3} | config)
     return folder
 
 

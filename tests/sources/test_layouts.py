@@ -26,6 +26,9 @@ from vlmconv.sources.names import canonical
         ("language_model.model.embed_tokens.weight", "embed_tokens.weight"),
         ("talker.model.embed_tokens.weight", "talker.model.embed_tokens.weight"),
         ("model.vision_model.transformer.layers.0.w", "vision_model.transformer.layers.0.w"),
+        ("vlm.model.visual.blocks.0.w", "visual.blocks.0.w"),
+        ("text_encoders.qwen25_7b.transformer.visual.blocks.0.w", "visual.blocks.0.w"),
+        ("vision_model.base_model.model.encoder.w", "vision_model.encoder.w"),
         ("model.image_newline", "image_newline"),
         ("models.my_base_layer.w", "models.my_base_layer.w"),
     ],
@@ -157,6 +160,19 @@ def test_the_config_goes_with_the_weights_when_mistrals_own_files_lie_beside_sha
 def test_an_mlx_save_is_refused(tmp_path, mark):
     with pytest.raises(SourceError, match="saved by MLX"):
         review(open_checkpoint(save(tmp_path, **mark)))
+
+
+@pytest.mark.parametrize(
+    "mark", [{"metadata": {"format": "mlx"}}, {"config": {"quantization": {"group_size": 64, "bits": 4}}}]
+)
+def test_a_text_only_mlx_save_takes_all_from_the_base(tmp_path, mark):
+    text = save(tmp_path / "text", {"language_model.model.embed_tokens.weight": np.ones((11, 1), np.uint32)}, **mark)
+    checkpoint = open_checkpoint(text, base=save(tmp_path / "base"))
+    assert_tower(checkpoint)
+    np.testing.assert_array_equal(checkpoint.tensors["embed_tokens.weight"].numpy(), weights()["embed_tokens.weight"])
+    assert not review(checkpoint).problems
+    with pytest.raises(SourceError, match="saved by MLX"):
+        review(open_checkpoint(save(text, {"vision_tower.w": np.ones(1, np.float32)}, **mark), base=tmp_path / "base"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

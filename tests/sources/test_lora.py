@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load_file, save_file
 
-from tests.sources.kit import assert_tower, in_pieces, review, save, weights, write_json
+from tests.sources.kit import FC, adapter, assert_tower, in_pieces, review, save, weights, write_json
 from tests.sources.models import LLAVA_ROOTS, assert_weights, llava, randomize, tuned
 from vlmconv.errors import SourceError
 from vlmconv.sources import open_checkpoint
@@ -23,20 +23,12 @@ pytestmark = pytest.mark.usefixtures("bitsandbytes")
 #: A few float32 roundings of values near 1, in peft's arithmetic.
 TOLERANCE = 1e-6
 EVERY_KIND = ["q_proj", "fc1", "linear_2", "patch_embedding", "position_embedding", "embed_tokens"]
-FC = "base_model.model.visual.blocks.0.fc"
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     llava().save_pretrained(folder)
-    return folder
-
-
-def adapter(folder, shapes=None, **config):
-    shapes = shapes or {f"{FC}.lora_A.weight": (2, 8), f"{FC}.lora_B.weight": (6, 2)}
-    save(folder, weights(5, shapes), None, "adapter_model.safetensors")
-    write_json(folder / "adapter_config.json", {"peft_type": "LORA", "r": 2, "lora_alpha": 3} | config)
     return folder
 
 
@@ -146,6 +138,30 @@ def test_the_projector_that_llava_saves_beside_its_adapter(tmp_path):
     assert_tower(open_checkpoint(lora, base=save(tmp_path / "base", tower)))
 
 
+def test_the_text_modules_of_an_adapter_are_counted(tmp_path):
+    shapes = {f"{FC}.lora_A.weight": (2, 8), f"{FC}.lora_B.weight": (6, 2), "lm_head.weight": (11, 5)}
+    shapes |= {"layers.0.fc.lora_A.weight": (2, 5), "layers.0.fc.lora_B.weight": (5, 2)}
+    [warning] = review(open_checkpoint(save(tmp_path / "model"), lora=[adapter(tmp_path / "lora", shapes)])).warnings
+    assert "also changes the text model, in 2 of its 3 modules" in warning
+
+
+def test_an_adapter_on_a_module_that_wraps_the_layer(tmp_path):
+    lora = adapter(tmp_path / "lora")
+    expected = open_checkpoint(save(tmp_path / "plain"), lora=[lora]).tensors["visual.blocks.0.fc.weight"]
+    wrapped = save(tmp_path / "wrapped", {name.replace("fc.", "fc.linear."): v for name, v in weights().items()})
+    checkpoint = open_checkpoint(wrapped, lora=[lora])
+    np.testing.assert_array_equal(checkpoint.tensors["visual.blocks.0.fc.linear.weight"].numpy(), expected.numpy())
+    assert not review(checkpoint).problems
+
+
+def test_a_tower_that_opengvlabs_code_wrapped_in_peft(tmp_path):
+    model = torch.nn.ModuleDict({"visual": torch.nn.ModuleDict({"fc": torch.nn.Linear(8, 6)})})
+    model.visual = tuned(model.visual, target_modules=["fc"], lora_alpha=8)
+    save(tmp_path, {name: values.numpy() for name, values in model.state_dict().items()}, {"use_backbone_lora": 4})
+    model.visual = model.visual.merge_and_unload()
+    assert_weights(open_checkpoint(tmp_path), model, TOLERANCE)
+
+
 def test_an_adapter_that_changes_nothing_is_warned_of(tmp_path):
     model = save(tmp_path / "model")
     text = adapter(tmp_path / "text", {"llm.fc.lora_A.weight": (2, 5), "llm.fc.lora_B.weight": (5, 2)})
@@ -157,7 +173,7 @@ def test_an_adapter_that_changes_nothing_is_warned_of(tmp_path):
     assert "all zeros" in review(open_checkpoint(model, lora=[file.parent])).warnings[0]
 
 
-@pytest.mark.parametrize("module", ["visual.blocks.7.fc", "vision_tower.blocks.0.fc"])
+@pytest.mark.parametrize("module", ["visual.blocks.7.fc", "vision_tower.blocks.0.fc", "blocks.0.fc"])
 def test_a_tower_tensor_that_matches_nothing_is_a_problem(tmp_path, module):
     lora = adapter(tmp_path / "lora", {f"{module}.lora_A.weight": (2, 8), f"{module}.lora_B.weight": (6, 2)})
     [problem] = review(open_checkpoint(save(tmp_path / "model"), lora=[lora])).problems

@@ -1,6 +1,7 @@
 """Dequantizing, against the libraries that write each scheme."""
 
 import importlib.util
+import json
 import os
 import sys
 import types
@@ -59,6 +60,36 @@ def test_fp8_blocks_of_which_the_last_are_short(tmp_path, dtype):
     expected = codes.float() * torch.kron(scale.float(), torch.ones(16, 32))[:40, :72]
     settings = {"quant_method": "fp8", "weight_block_size": [16, 32]}
     check(store(tmp_path, {"weight": codes, "weight_scale_inv": scale}, settings), expected, "FP8")
+
+
+def described(**settings):
+    return torch.frombuffer(bytearray(json.dumps(settings).encode()), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("form", ["old", "new", "bytes"])
+def test_comfyuis_fp8(tmp_path, form):
+    codes, scale = original().to(E4M3), torch.tensor(0.3)
+    parts = {"weight": codes.view(torch.uint8) if form == "bytes" else codes}
+    if form == "old":
+        parts |= {"scale_weight": scale, "scale_input": torch.ones(())}
+    else:
+        parts |= {"weight_scale": scale, "comfy_quant": described(format="float8_e4m3fn")}
+    check(store(tmp_path, parts), codes.float() * scale, "FP8")
+    with pytest.raises(SourceError, match=r"ComfyUI's format.*mxfp8"):
+        review(store(tmp_path, parts | {"comfy_quant": described(format="mxfp8")}))
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(E4M3, 448), (torch.int8, 127), (torch.int8, 7)])
+def test_scales_beside_floats_are_applied_to_codes_and_not_to_weights(tmp_path, dtype, largest):
+    scale = 2 ** torch.log2(original().abs().amax(1, keepdim=True) / largest).ceil()
+    codes, settings = (original() / scale).to(dtype).bfloat16(), {"quant_method": "compressed-tensors"}
+    check(store(tmp_path, {"weight": codes, "weight_scale": scale}, settings), codes * scale, "scales")
+    for weight in (original(), codes * scale):  # As calibrating and as decompressing leave it.
+        checkpoint = store(tmp_path, {"weight": weight, "weight_scale": scale}, settings)
+        np.testing.assert_array_equal(checkpoint.tensors["visual.fc.weight"].numpy(), weight)
+        assert "did not apply the scales" in review(checkpoint).warnings[0]
+    with pytest.raises(SourceError, match="may or may not include it"):
+        review(store(tmp_path, {"weight": original() / 1e-2, "weight_scale": torch.tensor(1e-2)}, settings))
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
@@ -208,6 +239,8 @@ REFUSED = [
     ({"weight": ones(8, 8, dtype=torch.int8)}, "eetq", "I8 by eetq"),
     ({"weight": ones(8, 8, dtype=E4M3)}, "fp8", "has no scale"),
     (FP8_PARTS, "fp8", "fits no block or group size"),
+    ({"weight": torch.ones(8, 8), "scales": torch.ones(8)}, "", "has scales"),
+    (FP8_PARTS | {"pre_quant_scale": torch.ones(8)}, "modelopt", "pre_quant_scale"),
     ({"qweight": ones(8, 8)}, "higgs", "higgs"),
     ({"qweight": ones(8, 8)}, "", "no quantization_config"),
     ({"qweight": ones(8, 8)}, "awq", "its scales is missing"),
@@ -228,6 +261,28 @@ def test_other_schemes_are_refused_from_headers_and_only_in_the_tower(tmp_path, 
     monkeypatch.setattr(SafetensorsTensor, "read", None)
     with pytest.raises(SourceError, match=f"visual.fc.*{message}"):
         review(store(tmp_path, parts, settings))
+
+
+@pytest.mark.parametrize(
+    ("parts", "method", "named"),
+    [
+        ({"_weight_qdata": ones(8, 8, dtype=E4M3), "_weight_scale": torch.ones(8, 1)}, "torchao", "torchao"),
+        ({"W_q": ones(4, 8), "scale": torch.ones(8), "nbits": ones(1)}, "hqq", "HQQ"),
+        (
+            {"weight": ones(8, 4, dtype=torch.uint8), "weight_scale": torch.ones(8), "weight_scale_2": torch.ones(1)},
+            "modelopt",
+            "NVFP4",
+        ),
+        ({"indices": ones(8, 4), "centroids": torch.ones(9, 2)}, "vptq", "vptq"),
+    ],
+)
+def test_an_unknown_scheme_is_one_problem_that_names_it(tmp_path, parts, method, named):
+    others = {f"visual.other.{part}": values.clone() for part, values in parts.items()}
+    tensors = store(tmp_path, parts, {"quant_method": method}, others=others).tensors
+    assert sorted(tensors) == ["visual.fc.weight", "visual.other.weight"]
+    for name in sorted(tensors):
+        with pytest.raises(SourceError, match=f"visual.fc.*{named}"):
+            tensors[name]
 
 
 def test_group_numbers_out_of_range(tmp_path):
