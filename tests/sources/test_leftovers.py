@@ -61,7 +61,7 @@ LOST = {
     "projector.pt": {"linear.weight": TRAINED["projector.weight"]},
     "scales.safetensors": {"visual.blocks.0.fc.weight_scale": np.ones(1, np.float32)},
     "second/adapter_model.safetensors": weights(3, {"visual.blocks.0.fc.lora_A.weight": (2, 8)}),
-    "damaged.safetensors": JUNK,
+    "parts/damaged.safetensors": JUNK,
     "vision.bin": JUNK,
     "pointer.pt": b"version https://git-lfs.github.com/spec/v1\n",
 }
@@ -82,11 +82,12 @@ def test_what_trainers_and_publishers_leave_beside_a_model_is_harmless(opened):
     exports = ["onnx/vision_encoder.onnx", "openvino_vision_model.bin", "mmproj-f16.gguf", "flax_model.msgpack"]
     for path in (*state, *exports, "original/consolidated.00.pth", "spk_dict.pt", "value_head.safetensors"):
         put(folder, path, JUNK)
-    for path in ("checkpoint-5/model.safetensors", "merged/model.safetensors", "consolidated.safetensors"):
+    for path in ("checkpoint-5/model.safetensors", "merged/model.safetensors", "last-checkpoint/vit.pt"):
         put(folder, path, TRAINED)
     put(folder, "text.safetensors", TEXT)
     put(folder, "copy.pt", weights())
     put(folder, "narrow.safetensors", {name: values.astype(np.float16) for name, values in weights().items()})
+    save(folder, weights(0, {"rms/mm.0.weight": (6,)}), None, "calibration.safetensors", {"vlmconv.calibration": "{}"})
     torch.save({"loss": [1.5, 0.5]}, folder / "history.pt")
     (folder / "loop").symlink_to(folder)
     findings = reviewed()
@@ -119,7 +120,16 @@ def test_foreign_tensors_stop_a_run_only_where_the_tower_comes_from_elsewhere(tm
     assert "speech.pt" in review(checkpoint).warnings[0]
     assert tmp_path / "model" / "speech.pt" not in checkpoint.local_inputs()
     lora = put(adapter(tmp_path / "lora"), "speech.pt", foreign)
-    assert "speech.pt" in review(open_checkpoint(tmp_path / "model", lora=[lora])).problems[0]
+    put(lora, "predictions.npz", weights(0, {"logits": (3,)}))
+    [problem] = review(open_checkpoint(tmp_path / "model", lora=[lora])).problems
+    assert "speech.pt" in problem
+    assert "predictions" not in problem
+
+
+def test_an_adapter_whose_config_names_the_tower_may_have_other_saves(tmp_path):
+    folder = put(adapter(tmp_path / "out"), "global_step9/mp_rank_00_model_states.pt", TRAINED)
+    checkpoint = open_checkpoint(folder, base=save(tmp_path / "text", TEXT)).with_tower(save(tmp_path / "clip").name)
+    assert not review(checkpoint).problems
 
 
 def test_folders_that_are_in_use_are_no_leftovers(tmp_path):

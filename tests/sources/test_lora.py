@@ -90,7 +90,8 @@ def test_a_whole_peft_state_dict_saved_by_a_trainer(base, tmp_path):
     model = tuned(llava(), target_modules=["fc1"], modules_to_save=["multi_modal_projector"])
     save(tmp_path, {name: values.numpy() for name, values in model.state_dict().items()})
     assert "no adapter_config.json" in review(open_checkpoint(tmp_path), LLAVA_ROOTS).problems[0]
-    model.peft_config["default"].save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert not review(open_checkpoint(tmp_path), LLAVA_ROOTS).problems
     assert_weights(open_checkpoint(tmp_path), model.merge_and_unload(), TOLERANCE)
 
 

@@ -49,7 +49,7 @@ class SafetensorsTensor(Tensor):
 
 
 class SafetensorsHeader(Mapping[str, Tensor]):
-    """The tensors of one file by stored name. `format` is the framework that the file says it was written by."""
+    """The tensors of one file by stored name. `metadata` is what the file says of itself."""
 
     def __init__(self, files: Files, file: str) -> None:
         self._files, self._file = files, file
@@ -58,7 +58,7 @@ class SafetensorsHeader(Mapping[str, Tensor]):
         self._offset = 8 + len(raw)
         data = parse_object(raw, f"the header of {where}", limits.HEADER, unique=True)
         metadata = data.pop("__metadata__", None)
-        self.format = metadata.get("format") if isinstance(metadata, dict) else None
+        self.metadata = metadata if isinstance(metadata, dict) else {}
         if len(data) > limits.TENSORS:
             raise SourceError(f"{where} lists {len(data):,} tensors, but the limit is {limits.TENSORS:,}")
         self._entries = {name: _entry(name, fields, where) for name, fields in data.items()}

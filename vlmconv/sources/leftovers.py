@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 
@@ -15,9 +15,8 @@ from vlmconv.sources import limits
 from vlmconv.sources.holding import Holding
 from vlmconv.sources.lora.adapter import is_adapter_tensor
 from vlmconv.sources.names import BUFFERS, TowerNames, canonical, module_of
-from vlmconv.sources.peeking import UnknownFormatError, peek
 from vlmconv.sources.shards import read_index
-from vlmconv.sources.weight_files import READABLE, is_other_save, sharded_save, weight_files
+from vlmconv.sources.weight_files import READABLE, UnknownFormatError, is_other_save, sharded_save, weight_files
 from vlmconv.tensor import FLOAT_STORAGE, Tensor
 from vlmconv.text import counted, printable, some
 
@@ -25,6 +24,7 @@ from vlmconv.text import counted, printable, some
 _SECOND_FORMAT = re.compile(r"(?:pytorch_model|adapter_model)(?:-[0-9]+-of-[0-9]+)?\.bin")
 _TOWER_FILE = re.compile(r"vis(?:ion|ual)|proj|connector|resampler|merger|aligner|tower|encoder|(?<![a-z])vit(?![a-z])")
 _MODEL_FILE = re.compile(r"model|weight|lora|adapter")
+_PARAMETER = re.compile(r"weight|bias|lora")
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 #: Training changes nearly every value of a tensor, so its first few tell a copy from a trained one.
 _SAMPLE = 256
@@ -34,7 +34,7 @@ _GGUF_KEYS = 1 << 16
 
 
 class _Content(Enum):
-    TOWER = "with weights of the tower that differ from those taken"
+    TOWER = "with other weights for the tower"
     ADAPTER = "with an adapter for the tower"
     POSSIBLE = "with tensors that may be the tower's"
     UNREADABLE = "which cannot be checked for weights of the tower"
@@ -60,6 +60,7 @@ class Leftovers:
         self._holding, self._tower, self._versions, self._places = holding, tower, versions, places
         self._stands_in = stands_in
         self._files = holding.files.within("")  # A look into a file does not make it an input.
+        self._errors: dict[str, SourceError] = {}
 
     def review(self, findings: Findings) -> None:
         paths, label = self._unread(), printable(self._files.label)
@@ -69,6 +70,8 @@ class Leftovers:
                 by_content[content].append(path)
         for content, found in by_content.items():
             message = f"{label} has weight files that were not used: {some(found, 3)}, {content.value}"
+            if error := self._errors.get(found[0]):
+                message += f" ({str(error).partition('. ')[0]})"
             if content is _Content.OWN_RESULT:
                 findings.note(message)
             elif content is _Content.FOREIGN or self._holding.is_chosen or set(found) <= set(self._holding.outranked):
@@ -106,6 +109,7 @@ class Leftovers:
         try:
             return self._gguf_content(path) if path.endswith(".gguf") else self._tensor_content(path)
         except SourceError as error:
+            self._errors[path] = error
             if self._stands_in:
                 is_harmless = is_other_save(path) and self._holding.is_text_model
             else:
@@ -121,6 +125,8 @@ class Leftovers:
         return _Content.POSSIBLE if "mmproj" in path or _ENCODER_KEY.search(keys) else None
 
     def _tensor_content(self, path: str) -> _Content | None:
+        from vlmconv.sources.peeking import peek
+
         stored = peek(self._files, path)
         if not stored and sharded_save([path]):
             raise SourceError(f"{self._files.where(path)} does not tell which tensors were saved")
@@ -131,19 +137,22 @@ class Leftovers:
             return _Content.ADAPTER if any(map(is_adapter_tensor, ours)) else _Content.TOWER
         if all(map(self._tower.is_elsewhere, held)):
             return None
-        is_suspect = self._holding.is_adapter or self._stands_in or _TOWER_FILE.search(path)
+        needs_a_tower = self._holding.is_adapter or self._stands_in
+        is_suspect = _TOWER_FILE.search(path) or (needs_a_tower and any(map(_PARAMETER.search, held)))
         return _Content.POSSIBLE if is_suspect else _Content.FOREIGN
 
     def _is_copy(self, held: Mapping[str, Tensor | None], is_local: bool) -> bool:
-        if not all(any(name in version for version in self._versions) for name in held):
+        if not all(
+            any(name in version or _in_training(name) in version for version in self._versions) for name in held
+        ):
             return False
         # Each sample from the hub is a request, so there one tensor speaks for its module.
         names = list(held) if is_local else list({module_of(name): name for name in held}.values())[-_REMOTE_SAMPLES:]
-        return all(
-            (tensor := held[name]) is not None
-            and any(name in version and _starts_alike(tensor, version[name]) for version in self._versions)
-            for name in names
-        )
+        return all(any(_starts_alike(held[name], tensor) for tensor in self._in_use(name)) for name in names)
+
+    def _in_use(self, name: str) -> Iterator[Tensor]:
+        spellings = dict.fromkeys((name, _in_training(name)))
+        return (version[each] for version in self._versions for each in spellings if each in version)
 
     def _advice(self, content: _Content, path: str) -> str:
         files, taken = self._files, self._holding.taken
@@ -159,9 +168,14 @@ class Leftovers:
         return f"To use it, {use}; to pass over it, {ignore}"
 
 
-def _starts_alike(one: Tensor, other: Tensor) -> bool:
+def _in_training(name: str) -> str:
+    """A LoRA factor's name within a whole model, where it has the adapter's name too."""
+    return re.sub(r"(\.lora_\w+)", r"\1.default", name)
+
+
+def _starts_alike(one: Tensor | None, other: Tensor) -> bool:
     """Equal, but for the rounding between two float types."""
-    if one.shape != other.shape or not FLOAT_STORAGE.keys() >= {one.dtype, other.dtype}:
+    if one is None or one.shape != other.shape or not FLOAT_STORAGE.keys() >= {one.dtype, other.dtype}:
         return False
     first, second = (tensor.floats(0, min(tensor.size, _SAMPLE)) for tensor in (one, other))
     relative, absolute = (0, 0) if one.dtype == other.dtype else (2**-7, 2**-24)

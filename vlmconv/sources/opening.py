@@ -193,5 +193,5 @@ class _Opened(Wrapper):
         tower = TowerNames(used, roots, self.unmerged.tensors)
         versions, places = [version.tensors for version in self._versions], [files.place for files in self.places]
         for holding in holdings:
-            lacks_tower = stands_in and holding.files is layers.files
+            lacks_tower = stands_in and holding.files is layers.files and not holding.is_adapter
             Leftovers(holding, tower, versions, places, stands_in=lacks_tower).review(findings)

@@ -15,6 +15,7 @@ from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 from vlmconv.sources.header import SafetensorsHeader
+from vlmconv.sources.weight_files import UnknownFormatError
 from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
 
 _STORAGE_TYPES = {"FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
@@ -26,9 +27,10 @@ _BUFFER = 1 << 16
 
 
 def peek(files: Files, file: str) -> Mapping[str, Tensor | None]:
-    """The tensors by stored name, with None where the values are out of reach. Empty if it holds none."""
+    """The tensors by stored name, with None where the values are out of reach. Empty if it has no weights."""
     if file.endswith((".safetensors", ".sft")):
-        return SafetensorsHeader(files, file)
+        header = SafetensorsHeader(files, file)
+        return {} if any(key.startswith("vlmconv") for key in header.metadata) else header  # A saved calibration.
     start = files.start(file, 32)
     files.refuse_pointer(file, start)
     if start.startswith(b"\x93NUMPY"):
@@ -42,13 +44,11 @@ def peek(files: Files, file: str) -> Mapping[str, Tensor | None]:
             if state == _EARLY_MAGIC:
                 *_, state = (_Describer(stream).load() for _ in range(3))
             return dict.fromkeys(name for name, _ in _arrays(state))
+    except SourceError:
+        raise
     except Exception as error:  # A damaged pickle can fail in any way.
-        raise SourceError(f"{files.where(file)} cannot be read ({type(error).__name__})") from None
-    raise UnknownFormatError(f"{files.where(file)} is in a format that cannot be read")
-
-
-class UnknownFormatError(SourceError):
-    """The file is neither safetensors nor PyTorch's nor numpy's."""
+        raise SourceError(f"{files.where(file)} is damaged ({type(error).__name__})") from None
+    raise UnknownFormatError(f"{files.where(file)} is not in a format that vlmconv reads")
 
 
 def _archive(files: Files, file: str, archive: zipfile.ZipFile) -> Mapping[str, Tensor | None]:

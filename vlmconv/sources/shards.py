@@ -124,7 +124,7 @@ class Shards(Mapping[str, Tensor]):
 
 
 def _is_mlx(opened: object) -> bool:
-    return isinstance(opened, SafetensorsHeader) and opened.format == "mlx"
+    return isinstance(opened, SafetensorsHeader) and opened.metadata.get("format") == "mlx"
 
 
 def _open(files: Files, shard: str) -> Mapping[str, Tensor]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from vlmconv.errors import SourceError
 from vlmconv.sources.files import Files
 from vlmconv.text import natural_key, printable
 
@@ -15,14 +16,14 @@ _WEIGHTS = (*READABLE, *_EXPORTS, ".distcp", ".npz", ".npy", ".pkl", ".sft", ".p
 #: A trainer's state, and parts of published models that no mmproj holds.
 _IRRELEVANT = re.compile(
     r"(?:^|/)(?:optimizer|optim[-_.]|scheduler|lr_scheduler|rng_state|random_states|scaler|sampler|training_args"
-    r"|trainer_state|(?:dataloader|extra)_state|dl_state_dict|tokenizer|value_head|spk_dict|[0-9]+_Dense/)"
-    r"|_optim_states\.pt$|(?:^|/)assets/(?:token2wav/|Vocos)"
+    r"|trainer_state|(?:dataloader|extra)_state|dl_state_dict|tokenizer|value_head|spk_dict)[^/]*$"
+    r"|_optim_states\.pt$|(?:^|/)(?:\.|optimizer(?:_[0-9]+)?/|[0-9]+_Dense/|assets/token2wav/|assets/Vocos)"
 )
 #: The same model in another form, or at another step of its training.
 _OTHER_SAVE = re.compile(
-    r"(?:^|/)(?:(?:tmp-)?checkpoints?(?:[-_][^/]*)?|(?:epoch|step|iter)[-_=]?[0-9][^/]*|[^/]*merged[^/]*"
+    r"(?:^|/)(?:[^/]*(?:checkpoint(?!s/)|merged)[^/]*|checkpoints/[^/]+|(?:epoch|step|iter)[-_=]?[0-9][^/]*"
     r"|original|ref|onnx|openvino|coreml|[^/]*\.ml(?:package|modelc))/"
-    r"|(?:^|/)(?:consolidated|openvino_)[^/]*$"
+    r"|(?:^|/)(?:consolidated|openvino_|epoch=)[^/]*$"
 )
 _SHARDED = {
     r"_model_states\.pt$|(?:^|/)global_step[0-9]+/zero/": (
@@ -37,6 +38,10 @@ _SHARDED = {
     ),
     r"pytorch_model_fsdp(?:_[0-9]+)?\.bin$": "an FSDP save ({}). Name that file in place of the folder",
 }
+
+
+class UnknownFormatError(SourceError):
+    """Whatever its suffix, the file is neither safetensors nor PyTorch's nor numpy's."""
 
 
 def weight_files(files: Files) -> list[str]:
