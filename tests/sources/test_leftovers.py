@@ -86,7 +86,11 @@ def test_what_trainers_and_publishers_leave_beside_a_model_is_harmless(opened):
         put(folder, path, TRAINED)
     put(folder, "text.safetensors", TEXT)
     put(folder, "copy.pt", weights())
-    put(folder, "narrow.safetensors", {name: values.astype(np.float16) for name, values in weights().items()})
+    put(
+        folder,
+        "narrow.safetensors",
+        {name: values.astype(np.float16) for name, values in weights().items() if name in TRAINED},
+    )
     save(folder, weights(0, {"rms/mm.0.weight": (6,)}), None, "calibration.safetensors", {"vlmconv.calibration": "{}"})
     torch.save({"loss": [1.5, 0.5]}, folder / "history.pt")
     (folder / "loop").symlink_to(folder)

@@ -56,17 +56,18 @@ def convert(
     start = time.perf_counter()
     if verify:
         require_extra("verify", "--verify")
-    if outfile and not dry_run and os.path.isfile(outfile):
-        guard_output(Path(outfile), force)  # Before any minutes of calibrating.
+    if outfile and not dry_run and os.path.isfile(earlier := os.path.expanduser(outfile)):
+        guard_output(Path(earlier), force)  # Before any minutes of calibrating.
     recipe = prepare(source, options, progress, threads=threads)
     assert recipe.checkpoint is not None
     plan = recipe.plan()
     path = output_path(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype)
     if dry_run:
         return ConvertResult(path, plan, False, time.perf_counter() - start)
-    guard_inputs([path, depfile], recipe.local_inputs())
+    rule = Path(os.path.expanduser(depfile)) if depfile else None
+    guard_inputs([path, rule], recipe.local_inputs())
     guard_output(path, force)
-    if rule := depfile and Path(depfile).expanduser():
+    if rule:
         depfile_text(rule, path, recipe.local_inputs())  # Any refusal comes before the work.
     verification: tuple[VerifyResult, ...] = ()
     try:

@@ -1,5 +1,6 @@
 """`vlmconv.encode` and `vlmconv.load_encoder`: embeddings from an mmproj file alone."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -153,7 +154,7 @@ def _check_count(name: str, count: object) -> None:
 
 def _output_path(output: Location) -> Path:
     """Only an earlier array may be replaced, so that a slip cannot cost the model or the input."""
-    path = Path(output).expanduser()
+    path = Path(os.path.expanduser(output))
     try:
         if not path.exists():
             return path

@@ -12,7 +12,7 @@ from vlmconv.errors import OutputError
 def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
     """Resolve `--outfile` as llama.cpp's converter does: a folder gets the default name, and `{ftype}` is filled in."""
     given = os.fspath(outfile or ".")
-    path = Path(given).expanduser()
+    path = Path(os.path.expanduser(given))
     if given.endswith(("/", os.sep)) or os.path.isdir(path):
         plain = re.sub(r"[^\w.+-]+", "-", name).strip("-.")[:60] or "model"
         return path / f"mmproj-{plain}-{outtype}.gguf"

@@ -1,5 +1,6 @@
 """`vlmconv.verify`."""
 
+import os
 from pathlib import Path
 from typing import Unpack
 
@@ -57,7 +58,7 @@ def verify(
 
 
 def _report_path(report: Location) -> Path:
-    path = Path(report)
+    path = Path(os.path.expanduser(report))
     if path.exists() and not (path.is_file() and path.suffix.lower() in (".html", ".htm")):
         raise OutputError(f"{path} exists and is not an HTML file; choose another name for --report")
     return path

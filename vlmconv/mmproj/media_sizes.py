@@ -23,7 +23,7 @@ def image_size(image: str | os.PathLike[str] | tuple[int, ...]) -> tuple[int, ..
     elif isinstance(image, str) and (match := re.fullmatch(_SIZE, image)):
         size = tuple(map(int, match.groups()))
     else:
-        size = _stored_size(os.fspath(image))
+        size = _stored_size(os.path.expanduser(image))
     if len(size) != 2 or not all(1 <= side <= MAX_SIDE for side in size):
         raise UsageError(f"an image needs a width and a height of 1 to {MAX_SIDE} pixels, not {quoted(image)}")
     return size
@@ -47,7 +47,7 @@ def sound_seconds(sound: str | os.PathLike[str] | float) -> float:
         seconds = float(sound if isinstance(sound, int | float) else os.fspath(sound))
     except ValueError:
         try:
-            with wave.open(str(sound)) as file:
+            with wave.open(os.path.expanduser(str(sound))) as file:
                 seconds = file.getnframes() / file.getframerate()
         except (OSError, EOFError, wave.Error, ZeroDivisionError) as error:
             raise UsageError(f"{quoted(sound)} is neither a number of seconds nor a PCM WAV file ({error})") from None

@@ -93,7 +93,7 @@ class GgufFile:
 
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     """The header of any GGUF. Tensor data is neither read nor required to be there."""
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

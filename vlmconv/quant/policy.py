@@ -54,8 +54,8 @@ class Policy:
             outtype=type_name(outtype),
             tensor_type=tuple(map(_override, pairs)),
             max_size=None if max_size is None else parse_size(max_size),
-            calibrate=None if calibrate is None else Path(calibrate).expanduser(),
-            save_calibration=None if save_calibration is None else Path(save_calibration).expanduser(),
+            calibrate=None if calibrate is None else Path(os.path.expanduser(calibrate)),
+            save_calibration=None if save_calibration is None else Path(os.path.expanduser(save_calibration)),
         )
         if self.outtype not in OUTTYPES:
             raise UsageError(f"unknown outtype {quoted(outtype)}; choose from {', '.join(OUTTYPES)}")
