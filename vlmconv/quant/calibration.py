@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from vlmconv.errors import FormatError
 from vlmconv.mmproj.types import TensorType
-from vlmconv.quant import conditioning
+from vlmconv.quant import array_file, conditioning
 from vlmconv.quant.blocks import LAYOUTS
 from vlmconv.quant.conditioning import Tensors
 from vlmconv.quant.feedback import Inputs
@@ -82,8 +81,7 @@ class Calibration:
             "inputs": {name: owners[inputs] for name, inputs in self.inputs.items()},
             "errors": {name: {str(t): error for t, error in each.items()} for name, each in self.errors.items()},
         }
-        contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
-        return safetensors.numpy.save(contiguous, {_INDEX: json.dumps(index, sort_keys=True)})
+        return array_file.pack(arrays, {_INDEX: json.dumps(index, sort_keys=True)})
 
     @staticmethod
     def load(path: Path) -> Calibration:
@@ -91,10 +89,9 @@ class Calibration:
         if not os.path.isfile(path):
             raise FormatError(f"{path} is neither a folder nor a file. {advice}")
         try:
-            with safetensors.safe_open(path, "numpy") as file:
-                index, keys = json.loads(file.metadata()[_INDEX]), file.keys()
-                return _parse(index, {key: file.get_tensor(key) for key in keys})
-        except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+            arrays, metadata = array_file.unpack(path)
+            return _parse(json.loads(metadata[_INDEX]), arrays)
+        except (OSError, RecursionError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise FormatError(f"{path} is not a calibration that this version can read. {advice}") from error
 
 
