@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -75,6 +76,13 @@ def test_the_environment_is_light(venv):
     assert sum(path.lstat().st_size for path in (venv / "lib").rglob("*")) < 200e6
 
 
+def test_an_installed_copy_needs_no_clone(run, venv, tiny, mmproj, tmp_path):
+    cmake_file = Path(run(venv / "bin/vlmconv", "--cmake-file", cwd=tmp_path).out.strip())
+    assert cmake_file.is_relative_to(venv) and "function(vlmconv_add_mmproj" in cmake_file.read_text()
+    hint = run(venv / "bin/vlmconv", "verify", mmproj, "--source", tiny.save(), cwd=tmp_path, status=2).err
+    assert f"Run: {venv}/bin/python" in hint and "-m pip install 'torch>=2.6'" in hint
+
+
 def test_a_plugin_adds_a_family(run, venv, tiny, tmp_path):
     plugin = tmp_path / "plugin"
     plugin.mkdir()
@@ -115,8 +123,9 @@ def test_the_pre_commit_hook(run, repository, tiny, tmp_path, tmp_path_factory, 
         return outcome.err
 
     run("git", "init", cwd=tmp_path)
-    run(sys.executable, "-m", "pre_commit", "install", cwd=tmp_path, PRE_COMMIT_HOME=str(home))
-    assert "Passed" in commit(0)
+    stages = ("--hook-type=pre-commit", "--hook-type=commit-msg")
+    run(sys.executable, "-m", "pre_commit", "install", *stages, cwd=tmp_path, PRE_COMMIT_HOME=str(home))
+    assert commit(0).count("Passed") == 1
     assert list(home.glob("*/*/lib/*/site-packages/numpy")) and not list(home.glob("*/*/lib/*/site-packages/torch"))
 
     (tmp_path / "vlmconv.toml").write_text(MANIFEST.replace("q8_0", "f16"))
