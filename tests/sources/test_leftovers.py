@@ -100,7 +100,9 @@ def test_what_trainers_and_publishers_leave_beside_a_model_is_harmless(opened):
 
 @pytest.mark.parametrize("path", ["pytorch_model.bin", "model-00001-of-00002.safetensors", "mm_projector.bin"])
 @pytest.mark.parametrize("remote", [False, True])
-def test_a_second_set_of_weights_must_be_a_copy(tmp_path, hub, path, remote):
+@pytest.mark.parametrize("small", [0, limits.MIB])
+def test_a_second_set_of_weights_must_be_a_copy(tmp_path, hub, monkeypatch, path, remote, small):
+    monkeypatch.setattr("vlmconv.sources.leftovers._SMALL_FILE", small)
     folder = save_sharded(tmp_path / "model")
     source = "someone/model" if remote else str(folder)
     for seed in (0, 1):

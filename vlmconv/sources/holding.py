@@ -65,5 +65,5 @@ def _is_weights(chosen: str | None) -> bool:
 
 
 def _is_whole_model(saved: Saved) -> bool:
-    """Whether it has both a tower and a text model, and so is more than a part that was trained beside an adapter."""
-    return len({sounds_like_encoder(name) for name in saved.tensors if ".0." in name}) == 2
+    """Whether it has a config, a tower and a text model, and so is more than what was trained beside an adapter."""
+    return saved.config().found and len({sounds_like_encoder(name) for name in saved.tensors if ".0." in name}) == 2

@@ -29,6 +29,8 @@ _PICKLE_INDEX = "pytorch_model.bin.index.json"
 #: Training changes nearly every value of a tensor, so its first few tell a copy from a trained one.
 _SAMPLE = 256
 _REMOTE_SAMPLES = 4
+#: A file of up to this many bytes is compared in full.
+_SMALL_FILE = 8 * limits.MIB
 _ENCODER_KEY = re.compile(rb"clip\.has_|\.(?:vision|audio)\.block_count")
 _GGUF_KEYS = 1 << 16
 
@@ -132,7 +134,7 @@ class Leftovers:
             raise SourceError(f"{self._files.where(path)} does not tell which tensors were saved")
         held = {canonical(name): tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in BUFFERS}
         if ours := {name: held[name] for name in sorted(held) if name in self._tower}:
-            if self._is_copy(ours, self._files.is_local(path)):
+            if self._is_copy(ours, path):
                 return None
             return _Content.ADAPTER if any(map(is_adapter_tensor, ours)) else _Content.TOWER
         if all(map(self._tower.is_elsewhere, held)):
@@ -141,14 +143,17 @@ class Leftovers:
         is_suspect = _TOWER_FILE.search(path) or (needs_a_tower and any(map(_PARAMETER.search, held)))
         return _Content.POSSIBLE if is_suspect else _Content.FOREIGN
 
-    def _is_copy(self, held: Mapping[str, Tensor | None], is_local: bool) -> bool:
+    def _is_copy(self, held: Mapping[str, Tensor | None], path: str) -> bool:
         if not all(
             any(name in version or _in_training(name) in version for version in self._versions) for name in held
         ):
             return False
-        # Each sample from the hub is a request, so there one tensor speaks for its module.
-        names = list(held) if is_local else list({module_of(name): name for name in held}.values())[-_REMOTE_SAMPLES:]
-        return all(any(_starts_alike(held[name], tensor) for tensor in self._in_use(name)) for name in names)
+        names, count = list(held), _SAMPLE
+        if self._files.size(path) <= _SMALL_FILE:
+            count = _SMALL_FILE
+        elif not self._files.is_local(path):  # Each sample is a request, so one tensor speaks for its module.
+            names = list({module_of(name): name for name in held}.values())[-_REMOTE_SAMPLES:]
+        return all(any(_starts_alike(held[name], tensor, count) for tensor in self._in_use(name)) for name in names)
 
     def _in_use(self, name: str) -> Iterator[Tensor]:
         spellings = dict.fromkeys((name, _in_training(name)))
@@ -173,10 +178,10 @@ def _in_training(name: str) -> str:
     return re.sub(r"(\.lora_\w+)", r"\1.default", name)
 
 
-def _starts_alike(one: Tensor | None, other: Tensor) -> bool:
+def _starts_alike(one: Tensor | None, other: Tensor, count: int) -> bool:
     """Equal, but for the rounding between two float types."""
     if one is None or one.shape != other.shape or not FLOAT_STORAGE.keys() >= {one.dtype, other.dtype}:
         return False
-    first, second = (tensor.floats(0, min(tensor.size, _SAMPLE)) for tensor in (one, other))
+    first, second = (tensor.floats(0, min(tensor.size, count)) for tensor in (one, other))
     relative, absolute = (0, 0) if one.dtype == other.dtype else (2**-7, 2**-24)
     return bool(np.allclose(first, second, relative, absolute, equal_nan=True))
