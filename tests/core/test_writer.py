@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import gguf
@@ -15,6 +16,7 @@ import vlmconv
 from tests.support import BLOCK, ROOT, Editable, process
 from vlmconv.mmproj.reader import read_gguf
 from vlmconv.writing import pieces, sinks
+from vlmconv.writing.atomic import write_text
 from vlmconv.writing.temporary import temporary_folder
 
 
@@ -127,10 +129,16 @@ def test_a_later_run_removes_what_a_killed_one_left_and_spares_a_live_one(tiny, 
     vlmconv.convert(tiny.folder, earlier, outtype="f16")
 
 
+def test_writers_in_one_folder_never_take_each_others_files(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: write_text(tmp_path / str(number % 8), "text"), range(400)))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["text"] * 8
+
+
 def test_a_killed_runs_folder_is_removed_too(tmp_path):
     code = "import os, pathlib; from vlmconv.writing.temporary import temporary_folder as folder\n"
     process("-c", code + "with folder(pathlib.Path()) as f: (f / 'large').touch(); os._exit(1)", cwd=tmp_path)
-    assert list(tmp_path.glob("*/large"))
+    assert list(tmp_path.rglob("large"))
     with temporary_folder(tmp_path) as folder:
         (folder / "small").touch()
     assert not os.listdir(tmp_path)

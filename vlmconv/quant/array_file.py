@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 #: In the order of the file.
-_TYPES = {
+_TYPES: dict[str, np.dtype[Any]] = {
     "I64": np.dtype("<i8"),
     "F64": np.dtype("<f8"),
     "F32": np.dtype("<f4"),

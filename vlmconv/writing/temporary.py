@@ -1,44 +1,40 @@
 """Files that last only as long as the run that made them.
 
-A run keeps its own open and locked. The system lets go of both however the run ends, so a later run can tell what a
-killed one left from what is in use, and removes it.
+A run holds a marker file beside them. The system lets go of it however the run ends, so a later run can tell what a
+killed one left from what is in use, and removes it. The marker is a file of its own because Windows and SMB shares
+neither write to a locked file nor rename an open one.
 """
 
 import os
 import re
 import shutil
-import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from vlmconv.errors import OutputError
 
-_TEMPORARY = re.compile(r"\.vlmconv-[0-9a-f]{16}\.tmp")
+_HOLDER = re.compile(r"\.vlmconv-[0-9a-f]{16}\.tmp")
 #: Seconds to wait for another run's turn, which takes milliseconds.
 _PATIENCE = 60
 
 
 @contextmanager
-def temporary_file(folder: Path) -> Iterator[Path]:
-    """An empty file in `folder`, which is removed unless the block renames it."""
-    with suppress(OSError):
-        for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
-            _remove_if_abandoned(folder / name)
-    with ExitStack() as stack:
-        while not _create(path := folder / f".vlmconv-{os.urandom(8).hex()}.tmp", stack):
-            pass
-        yield path
+def temporary_file(parent: Path) -> Iterator[Path]:
+    """An empty file below `parent`, which is removed unless the block renames it."""
+    with _holder(parent, 0o777) as holder:
+        (holder / "file").touch()
+        yield holder / "file"
 
 
 @contextmanager
 def temporary_folder(parent: Path) -> Iterator[Path]:
-    """An empty, private folder in `parent`, which is removed with all that it holds."""
-    with temporary_file(parent) as marker:
-        _folder_of(marker).mkdir(0o700)
-        yield _folder_of(marker)
+    """An empty folder below `parent`, out of other users' reach, which is removed with all that it holds."""
+    with _holder(parent, 0o700) as holder:
+        (holder / "folder").mkdir()
+        yield holder / "folder"
 
 
 @contextmanager
@@ -47,69 +43,73 @@ def taking_turns(path: Path) -> Iterator[None]:
     target = Path(os.path.realpath(path))
     marker, deadline = target.with_name(f".{target.name}.busy"), time.monotonic() + _PATIENCE
     with ExitStack() as stack:
-        while not _create(marker, stack):
-            if time.monotonic() > deadline:
-                raise OutputError(f"another run is writing {path}. If none is, delete {marker}")
-            time.sleep(0.02)
-            _remove_if_abandoned(marker)
+        try:
+            while not _hold(marker, stack, without_locks=True):
+                if time.monotonic() > deadline:
+                    raise OutputError(f"another run has been writing {path} for {_PATIENCE} s. End it, and try again")
+                time.sleep(0.02)
+        except OSError as error:
+            raise OutputError(f"cannot write {path}: {error.strerror}") from error
         yield
 
 
-def _create(path: Path, stack: ExitStack) -> bool:
-    """Make a file and hold it until `stack` closes. False if another run has it, or took it for abandoned."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-    except FileExistsError:
-        return False
-    if sys.platform == "win32":
-        # An open file can be neither deleted nor renamed there, so a second one stands for it.
-        os.close(descriptor)
-        descriptor = os.open(_witness(path), os.O_RDWR | os.O_CREAT | os.O_TEMPORARY)
-    stack.callback(os.close, descriptor)
-    with suppress(OSError):  # A file system without locks, where nothing counts as abandoned either.
-        if not _lock(descriptor, path):
-            return False
-    stack.callback(_remove, path)
-    return True
-
-
-def _remove_if_abandoned(path: Path) -> None:
+@contextmanager
+def _holder(parent: Path, mode: int) -> Iterator[Path]:
+    """A new folder that is held for the block. Those that nobody holds are removed first."""
     with suppress(OSError):
-        status = path.lstat()
-        if not stat.S_ISREG(status.st_mode):
-            return
-        if sys.platform == "win32":
-            if not _witness(path).exists() and time.time() - status.st_mtime > 5:  # Else it may be about to appear.
-                _remove(path)
-            return
-        with open(path, "r+b") as file:
-            if _lock(file.fileno(), path):
-                _remove(path)
+        for holder in (parent / name for name in os.listdir(parent) if _HOLDER.fullmatch(name)):
+            with suppress(OSError), ExitStack() as stack:
+                if not os.listdir(holder):  # A live run that is about to hold it starts again.
+                    holder.rmdir()
+                elif not holder.is_symlink():
+                    _take(holder, stack, without_locks=False)
+    while True:
+        holder = parent / f".vlmconv-{os.urandom(8).hex()}.tmp"
+        with ExitStack() as stack:
+            holder.mkdir(mode)
+            if _take(holder, stack, without_locks=True):  # Else another run has just taken it for abandoned.
+                yield holder
+                return
 
 
-def _lock(descriptor: int, path: Path) -> bool:
-    """Whether this run now holds the file, and the file still has that name."""
-    if sys.platform != "win32":
-        import fcntl
+def _take(holder: Path, stack: ExitStack, *, without_locks: bool) -> bool:
+    """Hold a folder, which is then removed when `stack` closes."""
+    stack.callback(_quietly, os.rmdir, holder)  # Some systems keep the marker until it is closed.
+    try:
+        is_held = _hold(holder / "held", stack, without_locks=without_locks)
+    except FileNotFoundError:
+        return False
+    if is_held:
+        stack.callback(shutil.rmtree, holder, ignore_errors=True)
+    return is_held
 
+
+def _hold(marker: Path, stack: ExitStack, *, without_locks: bool) -> bool:
+    """Hold `marker` until `stack` closes, unless another run does. If the system cannot tell: `without_locks`."""
+    if sys.platform == "win32":
+        try:
+            stack.callback(os.close, os.open(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
+        except FileExistsError:
+            return False
+        return True
+    import fcntl
+
+    with ExitStack() as attempt:
+        descriptor = os.open(marker, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        attempt.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return os.path.samestat(os.fstat(descriptor), path.lstat())
+            is_held = os.path.samestat(os.fstat(descriptor), marker.lstat())  # Its last holder may have removed it.
         except (BlockingIOError, FileNotFoundError):
-            return False
-    return True
+            is_held = False
+        except OSError:
+            is_held = without_locks
+        if is_held:
+            attempt.callback(_quietly, os.unlink, marker)
+            stack.push(attempt.pop_all())
+    return is_held
 
 
-def _remove(path: Path) -> None:
-    shutil.rmtree(_folder_of(path), ignore_errors=True)
+def _quietly(remove: Callable[[Path], None], path: Path) -> None:
     with suppress(OSError):
-        path.unlink()
-
-
-def _folder_of(marker: Path) -> Path:
-    return marker.with_name(f"{marker.name}.d")
-
-
-def _witness(path: Path) -> Path:
-    """Windows deletes this file when its run ends."""
-    return path.with_name(f"{path.name}.live")
+        remove(path)

@@ -26,6 +26,7 @@ from vlmconv.text import printable, quoted
 
 _COMMIT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _MOST_PAGES = 200
+_DOWNLOAD_ERRORS: session.Errors = (OSError, ValueError, *session.FAILED)
 #: The cache can only be asked for a file, and every checkpoint has one of these.
 _LANDMARKS = (
     "config.json",
@@ -109,7 +110,7 @@ class Repository(Files):
         quiet: Any = {"tqdm_class": Silent} if "tqdm_class" in signature(hf_hub_download).parameters else {}
         try:
             return Path(hf_hub_download(self.label, file, revision=self.commit, **quiet))
-        except (OSError, ValueError, *session.FAILED) as error:
+        except _DOWNLOAD_ERRORS as error:
             responses = (getattr(each, "response", None) for each in (error, error.__cause__))
             said = next((server_words(each.headers) for each in responses if each is not None), "")
             raise SourceError(
