@@ -267,6 +267,15 @@ def test_a_base_does_not_replace_a_tower_under_other_names(tmp_path):
     assert "two candidate towers: vision_tower" in problem
 
 
+def test_a_single_file_may_hold_the_tower_without_the_bases_outer_name(tmp_path):
+    shapes = {"vision_tower.vision_model.fc.weight": (2, 3), "projector.weight": (5, 2)}
+    own = {name.removeprefix("vision_tower."): values for name, values in weights(1, shapes).items()}
+    file = save(tmp_path / "encoders", own, None, "one.safetensors") / "one.safetensors"
+    checkpoint = open_checkpoint(file, base=save(tmp_path / "base", weights(0, shapes)))
+    np.testing.assert_array_equal(checkpoint.tensors["vision_tower.fc.weight"].numpy(), own["vision_model.fc.weight"])
+    assert not review(checkpoint, ("vision_tower", "projector")).problems
+
+
 def test_a_tower_that_the_config_names(tmp_path):
     save(tmp_path / "clip")
     checkpoint = open_checkpoint(save(tmp_path / "llava", {"projector.weight": weights()["projector.weight"]}))

@@ -217,6 +217,10 @@ def test_other_traces_of_a_save_that_was_not_gathered(tmp_path):
     assert "ZeRO-3" in review(open_checkpoint(save(tmp_path / "empty", {}), base=base)).problems[0]
     with pytest.raises(SourceError, match=r"flattened.*FSDP"):
         review(open_checkpoint(save(tmp_path / "flat", weights(0, {"_flat_param": (9,)})), base=base))
+    with pytest.raises(SourceError, match=r"flattened.*FSDP"):
+        review(open_checkpoint(save(tmp_path / "part", weights(0, {"visual.blocks.0.qkv.weight": (9,)}))))
+    put(tmp_path / "zero", "global_step9/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", JUNK)
+    assert "DeepSpeed" in review(open_checkpoint(tmp_path / "zero", base=base)).problems[0]
 
 
 @pytest.mark.parametrize(

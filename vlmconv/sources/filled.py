@@ -21,7 +21,7 @@ _GROUPS = ({"architectures", "model_type", "auto_map"}, {"size", "min_pixels", "
 
 class Filled(Wrapper):
     def __init__(self, inner: Checkpoint, base: Checkpoint) -> None:
-        super().__init__(inner, [base])
+        super().__init__(_InBaseNames(inner, base), [base])
         self._base = base
         self._found = Findings()
 
@@ -100,6 +100,31 @@ class Filled(Wrapper):
                 f"{printable(self.label)} is a text model of width {quoted(width)}, but the projector of "
                 f"{printable(self._base.label)} was made for width {quoted(original)}"
             )
+
+
+class _InBaseNames(Wrapper):
+    """ComfyUI's files call `vision_model` what the base holds as `vision_tower.vision_model`."""
+
+    def __init__(self, inner: Checkpoint, base: Checkpoint) -> None:
+        super().__init__(inner)
+        self._base = base
+
+    @cached_property
+    def _stored_names(self) -> dict[str, str]:
+        own = self.inner.tensors
+        bare = {name.replace("vision_model", "vision_tower", 1): name for name in own if root(name) == "vision_model"}
+        return bare if all(name in self._base.tensors and name not in own for name in bare) else {}
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        own, stored = self.inner.tensors, self._stored_names
+        if not stored:
+            return own
+        names = dict.fromkeys([*(name for name in own if root(name) != "vision_model"), *stored])
+        return Table(names, lambda name: own[stored.get(name, name)])
+
+    def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
+        self.inner.review([self._stored_names.get(name, name) for name in used], roots, findings)
 
 
 def has_encoder(config: Mapping[str, Any]) -> bool:

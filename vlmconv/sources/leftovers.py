@@ -108,6 +108,8 @@ class Leftovers:
         """None for a file that is known not to matter."""
         if self._stands_in and not self._holding.taken and is_other_save(path):
             return _Content.POSSIBLE
+        if path.endswith("_optim_states.pt"):  # DeepSpeed's weights, but the model states beside them have the names.
+            return None
         try:
             return self._gguf_content(path) if path.endswith(".gguf") else self._tensor_content(path)
         except SourceError as error:

@@ -1,5 +1,6 @@
 """A checkpoint as one place holds it: its files, and its tensors under canonical names."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ from vlmconv.tensor import Tensor
 from vlmconv.text import printable, quoted, some
 
 _COMPARED = 1 << 18
+_MATRIX = re.compile(r"\.(?:patch_embedding|patch_embed\.proj|qkv|[qkv]_proj|fc[12])\.weight$")
 
 
 class Saved(Checkpoint):
@@ -38,7 +40,7 @@ class Saved(Checkpoint):
         self._documents = Documents(files)
         self._vocabulary = Vocabulary(files)
         self._borrowed: dict[str, Saved] = {}
-        self._first_empty: str | None = None
+        self._ungathered: SourceError | None = None
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -129,9 +131,11 @@ class Saved(Checkpoint):
 
     def _check(self, tensor: Tensor) -> None:
         refuse_mlx_kernel(tensor, self.label)
-        if not tensor.size:  # All are reported under one name, and so as one problem.
-            self._first_empty = self._first_empty or tensor.origin
-            raise SourceError(ungathered(f"{printable(self.label)}: tensor {quoted(self._first_empty)} holds no data"))
+        if not tensor.size or (len(tensor.shape) == 1 and _MATRIX.search(tensor.origin)):
+            fault = f"tensor {quoted(tensor.origin)} {'is flattened' if tensor.size else 'holds no data'}"
+            # All are reported under the name of the first, and so as one problem.
+            self._ungathered = self._ungathered or SourceError(ungathered(f"{printable(self.label)}: {fault}"))
+            raise self._ungathered.with_traceback(None)
 
 
 def by_canonical_name(

@@ -17,7 +17,7 @@ _WEIGHTS = (*READABLE, *_EXPORTS, ".distcp", ".npz", ".npy", ".pkl", ".sft", ".p
 _IRRELEVANT = re.compile(
     r"(?:^|/)(?:optimizer|optim[-_.]|scheduler|lr_scheduler|rng_state|random_states|scaler|sampler|training_args"
     r"|trainer_state|(?:dataloader|extra)_state|dl_state_dict|tokenizer|value_head|spk_dict)[^/]*$"
-    r"|_optim_states\.pt$|(?:^|/)(?:\.|optimizer(?:_[0-9]+)?/|[0-9]+_Dense/|assets/token2wav/|assets/Vocos)"
+    r"|(?:^|/)(?:\.|optimizer(?:_[0-9]+)?/|[0-9]+_Dense/|assets/token2wav/|assets/Vocos)"
 )
 #: The same model in another form, or at another step of its training.
 _OTHER_SAVE = re.compile(
@@ -26,7 +26,7 @@ _OTHER_SAVE = re.compile(
     r"|(?:^|/)(?:consolidated|openvino_|epoch=)[^/]*$"
 )
 _SHARDED = {
-    r"_model_states\.pt$|(?:^|/)global_step[0-9]+/zero/": (
+    r"_(?:model|optim)_states\.pt$|(?:^|/)global_step[0-9]+/zero/": (
         "a DeepSpeed save ({}). Gather it first: run `python zero_to_fp32.py . OUTPUT` in the checkpoint's folder"
     ),
     r"\.distcp$": "a sharded FSDP save ({}). Gather it first: `accelerate merge-weights SHARD_FOLDER OUTPUT`",
