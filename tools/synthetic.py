@@ -33,6 +33,8 @@ class Synthetic:
             "downsample_ratio": 0.5,
             "ps_version": "v2",
             "select_layer": -1,
+            "dynamic_image_size": True,
+            "use_thumbnail": True,
             "min_dynamic_patch": 1,
             "max_dynamic_patch": 6,
             "llm_config": {"architectures": ["Qwen2ForCausalLM"], "hidden_size": self.text_width},

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from vlmconv.conversion.names import Drop as Drop
     from vlmconv.conversion.names import Names as Names
     from vlmconv.conversion.names import Split as Split
-    from vlmconv.conversion.registry import register as register
     from vlmconv.errors import FormatError as FormatError
     from vlmconv.errors import LockError as LockError
     from vlmconv.errors import MissingExtraError as MissingExtraError
@@ -52,6 +51,7 @@ if TYPE_CHECKING:
     from vlmconv.locking.results import TargetResult as TargetResult
     from vlmconv.locking.results import TargetsResult as TargetsResult
     from vlmconv.quant.policy import Policy as Policy
+    from vlmconv.registry import register as register
 
 __version__ = "0.1.0"
 
@@ -70,7 +70,7 @@ _EXPORTS = {
     "conversion.converter": ("Converter",),
     "conversion.hparams": ("Audio", "Vision"),
     "conversion.names": ("Bare", "Drop", "Names", "Split"),
-    "conversion.registry": ("register",),
+    "registry": ("register",),
     "errors": (
         "FormatError", "LockError", "MissingExtraError", "OutputError", "PlanError", "RunError", "SourceError",
         "UsageError", "VlmconvError",

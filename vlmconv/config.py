@@ -33,8 +33,28 @@ class SettingsLog:
     asked: set[str] = field(default_factory=set)
     #: The values that were found, by dotted key, so that a lock can tell which setting has changed.
     found: dict[str, Any] = field(default_factory=dict)
+    #: The absent settings that took a default, and those that took a published value: by file, then by dotted key.
+    defaulted: dict[str, dict[str, Any]] = field(default_factory=dict)
+    published: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: A needed value was absent or unusable, and a stand-in was returned so that more problems can be found.
     incomplete: bool = False
+
+    def report(self) -> None:
+        """One line for all defaults, and one for all published values."""
+        if self.defaulted:
+            self.findings.note(f"took this family's defaults for what is absent from {listed(self.defaulted)}")
+        if self.published:
+            self.findings.warn(
+                f"took the values of this family's published checkpoints for what is absent from "
+                f"{listed(self.published)}. transformers would take others; if it was trained with those, use --set"
+            )
+
+
+def listed(settings: Mapping[str, Mapping[str, Any]]) -> str:
+    return "; and from ".join(
+        f"{file}: {', '.join(f'{key}={quoted(value)}' for key, value in values.items())}"
+        for file, values in settings.items()
+    )
 
 
 @dataclass(frozen=True)
@@ -50,6 +70,8 @@ class Config:
     reading: SettingsLog
     prefix: str = ""
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    #: By whole dotted key. These come before the defaults.
+    published: Mapping[str, Any] = field(default_factory=dict)
 
     def section(self, *keys: str) -> Config:
         """The first of these subsections that exists, else an empty one. "" stands for this section itself."""
@@ -61,7 +83,7 @@ class Config:
         return replace(self, defaults={**self.defaults, **defaults})
 
     def without_defaults(self) -> Config:
-        return replace(self, defaults={})
+        return replace(self, defaults={}, published={})
 
     def has(self, *keys: str) -> bool:
         return self.get(*keys) is not None
@@ -74,6 +96,10 @@ class Config:
         """The value as stored, unchecked, else the default, else None."""
         value = self.get(key)
         return self.defaults.get(key) if value is None else value
+
+    def default(self, key: str, value: object) -> Any:
+        """What an absent key takes, with its note, for a kind of value that has no getter."""
+        return self._for_absent((key,), value)
 
     def integer(self, *keys: str, default: int | None = None, minimum: int = 1, maximum: int = _LARGEST) -> int:
         expected = f"a whole number from {minimum} to {maximum}"
@@ -92,7 +118,12 @@ class Config:
         return self._read(keys, default, _reciprocal, "1 divided by a whole number", 1)
 
     def flag(self, *keys: str, default: bool | None = None) -> bool:
-        return self._read(keys, default, lambda v: v if isinstance(v, bool) else None, "true or false", False)
+        """True or false, or 1 or 0."""
+        return self._read(keys, default, lambda v: bool(v) if v in (0, 1) else None, "true or false", False)
+
+    def switch(self, key: str, default: bool) -> bool:
+        """A flag that checkpoints seldom state, so that its absence is worth no note."""
+        return self.flag(key) if self.has(key) else bool(self.defaults.get(key, default))
 
     def text(self, *keys: str, default: str | None = None) -> str:
         return self._read(keys, default, lambda v: v if isinstance(v, str) else None, "a string", "")
@@ -118,18 +149,45 @@ class Config:
     def require(self, key: str, *allowed: object, why: str = "") -> None:
         """Refuse a value that changes the arithmetic in a way that the runtime fixes. An absent key passes."""
         value = self.value(key)
-        if value is not None and value not in allowed:
-            self.refuse(key, why or f"llama.cpp computes only {' or '.join(map(quoted, allowed))}")
+        if value is None and (parent := self._non_section(key)) and self._stored(parent) not in allowed:
+            self._refuse_section(parent, None)
+        elif value is not None and value not in allowed:
+            if why:
+                self.refuse(key, why)
+            else:
+                self._refuse(key, f"llama.cpp computes only {' or '.join(map(quoted, allowed))}")
 
     def refuse(self, key: str, why: str) -> None:
-        self.reading.findings.problem(f"{self._where(key)} is {quoted(self.value(key))}, but {why}")
+        """Once another setting was unusable this does nothing, since the reason may rest on its stand-in."""
+        if not self.reading.incomplete:
+            self._refuse(key, why)
+
+    def _refuse(self, key: str, why: str) -> None:
+        state = quoted(self.value(key))
+        if not self.has(key):
+            state = "absent" if self.value(key) is None else f"absent, so it has the default {state}"
+            why += f". Supply it with --set {self.prefix}{key}=VALUE" if "--set" not in why else ""
+        self.reading.findings.problem(f"{self._where(key)} is {state}, but {why}")
+
+    def _non_section(self, key: str) -> str | None:
+        """The dotted name of a value that stands where a section on the way to `key` belongs."""
+        parts = (self.prefix + key).split(".")
+        parents = (".".join(parts[:length]) for length in range(1, len(parts)))
+        return next((name for name in parents if not isinstance(self._stored(name), Mapping | None)), None)
+
+    def _refuse_section(self, name: str, stand_in: T) -> T:
+        problem = f"{self.document.file}: {name} is {quoted(self._stored(name))}, but must be an object of settings"
+        return self._give_up(problem, stand_in)
 
     def _where(self, key: str) -> str:
         return f"{self.document.file}: {self.prefix}{key}"
 
     def _find(self, key: str) -> Any:
+        return self._stored(self.prefix + key)
+
+    def _stored(self, whole_key: str) -> Any:
         value: Any = self.document.data
-        for part in (self.prefix + key).split("."):
+        for part in whole_key.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None
         return value
 
@@ -146,14 +204,22 @@ class Config:
     ) -> T:
         key, value = self._lookup(keys)
         if value is None:
-            value = next((self.defaults[key] for key in keys if key in self.defaults), default)
-            if value is None:
+            if parent := next(filter(None, map(self._non_section, keys)), None):
+                return self._refuse_section(parent, stand_in)
+            if (value := self._for_absent(keys, default)) is None:
                 return self._give_up(self._absence(key), stand_in)
-            self.reading.findings.note(f"{self._where(key)} is absent; took this family's default, {quoted(value)}")
         parsed = parse(value)
         if parsed is None:
             return self._give_up(f"{self._where(key)} is {quoted(value)}, but must be {expected}", stand_in)
         return parsed
+
+    def _for_absent(self, keys: tuple[str, ...], default: object) -> Any:
+        value = next((self.defaults[key] for key in keys if key in self.defaults), default)
+        published = next((self.published[self.prefix + k] for k in keys if self.prefix + k in self.published), value)
+        if published is not None:
+            log = self.reading.defaulted if published == value else self.reading.published
+            log.setdefault(self.document.file, {})[self.prefix + keys[0]] = published
+        return published
 
     def _absence(self, key: str) -> str:
         fix = f"Supply it with --set {self.prefix}{key}=VALUE, or name the original model with --base"

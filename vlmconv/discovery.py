@@ -1,14 +1,17 @@
-"""Imports every module of a package, so that decorators are the only list of what it holds."""
+"""Imports the modules of a package, so that the folder is the only list of what it holds."""
 
 import importlib
 import pkgutil
 from functools import cache
+from types import ModuleType
 
 
 @cache
-def import_all(package: str, prefix: str = "") -> None:
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        if module.ispkg:
-            import_all(f"{package}.{module.name}", prefix)
-        elif module.name.startswith(prefix):
-            importlib.import_module(f"{package}.{module.name}")
+def module_names(package: str, prefix: str = "") -> list[str]:
+    """The full names of the modules and packages directly in `package` that start with `prefix`."""
+    folders = getattr(importlib.import_module(package), "__path__", [])
+    return [f"{package}.{module.name}" for module in pkgutil.iter_modules(folders) if module.name.startswith(prefix)]
+
+
+def import_all(package: str, prefix: str = "") -> list[ModuleType]:
+    return [importlib.import_module(name) for name in module_names(package, prefix)]

@@ -121,8 +121,16 @@ def test_name_and_authorship(cli, tiny, tmp_path):
 def test_models(cli):
     families = {family["name"]: family for family in cli("models", "--json").json["families"]}
     assert families["SmolVLM"]["projector"] == "idefics3" and families["SmolVLM"]["runs_in_llama_cpp"]
-    assert "InternVLChatModel" in cli("models").out
-    assert cli("convert", "--print-supported-models").out == cli("models").out
+    listed = cli("convert", "--print-supported-models").out
+    assert all(name in listed for family in families.values() for name in family["architectures"])
+    assert max(map(len, (listed + cli("models").out).split("\n"))) <= 80
+
+
+def test_models_takes_a_name_as_people_type_it(cli):
+    assert "Qwen2.5-VL, vision" in cli("models", "qwen 2.5 vl").out
+    shown = cli("models", "internvl").out
+    assert "InternVLChatModel" in shown and "tile choice" in shown and "SmolVLM" not in shown
+    assert cli("models", "no such family").status == 2
 
 
 LIGHT = """

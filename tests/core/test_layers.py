@@ -2,15 +2,18 @@ import ast
 import re
 
 import vlmconv
-from tests.support import ROOT
+from tests.support import ROOT, process
 
 LAYERS = [
     {"errors", "text", "findings", "extras", "discovery", "cores", "tensor", "config"},
+    {"option", "declaration", "registry"},
     {"sources"},
     {"mmproj"},
     {"quant"},
     {"writing", "conversion"},
-    {"families", "running", "verification", "calibration"},
+    {"running"},
+    {"verification", "calibration"},
+    {"families"},
     {"api"},
     {"locking"},
     {"cli", "__init__", "__main__"},
@@ -32,9 +35,33 @@ def test_imports_point_one_way():
     assert [(name, module) for name, module in inner if RANK[module[1]] > RANK[name.parts[0]]] == []
 
 
-def test_references_share_nothing_with_converters():
-    checkers = [(name, module) for name, module in imports() if name.parts[0] == "verification"]
-    assert [pair for pair in checkers if pair[1][:2] in (["vlmconv", "families"], ["vlmconv", "conversion"])] == []
+def is_converter(parts):
+    return "conversion" in parts or "towers" in parts or any(re.fullmatch(r"convert(_\w+)?", part) for part in parts)
+
+
+def is_reference(parts):
+    return "verification" in parts or any(re.fullmatch(r"references?(_\w+)?|network", part) for part in parts)
+
+
+def test_references_and_converters_share_only_the_declaration():
+    family = [(name.parts, module) for name, module in imports() if name.parts[0] in ("families", "running")]
+    family += [(name.parts, module) for name, module in imports() if "references" in name.parts[:2]]
+    family = [pair for pair in family if pair[1][0] == "vlmconv" and pair[1][1:3] != ["conversion", "choosing"]]
+    assert any(is_reference(name) for name, _ in family) and any(is_converter(name) for name, _ in family)
+    assert [(name, module) for name, module in family if not is_converter(name) and is_converter(module)] == []
+    assert [(name, module) for name, module in family if is_converter(name) and is_reference(module)] == []
+
+
+def test_a_conversion_imports_only_its_own_family(tiny):
+    script = "import sys, vlmconv; vlmconv.plan(sys.argv[1]); print(*sys.modules)"
+    modules = process("-c", script, tiny.save()).out.split()
+    inside = [name for name in modules if re.match(r"vlmconv\.families\.(?!shared)\w+\.", name)]
+    assert inside == ["vlmconv.families.internvl.convert"]
+    assert "vlmconv.mmproj.graphs.pixtral" not in modules
+
+
+def test_the_product_patches_with_no_mock():
+    assert [name for name, module in imports() if module[0] == "unittest"] == []
 
 
 def test_every_public_name_resolves_is_typed_and_is_documented():

@@ -36,17 +36,39 @@ def test_problems_are_reported_together(tiny):
 
 
 def test_absent_settings_are_reported_together_with_their_flag(tiny):
-    tiny.processor = {}
     tiny.tower["hidden_size"] = "wide"
-    found = "\n".join(problems(tiny))
+    (tiny.save() / "preprocessor_config.json").unlink()
+    with pytest.raises(vlmconv.PlanError) as refusal:
+        vlmconv.plan(tiny.folder)
+    assert len(refusal.value.problems) == 3
+    found = str(refusal.value)
     for part in ("vision_config.hidden_size is 'wide'", "--set image_mean=VALUE", "--set image_std=VALUE"):
         assert part in found
 
 
-def test_a_default_is_noted(tiny):
-    del tiny.tower["layer_norm_eps"]
+def test_a_published_value_comes_before_the_default_with_a_warning(tiny):
+    del tiny.processor["image_mean"]
+    plan = vlmconv.plan(tiny.save())
+    assert plan.metadata["clip.vision.image_mean"].plain() == [0.485, 0.456, 0.406]
+    assert sum("published checkpoints" in line and "image_mean" in line for line in plan.warnings) == 1
+
+
+def test_a_number_for_a_flag_is_read_as_python_reads_it(tiny):
+    tiny.processor["do_normalize"] = 0
+    assert vlmconv.plan(tiny.save()).metadata["clip.vision.image_std"].plain() == [1, 1, 1]
+    tiny.processor["do_normalize"] = "false"
+    assert "do_normalize is 'false', but must be true or false" in problems(tiny)[0]
+
+
+def test_another_size_of_the_processor_is_warned_of(tiny):
+    tiny.processor["size"] = {"shortest_edge": 500}
+    assert any("size.shortest_edge 500" in line for line in vlmconv.plan(tiny.save()).warnings)
+
+
+def test_all_defaults_share_one_note(tiny):
+    del tiny.tower["layer_norm_eps"], tiny.config["downsample_ratio"]
     (note,) = vlmconv.plan(tiny.save()).notes
-    assert "vision_config.layer_norm_eps" in note and "1e-06" in note
+    assert "vision_config.layer_norm_eps" in note and "1e-06" in note and "downsample_ratio=0.5" in note
 
 
 @pytest.mark.parametrize(
@@ -91,9 +113,12 @@ def test_no_tower_shows_what_is_there(tiny):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["KimiVLForConditionalGeneration"]}, "vlmconv has no family .* but llama.cpp"),
+        ({"architectures": ["Qwen3TTSForConditionalGeneration"]}, "vlmconv has no family .* but llama.cpp"),
         ({"architectures": ["InternLVChatModel"], "vision_config": {"a": 1}}, "neither .* InternVLChatModel"),
-        ({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}, "text-only"),
+        ({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}, "also hold vision_model.*--base"),
+        ({"architectures": ["Phi3VForCausalLM"], "img_processor": {"name": "clip"}}, r"'Phi3VForCausalLM'\. `vlmconv"),
+        ({"architectures": ["HfMoondream"], "config": {}}, "neither vlmconv nor"),
+        ({"architectures": ["WhisperForConditionalGeneration"], "num_mel_bins": 80}, "whisper.cpp runs it"),
         ({}, "neither architectures nor model_type"),
     ],
 )
@@ -101,6 +126,12 @@ def test_an_unknown_architecture(tiny, config, message):
     tiny.config = config
     with pytest.raises(vlmconv.PlanError, match=message):
         vlmconv.plan(tiny.save())
+
+
+def test_a_text_only_model_needs_no_mmproj(tiny):
+    tiny.config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    tiny.tensors = {"model.embed_tokens.weight": np.ones((4, 4), np.float32)}
+    assert "is a text-only model" in problems(tiny)[0]
 
 
 def test_a_setting_without_effect_is_refused(tiny):

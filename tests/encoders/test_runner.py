@@ -17,7 +17,7 @@ from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.mmproj.types import Role
 from vlmconv.running.encoding import Taps
 from vlmconv.running.media import Image, Sound, Video
-from vlmconv.running.pytorch.runner import NETWORKS, TorchRunner
+from vlmconv.running.pytorch.runner import TorchRunner, networks
 from vlmconv.verification.metrics import relative_error
 
 INPUTS = {"vision": Image.generate(75, 50), "audio": Sound.generate(1.2), "video": Video.generate(50, 44, 2)}
@@ -30,7 +30,7 @@ def run(file, taps=None):
 
 def test_every_type_without_a_graph_in_llama_cpp_has_an_encoder():
     graph_class("", "")
-    assert {projector for (projector, _), graph in GRAPHS.items() if not graph.in_llama_cpp} == NETWORKS.keys()
+    assert {projector for (projector, _), graph in GRAPHS.items() if not graph.in_llama_cpp} == networks().keys()
 
 
 def test_convert_and_inspect_say_what_runs_the_file(cli, each):
@@ -59,7 +59,7 @@ def test_all_work_stays_on_the_chosen_device(models, name):
     """PyTorch refuses to mix devices, and its meta device, which has only shapes, shows that without a GPU."""
     file = read_mmproj(models[name].file())
     (graph,) = graphs_of(file.metadata, file.tensors)
-    network = NETWORKS[graph.projector](graph, torch.device("meta"))
+    network = networks()[graph.projector](graph, torch.device("meta"))
     rows = network.embed(INPUTS[network.modality])
     assert rows.is_meta and rows.numel() == run(file.path).rows.size
 

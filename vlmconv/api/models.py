@@ -1,11 +1,16 @@
 """`models`: the families that can be converted."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vlmconv.conversion.registry import Registration, registrations
+from vlmconv.conversion.converter import AnyConverter
+from vlmconv.declaration import Model
 from vlmconv.mmproj.graphs import graph_class
+from vlmconv.registry import built_in_models, classes_of, has_reference, known_models
+
+UNCHECKED = "nothing: unchecked"
 
 
 @dataclass(frozen=True)
@@ -27,32 +32,43 @@ class Family:
     examples: tuple[str, ...]
 
 
-def models() -> tuple[Family, ...]:
-    """All families by name, those of plugins included."""
+def models(matching: str = "") -> tuple[Family, ...]:
+    """The families by name, those of plugins included; all, or those with `matching` in any of their names."""
     groups = defaultdict(list)
-    for entry in registrations():
-        groups[entry.converter.family, entry.converter.encoder].append(entry)
-    families = map(_describe, groups.values())
+    for model in known_models(plugins=True):
+        for converter in classes_of(model, "convert"):
+            groups[model.name, converter.encoder].append((model, converter))
+    families = [family for family in map(_describe, groups.values()) if _plain(matching) in _plain(_names(family))]
     return tuple(sorted(families, key=lambda family: (family.name.lower(), family.encoder != "vision")))
 
 
-def _describe(entries: list[Registration]) -> Family:
-    """One family from the converters of its layouts."""
-    converters = [entry.converter for entry in entries]
-    first = converters[0]
+def _describe(entries: list[tuple[Model, type[AnyConverter]]]) -> Family:
+    """One encoder from the converters of its layouts."""
+    declared, converters = zip(*entries, strict=True)
+    model, first = entries[0]
+    differences = (known for known in model.differences if known.encoder == first.encoder)
     return Family(
-        name=first.family,
+        name=model.name,
         encoder=first.encoder,
-        architectures=_union(entry.architectures for entry in entries),
-        model_types=_union(entry.model_types for entry in entries),
+        architectures=_union(model.architectures for model in declared),
+        model_types=_union(model.model_types for model in declared),
         projector=first.projector,
         runs_in_llama_cpp=graph_class(first.projector, first.modality()).in_llama_cpp,
         on_request=first.on_request,
         layouts=", ".join(_union(cls.layouts.split(", ") for cls in converters)),
-        reference=first.reference,
-        differences=_union(cls.differences for cls in converters),
-        examples=_union(entry.examples for entry in entries),
+        reference=first.reference if model in built_in_models() or has_reference(model) else UNCHECKED,
+        differences=_union([(known.described for known in differences), *(cls.differences for cls in converters)]),
+        examples=_union(model.examples for model in declared),
     )
+
+
+def _names(family: Family) -> str:
+    return "|".join((family.name, family.encoder, family.projector, *family.architectures, *family.model_types))
+
+
+def _plain(text: str) -> str:
+    """People write Qwen2.5-VL, qwen2_5_vl and "qwen 2.5 vl"."""
+    return re.sub(r"[\s._-]", "", text).lower()
 
 
 def _union(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Hashable, Mapping
 
 from vlmconv.api.options import SourceOptions, locations, settings
 from vlmconv.config import Config, Document, SettingsLog
+from vlmconv.conversion.choosing import converters_for
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import converters_for
-from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources import Checkpoint, open_checkpoint
 from vlmconv.sources import Source as Unopened
@@ -33,10 +32,7 @@ def open_source(source: Source, options: SourceOptions, pins: Mapping[str, str] 
 
 def _identities(config: Document) -> Callable[[str], Hashable]:
     """Two names mean one tensor if the family gives both the same place in the file."""
-    try:
-        converters = converters_for(Config(config, SettingsLog(Findings())))
-    except SourceError:  # Planning reports it.
-        converters = []
+    converters = converters_for(Config(config, SettingsLog(Findings())))
     tables = [cls.names for cls in converters if isinstance(getattr(cls, "names", None), Names)]
 
     def identity(name: str) -> Hashable:

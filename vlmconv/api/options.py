@@ -1,55 +1,113 @@
-"""The options that decide a file's bytes. Python, the command line and the manifest all use these names."""
+"""The table of options. Keywords, flags, manifest keys and lock entries all come from it; a `Model` can add to it."""
 
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from vlmconv.conversion.workarounds import RUNTIMES
+from vlmconv.declaration import ENCODERS as ENCODERS
 from vlmconv.errors import UsageError
-from vlmconv.quant.policy import Policy
+from vlmconv.option import COUNT, PAIRS, PATH_OR_TABLE, SIZE, TEXTS, Option
+from vlmconv.quant.policy import OUTTYPES, Policy
+from vlmconv.registry import known_models
 from vlmconv.sources.locate import Location as Location
 from vlmconv.text import quoted, suggestion
 
 #: `{"a": "b"}`, or as on the command line: `["a=b"]` or `"a=b"`.
 Assignments = Mapping[str, Any] | Sequence[str] | str
 
-ENCODERS = ("vision", "audio", "video")
-
 
 class SourceOptions(TypedDict, total=False):
-    revision: str | None
-    base: Location | None
-    lora: Location | Sequence[Location] | None
-    set: Assignments | None
+    revision: Annotated[str | None, Option("the hub's branch, tag or commit (default: main)", "REVISION")]
+    base: Annotated[
+        Location | None,
+        Option("a checkpoint that supplies absent configs or an absent tower", "SOURCE", names="checkpoint"),
+    ]
+    lora: Annotated[
+        Location | Sequence[Location] | None, Option("merge a PEFT adapter", "SOURCE", form=TEXTS, names="checkpoint")
+    ]
+    set: Annotated[Assignments | None, Option("supply or override one setting", "KEY=VALUE", form=PAIRS)]
     #: The settings of a state dict or model in memory.
     config: Any
     processor: Any
 
 
 class PolicyOptions(TypedDict, total=False):
-    outtype: str | None
-    tensor_type: Assignments | None
-    max_size: int | str | None
-    calibrate: Location | None
-    save_calibration: Location | None
+    outtype: Annotated[str | None, Option(f"one of {', '.join(OUTTYPES)}", "TYPE", default="auto")]
+    tensor_type: Annotated[
+        Assignments | None, Option("the type of matching tensors; the first match wins", "REGEX=TYPE", form=PAIRS)
+    ]
+    max_size: Annotated[
+        int | str | None, Option("choose types for the least error within a size, such as 66M", "SIZE", form=SIZE)
+    ]
+    calibrate: Annotated[
+        Location | None, Option("images or sounds to measure on, or a saved calibration", "DIR", names="path")
+    ]
+    save_calibration: Annotated[
+        Location | None, Option("keep the measurements, to use them again", "FILE", in_manifest=False)
+    ]
     policy: Policy | None
 
 
-class Options(SourceOptions, PolicyOptions, total=False):
-    only: str | None
-    runtime: str | None
+class ContentOptions(TypedDict, total=False):
+    only: Annotated[str | None, Option("write one encoder of several", choices=ENCODERS)]
+    runtime: Annotated[str | None, Option("whose faults to work around", choices=RUNTIMES, default="current")]
+    model_name: Annotated[str | None, Option("the value of general.name", "NAME")]
+    metadata: Annotated[
+        Location | Mapping[str, object] | None,
+        Option("a JSON file of general.* authorship keys", "FILE", form=PATH_OR_TABLE, names="path"),
+    ]
+
+
+class Options(SourceOptions, PolicyOptions, ContentOptions, total=False):
+    """All that decides a file's bytes. A family's own keyword stands here only so that type checkers take it."""
+
     exact_clip: bool
-    model_name: str | None
-    metadata: Location | Mapping[str, object] | None
 
 
-def check_options(options: Mapping[str, Any], known: Collection[str] = Options.__optional_keys__) -> None:
+#: Where and how a file is written, as opposed to what it holds. The lock does not record these.
+OUTPUT = {
+    "outfile": Option("a file, in whose name {ftype} is filled in, or a folder", "PATH", short_flag="-o"),
+    "force": Option("replace a file that is not an mmproj"),
+    "dry_run": Option("show the plan and write nothing", in_manifest=False),
+    "threads": Option("workers (default: one for each core)", "N", form=COUNT),
+}
+BUILDING = {
+    "verify": Option("verify the file before it takes its name"),
+    "depfile": Option("write the list of input files for Make, Ninja or CMake", "PATH"),
+}
+
+
+def declared(keywords: type) -> dict[str, Option]:
+    """The options among the keywords of one of the classes above; the others are for Python alone."""
+    hints = keywords.__annotations__.items()
+    return {name: option for name, hint in hints for option in getattr(hint, "__metadata__", ())}
+
+
+def family_options(given: Collection[str] = ()) -> dict[str, Option]:
+    """The families' own options. Plugins are asked only if a `given` name is otherwise unknown."""
+
+    def gathered(plugins: bool) -> dict[str, Option]:
+        return {name: option for model in known_models(plugins=plugins) for name, option in model.options.items()}
+
+    built_in = gathered(plugins=False)
+    return gathered(plugins=True) if set(given) - built_in.keys() - Options.__optional_keys__ else built_in
+
+
+def all_options(given: Collection[str] = ()) -> dict[str, Option]:
+    return declared(Options) | family_options(given)
+
+
+def check_options(options: Mapping[str, Any], known: Collection[str] | None = None) -> None:
+    """`known` names the keywords that are taken; by default, those of `convert`."""
+    table = all_options(options) if known is None else declared(Options)
+    known = {*Options.__optional_keys__, *table} if known is None else known
     for name in options.keys() - known:
         raise UsageError(f"unknown option {quoted(name)}.{suggestion(name, known)}")
-    for name, choices in (("only", ENCODERS), ("runtime", RUNTIMES)):
-        if options.get(name) not in (None, *choices):
-            raise UsageError(f"{name} is {quoted(options[name])}; choose from {', '.join(choices)}")
+    for name, option in table.items():
+        if option.choices and options.get(name) not in (None, *option.choices):
+            raise UsageError(f"{name} is {quoted(options[name])}; choose from {', '.join(option.choices)}")
 
 
 def locations(value: Location | Sequence[Location] | None) -> list[Location]:

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from vlmconv.api.opening import Source, open_source
-from vlmconv.api.options import Options, check_options, settings
+from vlmconv.api.options import Options, check_options, family_options, settings
 from vlmconv.api.policies import policy_of, prepare_policy
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.config import SettingsLog
 from vlmconv.conversion.authorship import authorship
+from vlmconv.conversion.choosing import converters_for, select, why_no_converter
 from vlmconv.conversion.converter import Job
 from vlmconv.conversion.drafting import draft_file
-from vlmconv.conversion.registry import converters_for, select
-from vlmconv.errors import PlanError, SourceError
+from vlmconv.errors import PlanError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Draft
 from vlmconv.quant.auto import stated_type
@@ -48,12 +48,13 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
     findings = Findings()
     extra = authorship(options.get("model_name"), options.get("metadata"), findings)
     checkpoint = open_source(source, options, pins)
-    job = Job(checkpoint, SettingsLog(findings), options.get("runtime") or "current", bool(options.get("exact_clip")))
-    config = job.config
-    try:
-        converters = converters_for(config)
-    except SourceError as error:
-        raise PlanError(checkpoint.label, [str(error)]) from None
+    stated: Mapping[str, Any] = options
+    own = {
+        name: stated[name] for name, option in family_options(stated).items() if not option.is_default(stated.get(name))
+    }
+    job = Job(checkpoint, SettingsLog(findings), options.get("runtime") or "current", own)
+    if not (converters := converters_for(job.config)):
+        raise PlanError(checkpoint.label, [why_no_converter(job.config, checkpoint)])
     draft = draft_file(select(converters, options.get("only")), job)
     if not findings.problems:
         _report_unused(options, job)
@@ -63,8 +64,6 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
 
 
 def _report_unused(options: Options, job: Job) -> None:
-    if options.get("exact_clip") and not job.exact_clip_consulted:
-        job.reading.findings.warn("--exact-clip has no effect: it is for LLaVA models with a CLIP tower")
     asked = job.reading.asked
     for key in settings(options.get("set")):
         if not any(f"{key}.".startswith(f"{known}.") or known.startswith(f"{key}.") for known in asked):

@@ -1,48 +1,58 @@
-"""Flags that several commands share."""
+"""Flags from the table of options, and the keywords that they give back."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from vlmconv.quant.policy import OUTTYPES
+from vlmconv.api.options import OUTPUT, ContentOptions, PolicyOptions, SourceOptions, declared, family_options
+from vlmconv.option import COUNT, Option, flag
+
+
+def add_options(parser: Any, options: Mapping[str, Option]) -> None:
+    """`parser` may be a group of arguments."""
+    for name, option in options.items():
+        flags = filter(None, (flag(name), option.short_flag))
+        words = option.help + " (repeatable)" * option.repeats + f" (default: {option.default})" * bool(option.default)
+        words = words.replace("%", "%%")
+        if option.is_switch:
+            parser.add_argument(*flags, action="store_true", help=words)
+        else:
+            parser.add_argument(
+                *flags,
+                action="append" if option.repeats else None,
+                type=int if option.form is COUNT else str,
+                choices=option.choices or None,
+                metavar=option.metavar,
+                help=words,
+            )
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("source")
-    group.add_argument("--revision", help="the hub's branch, tag or commit (default: main)")
-    group.add_argument("--base", metavar="SOURCE", help="a checkpoint that supplies absent configs or an absent tower")
-    group.add_argument("--lora", metavar="SOURCE", action="append", help="merge a PEFT adapter (repeatable)")
-    group.add_argument(
-        "--set", metavar="KEY=VALUE", action="append", help="supply or override one setting (repeatable)"
-    )
+    add_options(parser.add_argument_group("source"), declared(SourceOptions))
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("tensor types")
-    group.add_argument("--outtype", metavar="TYPE", help=f"one of {', '.join(OUTTYPES)} (default: auto)")
-    group.add_argument(
-        "--tensor-type",
-        metavar="REGEX=TYPE",
-        action="append",
-        help="the type of matching tensors; the first match wins",
-    )
-    group.add_argument("--max-size", metavar="SIZE", help="choose types for the least error within a size, such as 66M")
-    group.add_argument("--calibrate", metavar="DIR", help="images or sounds to measure on, or a saved calibration")
-    group.add_argument("--save-calibration", metavar="FILE", help="keep the measurements, to use them again")
+    add_options(parser.add_argument_group("tensor types"), declared(PolicyOptions))
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("output")
-    group.add_argument(
-        "--outfile", "-o", metavar="PATH", help="a file, in whose name {ftype} is filled in, or a folder"
-    )
-    group.add_argument("--force", action="store_true", help="replace a file that is not an mmproj")
-    group.add_argument("--dry-run", action="store_true", help="show the plan and write nothing")
-    add_threads_argument(parser)
+    add_options(parser.add_argument_group("output"), OUTPUT)
 
 
 def add_threads_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=int, metavar="N", help="workers (default: one for each core)")
+    add_options(parser, {"threads": OUTPUT["threads"]})
+
+
+def add_content_arguments(parser: argparse.ArgumentParser) -> None:
+    """With the families' own flags. Those of plugins are added only when a command line has a flag that is unknown."""
+    built_in = family_options()
+    add_options(parser, declared(ContentOptions) | built_in)
+
+    def add_for_plugins(unknown: Iterable[str]) -> None:
+        known = family_options(list(unknown))
+        add_options(parser, {name: option for name, option in known.items() if name not in built_in})
+
+    parser.set_defaults(add_late_flags=add_for_plugins)
 
 
 def given(args: argparse.Namespace, names: Iterable[str]) -> Any:

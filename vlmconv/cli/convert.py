@@ -3,15 +3,12 @@
 import argparse
 
 from vlmconv.api.convert import convert
-from vlmconv.api.options import ENCODERS, Options
+from vlmconv.api.options import BUILDING, OUTPUT, all_options
 from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console
 from vlmconv.cli.peer_flags import add_peer_flags, refuse_peer_flags
-from vlmconv.conversion.workarounds import RUNTIMES
 from vlmconv.errors import UsageError
 from vlmconv.quant.encoding import backend
-
-_RUN_OPTIONS = ("outfile", "threads", "force", "dry_run", "verify", "depfile")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_output_arguments(parser)
     arguments.add_policy_arguments(parser)
     arguments.add_source_arguments(parser)
-    parser.add_argument("--only", choices=ENCODERS, help="write one encoder of several")
-    parser.add_argument("--runtime", choices=RUNTIMES, help="whose faults to work around (default: current)")
-    parser.add_argument("--exact-clip", action="store_true", help="make LLaVA's CLIP tower exact with one more block")
-    parser.add_argument("--model-name", metavar="NAME", help="the value of general.name")
-    parser.add_argument("--metadata", metavar="FILE", help="a JSON file of general.* authorship keys")
-    parser.add_argument("--verify", action="store_true", help="verify the file before it takes its name")
-    parser.add_argument("--depfile", metavar="PATH", help="write the list of input files for Make, Ninja or CMake")
+    arguments.add_content_arguments(parser)
+    arguments.add_options(parser, BUILDING)
     add_peer_flags(parser)
 
 
@@ -40,7 +32,7 @@ def execute(args: argparse.Namespace, console: Console) -> int:
         raise UsageError("name a SOURCE: a checkpoint folder or a hub id")
     slow = " (the C extension is not in use; install again with a C compiler for full speed)"
     console.detail(f"kernel: {backend()}{slow if backend() == 'numpy' else ''}")
-    options = arguments.given(args, (*Options.__optional_keys__, *_RUN_OPTIONS))
+    options = arguments.given(args, (*all_options(), *OUTPUT, *BUILDING))
     result = convert(args.source, progress=console.progress, **options)
     console.advise(result.plan.warnings, result.plan.notes)
     if args.dry_run:

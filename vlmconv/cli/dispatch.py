@@ -67,7 +67,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     console = Console(json="--json" in arguments)
     try:
         parser = _parser(arguments[0] if arguments else "")
-        args = parser.parse_args(arguments)
+        args, unknown = parser.parse_known_args(arguments)
+        if unknown:
+            getattr(args, "add_late_flags", list)(unknown)
+            args = parser.parse_args(arguments)
         if args.cmake_file:
             return console.result(_CMAKE_FILE, [_CMAKE_FILE.as_posix()])
         if args.command is None:

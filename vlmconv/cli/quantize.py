@@ -2,7 +2,7 @@
 
 import argparse
 
-from vlmconv.api.options import PolicyOptions
+from vlmconv.api.options import OUTPUT, PolicyOptions
 from vlmconv.api.quantize import quantize
 from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    options = arguments.given(args, (*PolicyOptions.__optional_keys__, "outfile", "threads", "force", "dry_run"))
+    options = arguments.given(args, (*PolicyOptions.__optional_keys__, *OUTPUT))
     result = quantize(args.file, progress=console.progress, **options)
     console.advise(result.plan.warnings, result.plan.notes)
     lines = plans.dry_run_lines(result) if args.dry_run else plans.written_lines(result)

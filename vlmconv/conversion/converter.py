@@ -1,41 +1,42 @@
 """The base class of families."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from vlmconv.config import Config, SettingsLog
 from vlmconv.conversion.hparams import Hparams
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.declaration import Difference, EncoderKind, Model
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.metadata import Value
+from vlmconv.registry import Part
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Tensor
 
-EncoderKind = Literal["vision", "audio", "video"]
 H = TypeVar("H", bound=Hparams)
+
+#: The `reference` of a family that nothing independent could be compared with.
+PEER_ONLY = "llama.cpp's converter only"
 
 
 @dataclass
 class Job:
-    """What the converters of one file share."""
+    """What the converters of one file share. They read it, and change it only through their helpers."""
 
     checkpoint: Checkpoint
     reading: SettingsLog
     runtime: str = "current"
-    _exact_clip: bool = False
-    exact_clip_consulted: bool = False
+    #: The values given for the families' own options.
+    options: Mapping[str, Any] = field(default_factory=dict)
     workarounds: list[Workaround] = field(default_factory=list)
     #: The canonical names of the tensors taken so far.
     used: set[str] = field(default_factory=set)
-
-    @property
-    def exact_clip(self) -> bool:
-        self.exact_clip_consulted = True
-        return self._exact_clip
+    #: The width of a row, for each encoder of the file that is already drafted. Vision comes before audio.
+    row_widths: dict[str, int] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
@@ -45,12 +46,14 @@ class Job:
 class Converter(Generic[H]):
     """Turns one encoder of a checkpoint into GGUF keys and lazy tensors. It reads no weights and writes nothing.
 
-    A model with several encoders has a converter for each, registered under the same names. The hooks run in this
-    order: `prepare`, `hparams`, then `filter_tensor`, `rename_tensor` and `split_tensor` for each tensor, `finish`,
-    a check of all shapes against the projector type's graph, and `rewrite`.
+    A model with several encoders has a converter for each. Hooks return what they find and assign nothing; what
+    several of them need is a cached property. They run in the order in which they stand here, and between `finish` and
+    `rewrite` all shapes are checked against the projector type's graph.
     """
 
-    #: The family's name, which is recorded in the file.
+    registered_as: ClassVar[Part] = "convert"
+    #: `@register` sets these two from the declaration.
+    declaration: ClassVar[Model]
     family: ClassVar[str]
     projector: str
     names: Names
@@ -59,12 +62,17 @@ class Converter(Generic[H]):
     on_request: ClassVar[bool] = False
     #: Pillow's number for the runtime's resize filter; a processor with another gets a warning.
     resample: ClassVar[int | None] = None
-    #: What the model's own processor takes for absent settings.
+    #: The runtime gives the tower squares of its `image_size`; a processor with another size gets a warning.
+    square_input: ClassVar[bool] = False
+    #: Where the config describes the tower, first choice first, and what the model's code takes for absent keys.
+    tower_sections: ClassVar[Sequence[str]] = ("vision_config",)
+    tower_defaults: ClassVar[Mapping[str, Any]] = {}
+    #: The same of the model's own processor.
     processor_defaults: ClassVar[Mapping[str, Any]] = {}
-    #: For `vlmconv models` and the docs: the layouts taken, the reference that the tests compare with, and the
-    #: ways in which the runtime differs from the model and that no file can cure. Each difference is a warning.
+    #: For `vlmconv models` and the docs: the layouts taken, and what the family's files are compared with.
     layouts: ClassVar[str] = "transformers"
     reference: ClassVar[str] = "transformers"
+    #: Warnings for every file, for a converter that is registered by names and so has no `Model` to declare them.
     differences: tuple[str, ...] = ()
 
     def __init__(self, job: Job) -> None:
@@ -78,7 +86,7 @@ class Converter(Generic[H]):
 
     @classmethod
     def detects(cls, config: Config) -> bool:
-        """Whether a config that names no known architecture is of this family."""
+        """`Model.detects`, for a converter that is registered by names."""
         return False
 
     @classmethod
@@ -87,23 +95,46 @@ class Converter(Generic[H]):
         return "audio" if cls.encoder == "audio" else "vision"
 
     @cached_property
+    def config(self) -> Config:
+        return self.job.config
+
+    @cached_property
+    def tower(self) -> Config:
+        return self.config.section(*self.tower_sections).with_defaults(self.tower_defaults)
+
+    @cached_property
     def processor(self) -> Config:
         document = self.job.checkpoint.processor("image" if self.encoder == "vision" else self.encoder)
-        return Config(document, self.job.reading).with_defaults(self.processor_defaults)
+        published = self.declaration.published_processor if self.encoder == "vision" else {}
+        return Config(document, self.job.reading, defaults=self.processor_defaults, published=published)
+
+    @cached_property
+    def names_in_use(self) -> Names:
+        return self.choose_names(self.config)
 
     # Hooks.
 
+    def tower_source(self, config: Config) -> str | None:
+        """The folder or hub id of a checkpoint that supplies what this one lacks, unless `--base` names one."""
+        return None
+
     def prepare(self, config: Config) -> None:
-        """Choose `names`, `projector` or `job.checkpoint` by the config, where they vary."""
+        """Runs before any name is looked at, and may assign `names` or `projector` in place of the next two hooks."""
+
+    def choose_names(self, config: Config) -> Names:
+        return self.names
+
+    def choose_projector(self, config: Config) -> str:
+        return self.projector
 
     def hparams(self, config: Config) -> H:
         raise NotImplementedError
 
     def filter_tensor(self, name: str, hparams: H) -> bool:
         """Whether a tensor is to be written; by default, all of the tower but what `names` or the depth drops."""
-        if name.partition(".")[0] not in self.names.roots:
+        if name.partition(".")[0] not in self.names_in_use.roots:
             return False
-        match = self.names.match(name)
+        match = self.names_in_use.match(name)
         if match is None:
             return True
         unused_blocks = range(hparams.blocks, hparams.stored_blocks or 0)
@@ -111,7 +142,7 @@ class Converter(Generic[H]):
 
     def rename_tensor(self, name: str) -> tuple[str, ...] | None:
         """A tensor's GGUF names, or None if there is no rule for it, which is an error."""
-        match = self.names.match(name)
+        match = self.names_in_use.match(name)
         return match.targets if match else None
 
     def split_tensor(self, tensor: Tensor, targets: tuple[str, ...], hparams: H) -> Iterable[tuple[str, Tensor]]:
@@ -128,7 +159,19 @@ class Converter(Generic[H]):
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: H) -> None:
         """Work around faults of the runtime, once all shapes are known to be right. Call `apply` for each."""
 
+    def options_taken(self) -> Iterable[str]:
+        """Those of the model's own options that have an effect on this checkpoint. Any other gets a warning."""
+        return self.declaration.options
+
     # Helpers for hooks.
+
+    def warn_of(self, difference: Difference) -> None:
+        """Say that this checkpoint meets the `only_if` of one of the model's differences."""
+        self.findings.warn(str(difference))
+
+    def holds(self, prefix: str) -> bool:
+        """Whether the canonical name of any tensor starts so."""
+        return any(name.startswith(prefix) for name in self.job.checkpoint.tensors)
 
     def apply(self, workaround: Workaround) -> None:
         self.job.workarounds.append(workaround)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NoReturn
 
+from vlmconv.config import listed
+from vlmconv.conversion.cautions import warn_of_runtime
 from vlmconv.conversion.converter import AnyConverter, Job
 from vlmconv.conversion.hparams import Hparams
 from vlmconv.conversion.workarounds import FFN_PADDED, pad_against_swap
@@ -16,10 +18,10 @@ from vlmconv.mmproj.graphs.header import full_key
 from vlmconv.mmproj.graphs.parts import ffn_width
 from vlmconv.mmproj.metadata import Value, boolean, string, strings, u32
 from vlmconv.mmproj.reader import MAX_DIMENSIONS, MAX_NAME_BYTES
-from vlmconv.tensor import FLOAT_STORAGE, Tensor
+from vlmconv.option import flag
+from vlmconv.tensor import FLOAT_STORAGE, ShapeError, Tensor
 from vlmconv.text import natural_key, printable, quoted, some, suggestion
 
-_FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")
 _SUGGESTED = 10
 
 
@@ -29,23 +31,26 @@ def draft_file(converters: Sequence[type[AnyConverter]], job: Job) -> Draft:
     metadata = {"general.architecture": string("clip"), "general.type": string("mmproj")}
     tensors: dict[str, Tensor] = {}
     roots: set[str] = set()
-    row_widths: set[int] = set()
+    options: set[str] = set()
     for cls in converters:
         converter = cls(job)
         encoder = _ConverterRun(converter, alone=len(converters) == 1)
         encoder.run()
-        roots |= converter.names.roots
-        row_widths |= {encoder.row_width} if encoder.row_width else set()
+        roots |= encoder.roots
+        options.update(converter.options_taken() if not findings.problems else ())
         for key, value in encoder.metadata.items():
             if metadata.setdefault(key, value) != value:
                 findings.problem(f"the encoders need different values of {key}; convert each with --only")
         if shared := tensors.keys() & encoder.tensors.keys():
             findings.problem(f"two encoders have tensors named {some(sorted(shared))}; convert each with --only")
         tensors.update(encoder.tensors)
-    if len(row_widths) > 1:
+    if len(set(job.row_widths.values())) > 1:
         findings.problem("the encoders give rows of different widths, which llama.cpp refuses; choose with --only")
     if job.workarounds:
         metadata["vlmconv.workarounds"] = strings(sorted({workaround.name for workaround in job.workarounds}))
+    for name in sorted(job.options.keys() - options):
+        findings.warn(f"{flag(name)} has no effect on this checkpoint; `vlmconv convert --help` says what it is for")
+    job.reading.report()
     job.checkpoint.review(job.used, roots, findings)
     return Draft(metadata, tensors)
 
@@ -70,7 +75,9 @@ class _ConverterRun:
         self.alone = alone
         self.metadata: dict[str, Value] = {}
         self.tensors = _Tensors()
-        self.row_width: int | None = None
+        self.projector = ""
+        #: The first parts of the tower's names.
+        self.roots: frozenset[str] = frozenset()
         #: Names whose source is there, but failed with a problem of its own.
         self.failed: set[str] = set()
 
@@ -81,17 +88,34 @@ class _ConverterRun:
             if error.args[0] not in self.failed:
                 self.findings.problem(self._missing(error.args[0]))
         except SourceError as error:
-            self.findings.problem(str(error))
+            self._problem(error)
         except (ArithmeticError, LookupError, ValueError):
             # Stand-ins for unusable settings need not make sense together.
             if not self.job.reading.incomplete:
                 raise
 
+    def _problem(self, error: SourceError) -> None:
+        """A shape need not fit the stand-in for an unusable setting."""
+        if not (isinstance(error, ShapeError) and self.job.reading.incomplete):
+            self.findings.problem(self._with_defaults(str(error)) if isinstance(error, ShapeError) else str(error))
+
+    def _with_defaults(self, fault: str) -> str:
+        """The first fault of a shape names the defaults that may have caused it."""
+        file, defaulted = self.job.config.document.file, self.job.reading.defaulted
+        if self.findings.problems or file not in defaulted or " has shape " not in fault:
+            return fault
+        return f"{fault}. Defaults were taken for what is absent from {listed({file: defaulted[file]})}"
+
     def _run(self) -> None:
-        converter = self.converter
-        converter.prepare(self.job.config)
+        converter, job = self.converter, self.job
+        if (source := converter.tower_source(job.config)) is not None:
+            if job.reading.incomplete:
+                return
+            job.checkpoint = job.checkpoint.with_tower(source)
+        converter.prepare(job.config)
+        self.roots, self.projector = converter.names_in_use.roots, converter.choose_projector(job.config)
         self._require_tower()
-        hparams = converter.hparams(self.job.config)
+        hparams = converter.hparams(job.config)
         self._map(hparams)
         if self.job.reading.incomplete:
             return
@@ -106,16 +130,16 @@ class _ConverterRun:
         graph = self._graph()
         conformance = check_graph(graph)
         self._report(conformance)
-        self.row_width = conformance.output_width and graph.row_width(conformance.output_width)
-        self._warn()
+        if conformance.output_width:
+            job.row_widths[self.modality] = graph.row_width(conformance.output_width)
+        warn_of_runtime(converter, hparams, graph)
 
     def _graph(self) -> Graph:
-        projector = self.converter.projector
-        return graph_class(projector, self.modality)(self.metadata, self.tensors, self.modality, projector)
+        return graph_class(self.projector, self.modality)(self.metadata, self.tensors, self.modality, self.projector)
 
     def _require_tower(self) -> None:
         found = Counter(name.partition(".")[0] for name in self.job.checkpoint.tensors)
-        roots = self.converter.names.roots
+        roots = self.roots
         if not roots & found.keys():
             raise SourceError(
                 f"it holds no {self.converter.encoder} tower: no tensor name starts with {' or '.join(sorted(roots))} "
@@ -128,16 +152,20 @@ class _ConverterRun:
         wanted = [name for name in self.job.checkpoint.tensors if converter.filter_tensor(name, hparams)]
         for name in sorted(wanted, key=natural_key):
             targets = converter.rename_tensor(name)
+            if targets is None and self.job.reading.incomplete:
+                continue
             if targets is None:
                 few = len(self.findings.problems) < _SUGGESTED
-                hint = suggestion(name, converter.names.patterns()) if few else ""
+                hint = suggestion(name, converter.names_in_use.patterns()) if few else ""
                 self.findings.problem(f"the {converter.family} family has no rule for tensor {quoted(name)}.{hint}")
                 continue
             try:
+                match = converter.names_in_use.match(name)
                 for target, tensor in converter.split_tensor(self._float_tensor(name), targets, hparams):
-                    self._add(target, tensor)
+                    transform = match.transforms.get(target) if match else None
+                    self._add(target, transform(tensor, hparams) if transform else tensor)
             except SourceError as error:
-                self.findings.problem(str(error))
+                self._problem(error)
                 self.failed.update(targets)
 
     def _float_tensor(self, name: str) -> Tensor:
@@ -156,7 +184,7 @@ class _ConverterRun:
         converter = self.converter
         projector_key = "clip.projector_type" if self.alone else full_key(self.modality, "projector_type")
         self.metadata.update(hparams.metadata(self.modality))
-        self.metadata[projector_key] = string(converter.projector)
+        self.metadata[projector_key] = string(self.projector)
         self.metadata[f"clip.has_{self.modality}_encoder"] = boolean(True)
         self.metadata[f"vlmconv.{self.modality}.family"] = string(converter.family)
 
@@ -183,7 +211,7 @@ class _ConverterRun:
         explained = {self._missing(name) for name in self.failed}
         for fault in conformance.faults:
             if fault not in explained:
-                self.findings.problem(fault)
+                self.findings.problem(self._with_defaults(fault))
         exhaustive = conformance.slots and self._graph().complete
         for name, tensor in self.tensors.items():
             if exhaustive and name not in conformance.slots:
@@ -192,21 +220,7 @@ class _ConverterRun:
                 self.findings.problem(f"GGUF cannot hold {name}: its name is too long, or its shape is {tensor.shape}")
 
     def _missing(self, name: str) -> str:
-        sources = list(self.converter.names.sources(name))
+        sources = list(self.converter.names_in_use.sources(name))
         roots = {used.partition(".")[0] for used in self.job.used}
         likely = [source for source in sources if source.partition(".")[0] in roots] or sources
         return f"tensor {' or '.join(likely[:2])} is missing (needed as {name})" if likely else f"{name} is missing"
-
-    def _warn(self) -> None:
-        converter = self.converter
-        for difference in converter.differences:
-            self.findings.warn(difference)
-        if converter.resample is not None:
-            stated = converter.processor.get("resample")
-            if stated != converter.resample and stated in range(len(_FILTERS)):
-                self.findings.warn(
-                    f"llama.cpp resizes with the {_FILTERS[converter.resample]} filter, but this model's processor "
-                    f"uses {_FILTERS[int(stated)]}"
-                )
-        if not self._graph().in_llama_cpp:
-            self.findings.warn("llama.cpp cannot load this file; `vlmconv encode` and vlmconv.load_encoder run it")

@@ -7,8 +7,10 @@ from enum import Enum
 from typing import Any, Self
 
 from vlmconv.config import Config
+from vlmconv.errors import SourceError
 from vlmconv.mmproj.graphs.header import MAX_BLOCKS, full_key
 from vlmconv.mmproj.metadata import Plain, Value, boolean, f32, f32s, typed, u32
+from vlmconv.text import quoted
 
 Channels = tuple[float, ...]
 
@@ -38,8 +40,8 @@ class Hparams:
     blocks: int
     ffn: int
     eps: float
-    #: None where the graph fixes the activation.
-    activation: Activation | None = None
+    #: Or its name in transformers; None where the graph fixes the activation.
+    activation: Activation | str | None = None
     #: The blocks that the checkpoint holds, if later ones are left out.
     stored_blocks: int | None = None
     #: The text model's width, if the config states it. It is checked against the projector.
@@ -53,7 +55,12 @@ class Hparams:
         return {full_key(modality, key): typed(value) for key, value in values.items()}
 
     def _common(self) -> dict[str, Value]:
-        flag = self.activation.value if self.activation else None
+        activation = self.activation
+        if isinstance(activation, str):
+            if activation not in ACTIVATIONS:
+                raise SourceError(f"activation {quoted(activation)} must be one of {', '.join(ACTIVATIONS)}")
+            activation = ACTIVATIONS[activation]
+        flag = activation.value if activation else None
         return {
             "embedding_length": u32(self.width),
             "attention.head_count": u32(self.heads),
@@ -135,14 +142,14 @@ def pixel_statistics(processor: Config) -> tuple[Channels, Channels]:
     A family's defaults fill gaps in a processor file, but do not stand in for a missing one.
     """
     source = processor if processor.document.found else processor.without_defaults()
-    if source.value("do_normalize") is False:
+    if not source.switch("do_normalize", True):
         return _rescaled((0.0,) * 3, (1.0,) * 3, processor)
     return _rescaled(source.channels("image_mean"), source.channels("image_std"), processor)
 
 
 def _rescaled(mean: Channels, std: Channels, processor: Config) -> tuple[Channels, Channels]:
     rescale = processor.number("rescale_factor") if processor.has("rescale_factor") else 1 / 255
-    gain = 255.0 if processor.get("do_rescale") is False else 255 * rescale
+    gain = 255 * rescale if processor.switch("do_rescale", True) else 255.0
     if math.isclose(gain, 1, rel_tol=1e-5):
         return mean, std
     return tuple(value / gain for value in mean), tuple(value / gain for value in std)

@@ -3,26 +3,66 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from vlmconv.tensor import Tensor
 
 _SUFFIXES = (".weight", ".bias")
+
+
+#: From a tensor and the encoder's `Vision` or `Audio` to the tensor to write.
+Transform = Callable[[Tensor, Any], Tensor]
 
 
 class Rule:
     """What becomes of a name. A plain string in a table is a module: it covers `.weight` and `.bias`."""
 
-    def __init__(self, *targets: str, module: bool = True) -> None:
-        self.targets = targets
+    def __init__(self, *targets: str | Changed, module: bool = True) -> None:
+        self.targets = tuple(target if isinstance(target, str) else target.target for target in targets)
+        self.transforms = tuple(None if isinstance(target, str) else target.transform for target in targets)
         self.module = module
+
+
+class Changed:
+    """A target whose values pass through `transform`. It can stand wherever a target's name can."""
+
+    def __init__(self, target: str, transform: Transform) -> None:
+        self.target, self.transform = target, transform
+
+
+class Transposed(Changed):
+    """A target with its axes in another order; by default, a matrix that the model multiplies from the other side."""
+
+    def __init__(self, target: str, axes: tuple[int, ...] = (1, 0)) -> None:
+        super().__init__(target, lambda tensor, _: tensor.permute(*axes))
+
+
+class Rotary(Changed):
+    """Q or K, with the outputs of each head in the order that the runtime's rotary embedding takes.
+
+    An order names the digits of an output's number, slowest first: `pair` for the two that are rotated against each
+    other, `frequency`, and `axis` for an image's two directions.
+    """
+
+    def __init__(self, target: str, stored: str, runtime: str) -> None:
+        digits = stored.split()
+        sizes = [-1 if digit == "frequency" else 2 for digit in digits]
+        axes = (0, *(1 + digits.index(digit) for digit in runtime.split()), 1 + len(digits))
+
+        def reorder(tensor: Tensor, hparams: Any) -> Tensor:
+            inputs = tensor.shape[-1] if len(tensor.shape) > 1 else 1
+            return tensor.reshape(hparams.heads, *sizes, inputs).permute(*axes).reshape(*tensor.shape)
+
+        super().__init__(target, reorder)
 
 
 class Bare(Rule):
     """One tensor, by its whole name. Several targets cut it into equal parts along the first axis."""
 
-    def __init__(self, *targets: str) -> None:
+    def __init__(self, *targets: str | Changed) -> None:
         super().__init__(*targets, module=False)
 
 
@@ -43,11 +83,17 @@ class Match:
 
     targets: tuple[str, ...]
     numbers: Mapping[str, int]
+    #: By GGUF name.
+    transforms: Mapping[str, Transform | None]
 
 
 class _Row(NamedTuple):
     source: str
     targets: tuple[str, ...]
+    transforms: tuple[Transform | None, ...]
+
+
+Table = Mapping[str, str | Changed | Rule]
 
 
 class Names:
@@ -57,13 +103,13 @@ class Names:
     to the target. Every tensor that shares its first part with a rule must have a rule.
     """
 
-    def __init__(self, source: str = "", target: str = "", table: Mapping[str, str | Rule] | None = None) -> None:
+    def __init__(self, source: str = "", target: str = "", table: Table | None = None) -> None:
         self._rows: list[_Row] = []
         for name, entry in (table or {}).items():
-            rule = Rule(entry) if isinstance(entry, str) else entry
+            rule = entry if isinstance(entry, Rule) else Rule(entry)
             for suffix in _SUFFIXES if rule.module else ("",):
                 targets = tuple(_join(target, part) + suffix for part in rule.targets)
-                self._rows.append(_Row(_join(source, name) + suffix, targets))
+                self._rows.append(_Row(_join(source, name) + suffix, targets, rule.transforms))
 
     def __or__(self, other: Names) -> Names:
         """Both tables; where both have a rule for a name, the right one holds."""
@@ -81,7 +127,8 @@ class Names:
             for row in self._by_outline.get(_outline(parts[:length]), ()):
                 numbers = _numbers(row.source, parts[:length])
                 if numbers is not None and (length == len(parts) or not row.targets):
-                    return Match(tuple(target.format_map(numbers) for target in row.targets), numbers)
+                    targets = tuple(target.format_map(numbers) for target in row.targets)
+                    return Match(targets, numbers, dict(zip(targets, row.transforms, strict=True)))
         return None
 
     def sources(self, target: str) -> Iterator[str]:

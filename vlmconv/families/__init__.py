@@ -1,1 +1,1 @@
-"""One module per family. Each is imported on first use, so `@register` is the only list of them."""
+"""A package for each family: its declaration, its converters, its references, and any network for PyTorch."""

@@ -14,7 +14,7 @@ from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.findings import ProgressCallback
 from vlmconv.locking.local_files import local_digests
 from vlmconv.locking.lockfile import Locked
-from vlmconv.locking.manifest import Target
+from vlmconv.locking.manifest import Target, target_options
 from vlmconv.mmproj.metadata import Metadata
 from vlmconv.mmproj.types import TensorType
 from vlmconv.quant.policy import type_name
@@ -22,8 +22,6 @@ from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Shape
 
 _PIECE = 1 << 20
-_DEFAULTS = {"outtype": "auto", "runtime": "current", "exact_clip": False}
-_PLACES = ("source", "base", "lora", "metadata", "calibrate")
 
 
 @dataclass(frozen=True)
@@ -79,13 +77,14 @@ def tensor_line(type_: TensorType, shape: Shape, digest: str) -> str:
 
 def recorded_options(target: Target) -> dict[str, str]:
     """The options in one spelling, so that rewording the manifest is no drift."""
-    options = {key: value for key, value in target.written.items() if value not in (_DEFAULTS.get(key), [], {})}
+    known = target_options(target.written)
+    options = {key: value for key, value in target.written.items() if not known[key].is_default(value)}
     if "set" in options:
         options["set"] = settings(options["set"])
     if "tensor_type" in options:
         options["tensor_type"] = [f"{key}={type_}" for key, type_ in pairs(options["tensor_type"], "", last=True)]
-    for key in _PLACES:
-        if isinstance(value := options.get(key), str | list):
+    for key, value in options.items():
+        if known[key].names and isinstance(value, str | list):
             places = [_portable(place) for place in ([value] if isinstance(value, str) else value)]
             options[key] = places[0] if len(places) == 1 else places
     return {key: _text(value) for key, value in options.items()}

@@ -1,56 +1,45 @@
 """`vlmconv.toml`: named targets, each with the options of `convert`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from vlmconv.api.options import Location, Options, check_options, locations, settings
+from vlmconv.api.options import (
+    BUILDING,
+    OUTPUT,
+    Location,
+    Options,
+    PolicyOptions,
+    all_options,
+    check_options,
+    declared,
+    locations,
+    settings,
+)
 from vlmconv.api.outputs import output_path
 from vlmconv.api.policies import policy_of
 from vlmconv.errors import LockError, UsageError
 from vlmconv.locking.tomlfile import read_toml
+from vlmconv.option import Form, Option
 from vlmconv.sources import is_hub_id
 from vlmconv.text import quoted, some, suggestion
 
 MANIFEST = "vlmconv.toml"
 
-Form = tuple[str, Callable[[Any], bool]]
+_TABLE = Form("a table", lambda value: isinstance(value, dict))
+_SOURCE = Option("the checkpoint", "SOURCE", names="checkpoint")
+_RUN = OUTPUT | BUILDING
 
 
-def _strings(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
+def target_options(given: Collection[str] = ()) -> dict[str, Option]:
+    """What a target may hold beside the options of its run."""
+    return {"source": _SOURCE, **all_options(set(given) - {"source", *_RUN})}
 
 
-_TEXT: Form = ("a string", lambda value: isinstance(value, str) and value != "" and "\0" not in value)
-_FLAG: Form = ("true or false", lambda value: isinstance(value, bool))
-_PAIRS: Form = ('a table, or a list of "key=value"', lambda value: isinstance(value, dict) or _strings(value))
-
-_POLICY_FORMS = {
-    "outtype": _TEXT,
-    "tensor_type": _PAIRS,
-    "max_size": ('a size such as "66M"', lambda value: type(value) in (int, str)),
-    "calibrate": _TEXT,
-}
-#: How a target is built, as opposed to what it holds. The lock does not record these.
-_RUN_FORMS = {
-    "outfile": _TEXT,
-    "depfile": _TEXT,
-    "force": _FLAG,
-    "verify": _FLAG,
-    "threads": ("a whole number above 0", lambda value: type(value) is int and value > 0),
-}
-_FORMS = {
-    **dict.fromkeys(("source", "revision", "base", "only", "runtime", "model_name"), _TEXT),
-    "lora": ("a string or a list of them", _strings),
-    "set": _PAIRS,
-    "exact_clip": _FLAG,
-    "metadata": ("a path or a table", lambda value: isinstance(value, str | dict)),
-    "policy": ("a table", lambda value: isinstance(value, dict)),
-    **_POLICY_FORMS,
-    **_RUN_FORMS,
-}
+def _forms(options: Mapping[str, Option]) -> dict[str, Form]:
+    return {name: option.manifest_form for name, option in options.items() if option.in_manifest}
 
 
 @dataclass(frozen=True)
@@ -79,8 +68,13 @@ class Target:
 
     def local_places(self) -> dict[str, Path]:
         """The local folders and files among the inputs, each under the name of its option."""
-        places = {"source": self.source, **{name: self.options.get(name) for name in ("base", "metadata", "calibrate")}}
-        places |= {f"lora-{index}": place for index, place in enumerate(locations(self.options.get("lora")), 1)}
+        given: dict[str, Any] = {"source": self.source, **self.options}
+        places = {}
+        for name, option in target_options(given).items():
+            if option.names and option.repeats:
+                places |= {f"{name}-{index}": place for index, place in enumerate(locations(given.get(name)), 1)}
+            elif option.names and name in given:
+                places[name] = given[name]
         return {name: place for name, place in places.items() if isinstance(place, Path)}
 
 
@@ -105,10 +99,10 @@ class Manifest:
 
 def read_manifest(location: Location | None) -> Manifest:
     """Read a manifest, the one in a folder, or the nearest one from the current folder upwards."""
-    path = _find() if location is None else Path(location)
+    path = _find() if location is None else Path(location).expanduser()
     path = path / MANIFEST if path.is_dir() else path
     data = read_toml(path, "Correct it and run the command again")
-    _check_keys(data, {"targets": _FORMS["policy"]}, str(path))
+    _check_keys(data, {"targets": _TABLE}, str(path))
     if not data.get("targets"):
         raise LockError(f'{path} names no target. Add a table such as [targets.tower] with source = "FOLDER"')
     targets = {name: _target(name, table, path) for name, table in data["targets"].items()}
@@ -128,8 +122,8 @@ def _check_keys(table: Mapping[str, Any], forms: Mapping[str, Form], where: str)
         if key not in forms:
             hint = suggestion(key, forms) or f" It takes {', '.join(sorted(forms))}."
             raise LockError(f"{where} has the unknown key {quoted(key)}.{hint}")
-        if not forms[key][1](value):
-            raise LockError(f"{where}: {key} is {quoted(value)}, but must be {forms[key][0]}")
+        if not forms[key].fits(value):
+            raise LockError(f"{where}: {key} is {quoted(value)}, but must be {forms[key].description}")
 
 
 def _table(value: Any, forms: Mapping[str, Form], where: str) -> dict[str, Any]:
@@ -145,17 +139,18 @@ def _table(value: Any, forms: Mapping[str, Form], where: str) -> dict[str, Any]:
 
 def _target(name: str, value: Any, path: Path) -> Target:
     where = f"{path}: target {quoted(name)}"
-    table = _table(value, _FORMS, where)
-    policy = _table(table.pop("policy", {}), _POLICY_FORMS, f"{where}: policy")
+    known = target_options([key.replace("-", "_") for key in value] if isinstance(value, dict) else ())
+    table = _table(value, _forms(known | _RUN) | {"policy": _TABLE}, where)
+    policy = _table(table.pop("policy", {}), _forms(declared(PolicyOptions)), f"{where}: policy")
     if twice := sorted(policy.keys() & table.keys()):
         raise LockError(f"{where} sets {some(twice)} both in its policy and beside it; keep one")
     if "source" not in table:
         raise LockError(f'{where} has no source. Add source = "FOLDER" or a hub id')
-    run = {key: table.pop(key) for key in _RUN_FORMS if key in table}
+    run = {key: table.pop(key) for key in _RUN if key in table}
     written = {**table, **policy}
-    for key in ("set", "metadata"):
-        if isinstance(written.get(key), dict):
-            written[key] = _flat(written[key])
+    written = {
+        key: _flat(item) if isinstance(item, dict) and key != "tensor_type" else item for key, item in written.items()
+    }
     options = _resolved(written, path.parent)
     source = options.pop("source")
     try:
@@ -188,11 +183,12 @@ def _resolved(written: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return text if is_hub_id(text) and not os.path.lexists(path(text)) else path(text)
 
     options = dict(written)
-    for key, resolve in (("source", place), ("base", place), ("metadata", path), ("calibrate", path)):
-        if isinstance(options.get(key), str):
+    for key, option in target_options(written).items():
+        resolve = place if option.names == "checkpoint" else path
+        if option.names and option.repeats and key in options:
+            options[key] = [resolve(str(text)) for text in locations(options[key])]
+        elif option.names and isinstance(options.get(key), str):
             options[key] = resolve(options[key])
-    if "lora" in options:
-        options["lora"] = [place(str(text)) for text in locations(options["lora"])]
     return options
 
 

@@ -87,6 +87,19 @@ def swapped_blocks(graph: Graph) -> list[str]:
     ]
 
 
+def unread_keys(graph: Graph) -> list[str]:
+    """The encoder's keys that its graph does not list, and that the runtime therefore passes over."""
+    listed = {
+        *_REQUIRED,
+        *_REQUIRED_BY_MODALITY[graph.modality],
+        *_OPTIONAL,
+        *graph.required_keys,
+        *graph.optional_keys,
+    }
+    read = {full_key(graph.modality, key) for key in (*listed, "projector_type")}
+    return [key for key in graph.metadata if key.startswith(f"clip.{graph.modality}.") and key not in read]
+
+
 def _key_faults(graph: Graph) -> Iterator[str]:
     required = {**_REQUIRED, **_REQUIRED_BY_MODALITY[graph.modality], **graph.required_keys}
     for short, type_name in {**_OPTIONAL, **graph.optional_keys, **required}.items():

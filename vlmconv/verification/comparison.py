@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vlmconv.declaration import Difference
 from vlmconv.errors import RunError, VlmconvError
 from vlmconv.mmproj.reader import GgufFile, GgufTensor
 from vlmconv.running.encoding import Runner
@@ -80,7 +81,7 @@ def _compare(file: GgufFile, runner: Runner, reference: Reference, media: Media 
         stored_type=stored_type,
         limit=limit,
         stages=stages,
-        known_differences=tuple(dict.fromkeys(filter(None, (*handled, *met)))),
+        known_differences=tuple(dict.fromkeys(map(KnownDifference.of, filter(None, (*handled, *met))))),
         diagnosis=found,
     )
     return Comparison(check, reference, trial, token_errors)
@@ -138,6 +139,6 @@ def _encoder_tensors(file: GgufFile, modality: str) -> list[GgufTensor]:
     return [tensor for name, tensor in file.tensors.items() if not name.startswith(foreign)]
 
 
-def _excuse(met: tuple[KnownDifference, ...]) -> Diagnosis | None:
+def _excuse(met: tuple[Difference, ...]) -> Diagnosis | None:
     names = ", ".join(difference.name for difference in met)
     return Diagnosis("runtime", f"This input meets a known difference of the runtime: {names}.") if names else None

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import PIL.Image
 
@@ -27,5 +26,8 @@ def width_first() -> Iterator[None]:
                 image = original(image, (size[0], image.height), resample)
             return original(image, size, resample, box, reducing_gap)
 
-        with patch.object(PIL.Image.Image, "resize", resize):
+        PIL.Image.Image.resize = resize  # type: ignore[method-assign, assignment]
+        try:
             yield
+        finally:
+            PIL.Image.Image.resize = original  # type: ignore[method-assign]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from vlmconv.declaration import Difference
+
 
 @dataclass(frozen=True)
 class KnownDifference:
@@ -12,6 +14,10 @@ class KnownDifference:
     name: str
     explanation: str
     advice: str
+
+    @classmethod
+    def of(cls, difference: Difference) -> "KnownDifference":
+        return cls(difference.name, f"{difference.explanation}.", difference.advice or "Nothing avoids it.")
 
     def __str__(self) -> str:
         return f"{self.name}: {self.explanation} {self.advice}"

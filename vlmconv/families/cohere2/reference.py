@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from vlmconv.families.cohere2 import COHERE2_VISION
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 
 
+@register(COHERE2_VISION)
 class Cohere2Vision(Reference):
-    architectures = ("Cohere2VisionForConditionalGeneration", "Cohere2VisionModel")
-    model_types = ("cohere2_vision",)
     model_class = "Cohere2VisionModel"
     #: Only normalizes the views. Its defaults for that are those of Cohere's processor.
     processor_class = "CLIPImageProcessorPil"

@@ -3,11 +3,13 @@
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Bare, Drop, Names
-from vlmconv.conversion.registry import register
-from vlmconv.families.deepseek_ocr.convert_sam import ODD_MARGIN, SAM_NAMES, OnSam
+from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR, UNLIMITED_OCR
+from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, OnSam
+from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_PIXELS, clip_names
 from vlmconv.mmproj.graphs import deepseekocr
-from vlmconv.tensor import Tensor, concat
+from vlmconv.registry import register
+from vlmconv.tensor import Tensor
 
 ENCODER_DEFAULTS = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
 
@@ -18,16 +20,10 @@ def _clip_names(root: str) -> Names:
     return clip_names(root) | Names(root, table={"embeddings.patch_embedding.weight": Drop()})
 
 
-@register("DeepseekOCRForCausalLM", model_types=["DeepseekOCR"], examples=["deepseek-ai/DeepSeek-OCR"])
+@register(DEEPSEEK_OCR)
 class DeepSeekOCR(OnSam):
-    family = "DeepSeek-OCR"
     projector = "deepseekocr"
     reference = "transformers' Unlimited-OCR, which has the same encoder"
-    differences = (
-        "for the tiles of images over 640 pixels, llama.cpp resizes both position tables differently from the "
-        "model, so only the overview's embeddings are exact",
-        ODD_MARGIN,
-    )
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 9}
     names = (
         SAM_NAMES
@@ -55,22 +51,11 @@ class DeepSeekOCR(OnSam):
         )
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        """transformers holds Q, K and V apart."""
-        for name in [name for name in tensors if ".attn_q." in name]:
-            thirds = [name.replace(".attn_q.", f".attn_{part}.") for part in "qkv"]
-            tensors[name.replace(".attn_q.", ".attn_qkv.")] = concat([tensors[third] for third in thirds])
-            for third in thirds:
-                del tensors[third]
+        fuse_attention(tensors)  # transformers holds Q, K and V apart.
 
 
-@register(
-    "UnlimitedOCRForCausalLM",
-    "UnlimitedOcrForConditionalGeneration",
-    model_types=["unlimited-ocr", "unlimited_ocr"],
-    examples=["baidu/Unlimited-OCR"],
-)
+@register(UNLIMITED_OCR)
 class UnlimitedOCR(DeepSeekOCR):
-    family = "Unlimited-OCR"
     layouts = "Baidu, transformers"
     reference = "transformers"
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 32}

@@ -3,11 +3,12 @@
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
-from vlmconv.families.deepseek_ocr.convert_sam import ODD_MARGIN, SAM_NAMES, OnSam
+from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR2
+from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, OnSam
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
 from vlmconv.mmproj.graphs import deepseekocr
 from vlmconv.mmproj.metadata import u32
+from vlmconv.registry import register
 
 ENCODER_DEFAULTS = {
     "hidden_size": 4096,
@@ -41,20 +42,9 @@ def _qwen2_names(root: str, query: str) -> Names:
     return blocks | Names(table={f"{root}.norm": "v.post_ln", **queries})
 
 
-@register(
-    "DeepseekOCR2ForCausalLM",
-    "DeepseekOcr2ForConditionalGeneration",
-    model_types=["deepseek_ocr2", "DeepseekOCR2"],
-    examples=["deepseek-ai/DeepSeek-OCR-2"],
-)
+@register(DEEPSEEK_OCR2)
 class DeepSeekOCR2(OnSam):
-    family = "DeepSeek-OCR 2"
     projector = "deepseekocr2"
-    differences = (
-        "for the tiles of images over 768 pixels, llama.cpp resizes SAM's position table without the model's "
-        "antialiasing, so only the overview's embeddings are exact",
-        ODD_MARGIN,
-    )
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 6}
     names = (
         SAM_NAMES

@@ -20,8 +20,6 @@ SAM_DEFAULTS = {
     "hidden_act": "gelu",
 }
 
-ODD_MARGIN = "where the overview's margin is odd, llama.cpp places the image one pixel later than transformers does"
-
 _BLOCK: Mapping[str, str | Rule] = {
     "attn.qkv": "attn.qkv", "attn.proj": "attn.out", "mlp.lin1": "mlp.lin1", "mlp.lin2": "mlp.lin2",
     "attn.rel_pos_h": Bare("attn.pos_h.weight"), "attn.rel_pos_w": Bare("attn.pos_w.weight"),

@@ -7,22 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from vlmconv.declaration import Difference
+from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR, DEEPSEEK_OCR2, ODD_MARGIN, TILE_POSITIONS, UNLIMITED_OCR
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere, tiles
-from vlmconv.verification.results import KnownDifference
-
-TILE_POSITIONS = KnownDifference(
-    "tile positions",
-    "llama.cpp resizes the position tables for tiles differently from the model, so only the overview is compared.",
-    "No file avoids it, because one table serves both sizes. An image no larger than a tile gets no tiles.",
-)
-ODD_MARGIN = KnownDifference(
-    "odd margin",
-    "The grey margin of the overview has an odd width. llama.cpp puts the spare line before the image, and "
-    "transformers after it.",
-    "Pad the image to a square first.",
-)
 
 _SPELLINGS = {
     "width": "hidden_size",
@@ -91,7 +81,7 @@ class _OnSam(Reference):
         overview = range(len(trial.expected) - len(self._boxes((1, 1))), len(trial.expected))
         return Pairing(overview, overview, TILE_POSITIONS) if len(trial.actual.rows) == len(trial.expected) else None
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         if round(1024 * min(trial.media.size) / max(trial.media.size)) % 2:
             yield ODD_MARGIN
 
@@ -117,13 +107,8 @@ class _OnSam(Reference):
         return tuple(get_optimal_tiled_canvas(size[::-1], (tile, tile), least, most)) if max(size) > tile else (0, 0)
 
 
+@register(UNLIMITED_OCR)
 class UnlimitedOCR(_OnSam):
-    architectures: ClassVar[Sequence[str]] = (
-        "UnlimitedOCRForCausalLM",
-        "UnlimitedOcrForConditionalGeneration",
-        "UnlimitedOcrModel",
-    )
-    model_types: ClassVar[Sequence[str]] = ("unlimited-ocr", "unlimited_ocr")
     model_class = "UnlimitedOcrModel"
     parts = (*_OnSam.parts, "image_newline")
     tiling = {"tile_size": 640, "max_patches": 32}
@@ -145,15 +130,13 @@ class UnlimitedOCR(_OnSam):
         return self._lines(columns * side, rows * side)
 
 
+@register(DEEPSEEK_OCR)
 class DeepSeekOCR(UnlimitedOCR):
-    architectures = ("DeepseekOCRForCausalLM", "DeepseekOCRModel")
-    model_types = ("DeepseekOCR",)
     tiling = {"tile_size": 640, "max_patches": 9}
 
 
+@register(DEEPSEEK_OCR2)
 class DeepSeekOCR2(_OnSam):
-    architectures = ("DeepseekOCR2ForCausalLM", "DeepseekOcr2ForConditionalGeneration", "DeepseekOcr2Model")
-    model_types = ("deepseek_ocr2", "DeepseekOCR2")
     model_class = "DeepseekOcr2Model"
 
     def _from_original(self, sections: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

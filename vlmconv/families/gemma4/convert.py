@@ -1,14 +1,14 @@
 """Gemma 4 and EmbeddingGemma 2: the image tower, and the conformer of the variants that hear."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Audio, Vision, depth, text_width
-from vlmconv.conversion.names import Bare, Names
-from vlmconv.conversion.registry import register
+from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.families.gemma4 import GEMMA4
 from vlmconv.families.gemma4.convert_common import (
     NOMINAL_SIZE,
     Gemma4Images,
@@ -18,7 +18,8 @@ from vlmconv.families.gemma4.convert_common import (
 )
 from vlmconv.families.shared.towers.patches import patch_kernel
 from vlmconv.mmproj.metadata import u32
-from vlmconv.tensor import Floats, Tensor
+from vlmconv.registry import register
+from vlmconv.tensor import Tensor
 
 VISION_DEFAULTS = {
     "hidden_size": 768,
@@ -69,17 +70,19 @@ _AUDIO_LINEARS = _QKV | {
     "feed_forward2.ffw_layer_1": "ffn_up_1", "feed_forward2.ffw_layer_2": "ffn_down_1",
 }  # fmt: skip
 
-_ARCHITECTURES = ("Gemma4ForConditionalGeneration", "EmbeddingGemma2Model")
-_MODEL_TYPES = ("gemma4", "embedding_gemma2")
+
+def _softplus(tensor: Tensor, _: Audio) -> Tensor:
+    """In float64, so that the rounded result is the same on every CPU."""
+    return tensor.map_rows(lambda values: np.logaddexp(0, values.astype(np.float64)), "after softplus")
 
 
-@register(*_ARCHITECTURES, model_types=_MODEL_TYPES, examples=["google/gemma-4-E2B-it", "google/gemma-4-31B-it"])
+@register(GEMMA4)
 class Gemma4Vision(Gemma4Images):
-    family = "Gemma 4"
     projector = "gemma4v"
+    tower_defaults = VISION_DEFAULTS
     names = (
         Names("vision_tower", "v", {
-            "patch_embedder.input_proj": "patch_embd",
+            "patch_embedder.input_proj": Changed("patch_embd", patch_kernel),
             "patch_embedder.position_embedding_table": Bare("position_embd.weight"),
             "std_bias": Bare("std_bias"), "std_scale": Bare("std_scale"),
         })
@@ -90,9 +93,6 @@ class Gemma4Vision(Gemma4Images):
         })
         | Names("embed_vision", "mm", {"embedding_projection": "input_projection"})
     )  # fmt: skip
-
-    def prepare(self, config: Config) -> None:
-        self.tower = config.section("vision_config").with_defaults(VISION_DEFAULTS)
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower
@@ -115,7 +115,6 @@ class Gemma4Vision(Gemma4Images):
         )
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        tensors["v.patch_embd.weight"] = patch_kernel(tensors["v.patch_embd.weight"], hparams.patch_size)
         finish_bounds(tensors)
 
     def expected(self, config: Config) -> Mapping[str, bool]:
@@ -123,16 +122,13 @@ class Gemma4Vision(Gemma4Images):
         return standardized | expected_bounds("v", _VISION_LINEARS, self.tower)
 
 
-@register(*_ARCHITECTURES, model_types=_MODEL_TYPES, examples=["google/gemma-4-E2B-it"])
+@register(GEMMA4)
 class Gemma4Audio(Converter[Audio]):
-    family = "Gemma 4"
     projector = "gemma4a"
     encoder = "audio"
+    tower_sections = ("audio_config",)
+    tower_defaults = AUDIO_DEFAULTS
     processor_defaults = {"feature_size": 128}
-    differences = (
-        "llama.cpp raises mel values to a floor of 0.001, but the model's processor adds 0.001 to them, so quiet "
-        "sound gets other embeddings",
-    )
     names = (
         Names("audio_tower.subsample_conv_projection", "a", {
             "layer0.conv": "conv1d.0", "layer0.norm": "conv1d.0.norm",
@@ -142,7 +138,8 @@ class Gemma4Audio(Converter[Audio]):
             "feed_forward1.pre_layer_norm": "ffn_norm", "feed_forward1.post_layer_norm": "ffn_post_norm",
             "feed_forward2.pre_layer_norm": "ffn_norm_1", "feed_forward2.post_layer_norm": "ffn_post_norm_1",
             "norm_pre_attn": "attn_pre_norm", "norm_post_attn": "attn_post_norm", "norm_out": "ln2",
-            "self_attn.relative_k_proj": "attn_k_rel", "self_attn.per_dim_scale": Bare("per_dim_scale.weight"),
+            "self_attn.relative_k_proj": "attn_k_rel",
+            "self_attn.per_dim_scale": Bare(Changed("per_dim_scale.weight", _softplus)),
             # The loader takes these two norms under each other's names.
             "lconv1d.pre_layer_norm": "conv_norm", "lconv1d.conv_norm": "norm_conv",
             "lconv1d.depthwise_conv1d": "conv_dw", **clamped_names(_AUDIO_LINEARS),
@@ -154,9 +151,6 @@ class Gemma4Audio(Converter[Audio]):
     @classmethod
     def accepts(cls, config: Config) -> bool:
         return config.has("audio_config")
-
-    def prepare(self, config: Config) -> None:
-        self.tower = config.section("audio_config").with_defaults(AUDIO_DEFAULTS)
 
     def hparams(self, config: Config) -> Audio:
         tower, features = self.tower, self.processor
@@ -177,22 +171,10 @@ class Gemma4Audio(Converter[Audio]):
             output_width=text_width(config),
         )
 
-    def split_tensor(self, tensor: Tensor, targets: tuple[str, ...], hparams: Audio) -> Iterable[tuple[str, Tensor]]:
-        (target,) = targets
-        if target.endswith("per_dim_scale.weight"):
-            tensor = tensor.map_rows(_softplus, "after softplus")
-        elif target.endswith("conv_dw.weight"):
-            tensor = tensor.reshape(hparams.width, self.tower.integer("conv_kernel_size", default=5))
-        return [(target, tensor)]
-
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
+        for name in [name for name in tensors if name.endswith("conv_dw.weight")]:
+            tensors[name] = tensors[name].reshape(hparams.width, self.tower.integer("conv_kernel_size", default=5))
         finish_bounds(tensors)
 
     def expected(self, config: Config) -> Mapping[str, bool]:
         return expected_bounds("a", _AUDIO_LINEARS, self.tower)
-
-
-def _softplus(values: Floats) -> Floats:
-    """In float64, so that the rounded result is the same on every CPU."""
-    softened: Floats = np.logaddexp(0, values.astype(np.float64)).astype(np.float32)
-    return softened

@@ -45,10 +45,6 @@ class Gemma4Images(Converter[Vision]):
         "image_std": (1.0, 1.0, 1.0),
         "max_soft_tokens": 280,
     }
-    differences = (
-        "llama.cpp keeps an image's size between 70 and 1120 tokens, but the model's processor scales every image to "
-        "its max_soft_tokens; give llama.cpp that number with --image-max-tokens",
-    )
 
     @classmethod
     def accepts(cls, config: Config) -> bool:

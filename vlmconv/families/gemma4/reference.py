@@ -1,44 +1,26 @@
 """Gemma 4, EmbeddingGemma 2 and Gemma 4 Unified."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from torch import nn
 
+from vlmconv.declaration import Difference
+from vlmconv.families.gemma4 import GEMMA4, GEMMA4_UNIFIED, IMAGE_SIZE, LONG_SOUND, MEL_FLOOR
+from vlmconv.registry import register
 from vlmconv.running.media import Image, Sound
-from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
+from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, is_named
 from vlmconv.verification.references.geometry import Boxes, grid
-from vlmconv.verification.results import KnownDifference
-
-IMAGE_SIZE = KnownDifference(
-    "image size",
-    "llama.cpp keeps the image's size where it can, but the processor scales every image to its budget of tokens.",
-    "Resize the image as the processor does first.",
-)
-MEL_FLOOR = KnownDifference(
-    "mel floor",
-    "llama.cpp raises mel values to a floor, but the processor adds the floor to them. Quiet sound shows it most.",
-    "No setting avoids it. Louder sound lessens it.",
-)
-LONG_SOUND = KnownDifference(
-    "long sound",
-    "The processor drops what follows 30 s, but llama.cpp encodes it too, so only the first 30 s are compared.",
-    "Cut the sound into pieces of at most 30 s.",
-)
 
 
 class _Gemma4(Reference):
-    architectures: ClassVar[tuple[str, ...]] = ("Gemma4ForConditionalGeneration", "Gemma4Model")
-    model_types: ClassVar[tuple[str, ...]] = ("gemma4",)
     model_class = "Gemma4Model"
 
-    @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        return super().claim(config) if cls.parts and config.get(f"{cls.modality}_config") is not None else 0
 
-
+@register(GEMMA4)
 class Gemma4Vision(_Gemma4):
     processor_class = "Gemma4ImageProcessorPil"
     parts: tuple[str, ...] = ("vision_tower", "embed_vision")
@@ -62,7 +44,7 @@ class Gemma4Vision(_Gemma4):
     def count(self, media: Any) -> int:
         return math.prod(self._grid(self.preprocess(media)))
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         resized = trial.media.size != tuple(cells * self._cell for cells in self._grid(trial.inputs))
         if (resized or len(trial.expected) < 70) and len(trial.actual.rows) != len(trial.expected):
             yield IMAGE_SIZE
@@ -75,6 +57,7 @@ class Gemma4Vision(_Gemma4):
         return columns, rows
 
 
+@register(GEMMA4)
 class Gemma4Audio(_Gemma4):
     modality = "audio"
     processor_class = "Gemma4AudioFeatureExtractor"
@@ -95,38 +78,37 @@ class Gemma4Audio(_Gemma4):
         first = range(len(trial.expected))
         return Pairing(first, first, LONG_SOUND) if trial.media.seconds > 30 else None
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         if np.abs(trial.media.samples).max() < 2:
             yield MEL_FLOOR
 
 
 class _Embedding(Reference):
-    architectures: ClassVar[tuple[str, ...]] = ("EmbeddingGemma2Model",)
-    model_types: ClassVar[tuple[str, ...]] = ("embedding_gemma2",)
     model_class = "EmbeddingGemma2Model"
 
     @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        return super().claim(config) if cls.parts else 0
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return is_named(checkpoint, "EmbeddingGemma2", "embedding_gemma2")
 
 
+@register(GEMMA4)
 class EmbeddingGemma2Vision(_Embedding, Gemma4Vision):
     pass
 
 
+@register(GEMMA4)
 class EmbeddingGemma2Audio(_Embedding, Gemma4Audio):
     pass
 
 
 class _Unified(_Gemma4):
-    architectures = ("Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedModel")
-    model_types = ("gemma4_unified",)
     model_class = "Gemma4UnifiedModel"
 
     def blocks(self) -> Sequence[nn.Module]:
         return []
 
 
+@register(GEMMA4_UNIFIED)
 class Gemma4UnifiedVision(_Unified, Gemma4Vision):
     parts = ("embed_vision",)
 
@@ -140,6 +122,7 @@ class Gemma4UnifiedVision(_Unified, Gemma4Vision):
         return self.model.get_image_features(**inputs, return_dict=True)
 
 
+@register(GEMMA4_UNIFIED)
 class Gemma4UnifiedAudio(_Unified):
     modality = "audio"
     processor_class = "Gemma4UnifiedAudioFeatureExtractor"

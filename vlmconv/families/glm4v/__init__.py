@@ -1,1 +1,30 @@
 """GLM-4.1V to 4.6V, dense and MoE, and GLM-OCR."""
+
+from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
+
+TOKEN_LIMITS = Difference(
+    "token limits",
+    "llama.cpp allows an image 8 to 4096 tokens, whatever the model's processor says",
+    "Run llama.cpp with --image-min-tokens and --image-max-tokens.",
+)
+FRAME_PAIRS = Difference("video frames", "llama.cpp does not fuse video frames in pairs", affects=Affects.RARE_INPUTS)
+_DIFFERENCES = (LETTERBOXING, TOKEN_LIMITS, THIN_IMAGE, FRAME_PAIRS)
+_PUBLISHED = {"size.longest_edge": 9_633_792}
+
+GLM4V = Model(
+    "GLM-4V",
+    ["Glm4vForConditionalGeneration", "Glm4vMoeForConditionalGeneration", "Glm46VForConditionalGeneration"],
+    ["glm4v", "glm4v_moe", "glm46v"],
+    ["zai-org/GLM-4.1V-9B-Thinking", "zai-org/GLM-4.5V"],
+    differences=_DIFFERENCES,
+    published_processor=_PUBLISHED,
+)
+GLM_OCR = Model(
+    "GLM-OCR",
+    ["GlmOcrForConditionalGeneration"],
+    ["glm_ocr"],
+    ["zai-org/GLM-OCR"],
+    differences=_DIFFERENCES,
+    published_processor=_PUBLISHED,
+)

@@ -1,13 +1,13 @@
 """GLM-4.1V to 4.6V, dense and MoE, and GLM-OCR."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.glm4v import GLM4V, GLM_OCR
 from vlmconv.families.shared.towers.pixel_limits import (
     limit_keys,
     pixel_limits,
@@ -25,7 +25,7 @@ from vlmconv.families.shared.towers.qwen import (
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
-from vlmconv.mmproj.graphs.glm4v import TOKEN_LIMITS
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
 GLM4V_DEFAULTS = {
@@ -63,13 +63,8 @@ _SHARED_NAMES = (
 class _Glm(Converter[Vision]):
     projector = "glm4v"
     resample = 3
-    differences = (
-        "llama.cpp letterboxes GLM's images where the model's processor stretches them, allows {} to {} tokens "
-        "whatever the processor says, and does not fuse video frames in pairs".format(*TOKEN_LIMITS),
-    )
     processor_defaults = CLIP_PIXELS | size_defaults(112 * 112, 28 * 28 * 15_000)
 
-    tower_defaults: ClassVar[Mapping[str, Any]]
     #: The setting that gives the width of the blocks' FFN.
     ffn_key: ClassVar[str]
 
@@ -78,7 +73,7 @@ class _Glm(Converter[Vision]):
         return config.has("vision_config")
 
     def hparams(self, config: Config) -> Vision:
-        tower = self.tower = config.section("vision_config").with_defaults(self.tower_defaults)
+        tower = self.tower
         require_qwen_tower(tower)
         require_cells(self.processor, tower.side("patch_size"))
         limits = limit_keys(pixel_limits(self.processor, size_only=True), TRAINED_IMAGE_KEYS)
@@ -95,15 +90,8 @@ class _Glm(Converter[Vision]):
         cut_patch_kernel(tensors)
 
 
-@register(
-    "Glm4vForConditionalGeneration",
-    "Glm4vMoeForConditionalGeneration",
-    "Glm46VForConditionalGeneration",
-    model_types=["glm4v", "glm4v_moe", "glm46v"],
-    examples=["zai-org/GLM-4.1V-9B-Thinking", "zai-org/GLM-4.5V"],
-)
+@register(GLM4V)
 class Glm4v(_Glm):
-    family = "GLM-4V"
     names = _SHARED_NAMES | Names(
         "visual", "v", {"post_conv_layernorm": "norm_embd", "embeddings.position_embedding": "position_embd"}
     )
@@ -118,9 +106,8 @@ class Glm4v(_Glm):
         return {"v.norm_embd.weight": True, "v.blk.{block}.attn_qkv.bias": self.tower.flag("attention_bias")}
 
 
-@register("GlmOcrForConditionalGeneration", model_types=["glm_ocr"], examples=["zai-org/GLM-OCR"])
+@register(GLM_OCR)
 class GlmOcr(_Glm):
-    family = "GLM-OCR"
     names = _SHARED_NAMES | Names(*_BLOCK, {"attn.q_norm": "attn_q_norm", "attn.k_norm": "attn_k_norm"})
     tower_defaults = OCR_DEFAULTS
     ffn_key = "intermediate_size"

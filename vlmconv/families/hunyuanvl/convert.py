@@ -4,11 +4,12 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Vision, text_width
 from vlmconv.conversion.names import Bare, Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.hunyuanvl import HUNYUAN_VL
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import require_table
 from vlmconv.families.shared.towers.siglip import BLOCK, CLIP_PIXELS
 from vlmconv.mmproj.metadata import u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
 TOWER_DEFAULTS = {
@@ -41,23 +42,19 @@ def _names(root: str, merger: str, convolutions: tuple[str, str]) -> Names:
     )  # fmt: skip
 
 
-@register("HunYuanVLForConditionalGeneration", model_types=["hunyuan_vl"], examples=["tencent/HunyuanOCR"])
+@register(HUNYUAN_VL)
 class HunyuanVL(Converter[Vision]):
-    family = "HunYuan-VL"
     projector = "hunyuanvl"
     layouts = "Tencent, transformers"
     reference = "transformers, with vLLM's position sampling"
-    differences = (
-        "llama.cpp resizes HunYuan-VL's images with the Lanczos filter, where transformers uses bicubic, and samples "
-        "the position table as vLLM does, a little apart from transformers",
-    )
     processor_defaults = CLIP_PIXELS | size_defaults(512 * 512, 2048 * 2048)
+    tower_defaults = TOWER_DEFAULTS
     names = _names("vit", "perceive", ("proj.0", "proj.2")) | _names(
         "vision_tower", "patch_merger", ("proj_conv", "proj_out")
     )
 
     def hparams(self, config: Config) -> Vision:
-        tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
+        tower = self.tower
         tower.require("hidden_act", *GELUS)
         tower.require("interpolate_mode", "bilinear")
         tower.require("spatial_merge_size", 2)

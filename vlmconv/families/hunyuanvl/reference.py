@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from torch import nn
 
+from vlmconv.declaration import Difference
+from vlmconv.families.hunyuanvl import HUNYUAN_VL, LANCZOS, POSITION_SAMPLING, TABLE_STRETCH
 from vlmconv.families.shared.references.dynamic import DynamicSize
+from vlmconv.registry import register
 from vlmconv.running.media import Media
-from vlmconv.verification.references.base import Trial
+from vlmconv.verification.references.base import Pairing, Trial
 from vlmconv.verification.references.geometry import Boxes, nowhere
-from vlmconv.verification.results import KnownDifference
 
 
+@register(HUNYUAN_VL)
 class HunyuanVL(DynamicSize):
-    architectures = ("HunYuanVLForConditionalGeneration", "HunYuanVLModel")
-    model_types = ("hunyuan_vl",)
     model_class = "HunYuanVLForConditionalGeneration"
     processor_class = "HunYuanVLImageProcessorPil"
     parts = ("model.vision_tower",)
@@ -42,13 +43,14 @@ class HunyuanVL(DynamicSize):
         columns, rows = self.cells(self.preprocess(media))
         return (columns + 1) * rows + 2
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def pair(self, trial: Trial) -> Pairing:
+        return Pairing(range(len(trial.actual.rows)), range(len(trial.expected)), TABLE_STRETCH)
+
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         if (size := self.resized(trial.inputs)) != trial.media.size:
-            explanation = "llama.cpp resizes with the Lanczos filter, and the model's processor with the bicubic one."
-            yield KnownDifference("resize filter", explanation, "Resize the image to {}x{} first.".format(*size))
+            yield LANCZOS.detailed(cure="Resize the image to {}x{} first.".format(*size))
         if (side := self.config.vision_config.max_image_size) in size:
-            explanation = "PyTorch copies a position table whose length stays the same, but llama.cpp resamples it."
-            yield KnownDifference("position sampling", explanation, f"Avoid a side of exactly {side} pixels.")
+            yield POSITION_SAMPLING.detailed(cure=f"Avoid a side of exactly {side} pixels.")
 
     def boxes(self, trial: Trial) -> Boxes:
         lines = np.split(super().boxes(trial), self.cells(trial.inputs)[1])

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from math import isqrt
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Split
-from vlmconv.conversion.registry import register
 from vlmconv.conversion.workarounds import Workaround, class_row_last
+from vlmconv.families.internvl import INTERNVL, LEAST_TILES
+from vlmconv.families.shared.differences import THUMBNAIL
 from vlmconv.families.shared.towers.resampling import resize_table
 from vlmconv.mmproj.graphs.internvl import RMS_BLOCKS, RMS_WIDTH
 from vlmconv.mmproj.metadata import Value, boolean, u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, concat, full
 
 CLASS_ROW_LAST = Workaround(
@@ -87,30 +90,36 @@ TRANSFORMERS_NAMES = (
 )  # fmt: skip
 
 
-@register(
-    "InternVLChatModel",
-    "InternVLForConditionalGeneration",
-    "InternS1ForConditionalGeneration",
-    "InternVisionModel",
-    model_types=["internvl_chat", "internvl", "interns1"],
-    examples=["OpenGVLab/InternVL3-2B", "OpenGVLab/InternVL3_5-8B-HF", "internlm/Intern-S1-mini"],
-)
+@register(INTERNVL)
 class InternVL(Converter[Vision]):
-    family = "InternVL"
     projector = "internvl"
     layouts = "OpenGVLab, transformers"
     resample = 3
-    differences = (
-        "llama.cpp picks InternVL's tile grid by pixel fit and letterboxes; the model's processor picks it by aspect "
-        "ratio and stretches",
-    )
+    square_input = True
     names = ORIGINAL_NAMES | TRANSFORMERS_NAMES
 
-    def prepare(self, config: Config) -> None:
-        self.original = any(name.startswith("vision_model.") for name in self.job.checkpoint.tensors)
-        self.tower = config.section("vision_config").with_defaults(
+    @cached_property
+    def original(self) -> bool:
+        return self.holds("vision_model.")
+
+    @cached_property
+    def tower(self) -> Config:
+        return self.config.section("vision_config").with_defaults(
             ORIGINAL_DEFAULTS if self.original else TOWER_DEFAULTS
         )
+
+    @property
+    def layer_key(self) -> str:
+        return "select_layer" if self.original else "vision_feature_layer"
+
+    @property
+    def final_norm(self) -> bool:
+        last = self.config.index(self.layer_key, default=-1) == -1
+        return last and not self.original and not self.tower.switch("use_mean_pooling", True)
+
+    @property
+    def rms(self) -> bool:
+        return self.tower.choice("norm_type", {"layer_norm": False, "rms_norm": True})
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower
@@ -122,13 +131,10 @@ class InternVL(Converter[Vision]):
         config.require("vision_feature_select_strategy", "default")
         tower.require("use_absolute_position_embeddings", True)
         stored = depth(tower, "num_hidden_layers")
-        key = "select_layer" if self.original else "vision_feature_layer"
-        layer = config.index(key, default=-1)
-        self.final_norm = layer == -1 and tower.get("use_mean_pooling") is False and not self.original
         vision = Vision.from_config(
             tower,
             self.processor,
-            blocks=blocks_up_to(config, key, layer, stored),
+            blocks=blocks_up_to(config, self.layer_key, config.index(self.layer_key, default=-1), stored),
             stored_blocks=stored,
             image_size=config.side("force_image_size") if config.has("force_image_size") else tower.side("image_size"),
             output_width=text_width(config),
@@ -144,22 +150,22 @@ class InternVL(Converter[Vision]):
         if not self.original:
             least = self.processor.integer("min_patches", default=1)
             most = self.processor.integer("max_patches", default=12)
-        elif config.get("dynamic_image_size") is False:
+        elif not config.flag("dynamic_image_size", default=False):
             least = most = 1
         else:
             least, most = config.integer("min_dynamic_patch", default=1), config.integer("max_dynamic_patch", default=6)
         keys = {"preproc_min_tiles": u32(1), "preproc_max_tiles": u32(most)}
         if least > 1:
             keys["vlmconv.processor.min_tiles"] = u32(least)
-            self.findings.warn(f"llama.cpp would impose the minimum of {least} tiles on each side, so it is left at 1")
-        if config.get("use_thumbnail") is False:
+            self.warn_of(LEAST_TILES)
+        if not (config.flag("use_thumbnail", default=False) if self.original else config.switch("use_thumbnail", True)):
             keys["vlmconv.processor.use_thumbnail"] = boolean(False)
-            self.findings.warn("this model was trained without a thumbnail, but llama.cpp always adds one")
+            if most > 1:
+                self.warn_of(THUMBNAIL)
         return keys
 
     def _check_norm(self, vision: Vision) -> None:
         tower = self.tower
-        self.rms = tower.choice("norm_type", {"layer_norm": False, "rms_norm": True})
         rule = f"llama.cpp uses RMS norm exactly for a width of {RMS_WIDTH} with {RMS_BLOCKS} blocks"
         if self.rms:
             if vision.width != RMS_WIDTH or vision.blocks > RMS_BLOCKS:

@@ -1,30 +1,26 @@
 """InternVL and Intern-S1. OpenGVLab's own layout runs in transformers' class, which computes the same."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from vlmconv.declaration import Difference
+from vlmconv.families.internvl import INTERNVL, LEAST_TILES, TILE_CHOICE, TILES_LETTERBOXED
+from vlmconv.families.shared.differences import THUMBNAIL
+from vlmconv.registry import register
 from vlmconv.running.media import Image
+from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Tensor
-from vlmconv.verification.references.base import Inputs, Reference, Trial, letterboxing, text_stand_in
+from vlmconv.verification.references.base import Inputs, Reference, Trial, is_named, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
-from vlmconv.verification.results import KnownDifference
-
-_ADVICE = "Resize the image to the size of one tile, or to a whole number of tiles, first."
-TILE_CHOICE = KnownDifference(
-    "tile choice",
-    "llama.cpp takes the grid of tiles that fits the pixels best, the model's processor that of the closest shape.",
-    _ADVICE,
-)
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
 
+@register(INTERNVL)
 class InternVL(Reference):
-    architectures = ["InternVLForConditionalGeneration", "InternVLModel", "InternS1ForConditionalGeneration"]
-    model_types = ["internvl", "interns1"]
     model_class = "InternVLModel"
     processor_class = "GotOcr2ImageProcessorPil"
     parts = ("vision_tower", "multi_modal_projector")
@@ -51,14 +47,16 @@ class InternVL(Reference):
         layers = list(self.model.vision_tower.encoder.layer)
         return layers[: self.config.vision_feature_layer % (len(layers) + 1)]
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.metadata.get("clip.vision.preproc_max_tiles", 12) != self._tile_limits()[1]:
             return  # The file's own limit is wrong, which is no fault of the runtime.
         (width, height), (columns, rows) = trial.media.size, self._grid(trial)
-        if len(trial.actual.rows) != len(trial.expected):
-            yield TILE_CHOICE
+        if len(trial.inputs["pixel_values"]) == columns * rows > 1:
+            yield THUMBNAIL
+        elif len(trial.actual.rows) != len(trial.expected):
+            yield LEAST_TILES if self._tile_limits()[0] > 1 else TILE_CHOICE
         elif columns * rows > 1 and width * rows != height * columns:
-            yield letterboxing(_ADVICE)
+            yield TILES_LETTERBOXED
 
     def boxes(self, trial: Trial) -> Boxes:
         side = math.isqrt(len(trial.expected) // len(trial.inputs["pixel_values"]))
@@ -75,9 +73,8 @@ class InternVL(Reference):
         return columns, rows
 
 
+@register(INTERNVL)
 class InternVLChat(InternVL):
-    architectures = ["InternVLChatModel"]
-    model_types = ["internvl_chat"]
     renames = {
         r"^mlp1\.0\.": "multi_modal_projector.layer_norm.",
         r"^mlp1\.1\.": "multi_modal_projector.linear_1.",
@@ -93,6 +90,10 @@ class InternVLChat(InternVL):
         r"\.norm2\.": ".layernorm_after.",
         r"\.ls([12])$": r".lambda_\1",
     }
+
+    @classmethod
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return "llm_config" in checkpoint.config().data or is_named(checkpoint, "InternVLChat", "internvl_chat")
 
     def _chat(self, key: str, default: Any) -> Any:
         """A top-level setting, with the default of OpenGVLab's InternVLChatConfig."""
@@ -130,7 +131,9 @@ class InternVLChat(InternVL):
         stored = super().processor_settings()
         side = self._chat("force_image_size", self.config.vision_config.image_size[0])
         dynamic = self._chat("dynamic_image_size", False)
-        return {key: stored.get(key, value) for key, value in _IMAGENET.items()} | {
+        return {
+            key: value for key, value in stored.items() if re.match("image_(mean|std)|do_norm|(do_)?rescale", key)
+        } | {
             "size": {"height": side, "width": side},
             "crop_to_patches": True,
             "min_patches": self._chat("min_dynamic_patch", 1) if dynamic else 1,

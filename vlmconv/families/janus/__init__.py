@@ -1,1 +1,24 @@
 """The understanding side of Janus and Janus-Pro, in DeepSeek's layout and in transformers'."""
+
+from vlmconv.declaration import Affects, Difference, Model
+
+PADDING = Difference(
+    "padding",
+    "llama.cpp rounds the shorter side up and pads with grey; the processor rounds it and pads with its mean colour",
+    "Pad the image to a square first.",
+)
+MARKERS = Difference(
+    "markers",
+    "llama.cpp does not put <begin_of_image> and <end_of_image> around an image",
+    "Write them yourself.",
+    Affects.PROMPT,
+)
+
+JANUS = Model(
+    "Janus-Pro",
+    ["JanusForConditionalGeneration", "MultiModalityCausalLM"],
+    ["janus", "multi_modality"],
+    ["deepseek-ai/Janus-Pro-7B", "deepseek-community/Janus-Pro-1B"],
+    differences=[PADDING, MARKERS],
+    published_processor={"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5)},
+)

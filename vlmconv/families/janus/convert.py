@@ -6,8 +6,9 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Split
-from vlmconv.conversion.registry import register
+from vlmconv.families.janus import JANUS
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, siglip_names
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, full
 
 TOWER_DEFAULTS = {
@@ -50,39 +51,32 @@ TRANSFORMERS_NAMES = (
 )
 
 _TWO_LAYERS = "llama.cpp's aligner has two layers"
-_GREY = 127
 
 
-@register(
-    "JanusForConditionalGeneration",
-    "MultiModalityCausalLM",
-    model_types=["janus", "multi_modality"],
-    examples=["deepseek-ai/Janus-Pro-7B", "deepseek-community/Janus-Pro-1B"],
-)
+@register(JANUS)
 class JanusPro(Converter[Vision]):
-    family = "Janus-Pro"
     projector = "janus_pro"
     layouts = "DeepSeek, transformers"
     resample = 3
+    square_input = True
+    tower_defaults = TOWER_DEFAULTS
     processor_defaults = CLIP_PIXELS
-    differences = ("llama.cpp does not put <begin_of_image> and <end_of_image> around an image; write them yourself",)
 
     @classmethod
     def accepts(cls, config: Config) -> bool:
         return config.has("vision_config")
 
-    def prepare(self, config: Config) -> None:
-        self.original = config.has("aligner_config")
-        self.names = ORIGINAL_NAMES if self.original else TRANSFORMERS_NAMES
-        self.tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
+    @property
+    def original(self) -> bool:
+        return self.config.has("aligner_config")
+
+    def choose_names(self, config: Config) -> Names:
+        return ORIGINAL_NAMES if self.original else TRANSFORMERS_NAMES
 
     def hparams(self, config: Config) -> Vision:
         given = self._original(config) if self.original else self._transformers()
         width = text_width(config, "text_config", "language_config")
-        vision = Vision.from_config(self.tower, self.processor, output_width=width, **given)
-        if any(int(255 * value) != _GREY for value in vision.mean):
-            self.findings.warn("llama.cpp pads images with grey, but this model's processor uses its mean colour")
-        return vision
+        return Vision.from_config(self.tower, self.processor, output_width=width, **given)
 
     def _transformers(self) -> dict[str, Any]:
         tower = self.tower

@@ -1,27 +1,23 @@
 """Janus and Janus-Pro. DeepSeek's own layout runs in transformers' class, which computes the same."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
+from vlmconv.declaration import Difference
+from vlmconv.families.janus import JANUS, PADDING
+from vlmconv.registry import register
+from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import Reference, Trial, text_stand_in
-from vlmconv.verification.results import KnownDifference
-
-PADDING = KnownDifference(
-    "padding",
-    "llama.cpp rounds the shorter side up and pads with grey; the processor rounds it and pads with its mean colour.",
-    "Pad the image to a square first.",
-)
 
 
+@register(JANUS)
 class Janus(Reference):
-    architectures: ClassVar[tuple[str, ...]] = ("JanusForConditionalGeneration", "JanusModel")
-    model_types = ("janus",)
     model_class = "JanusModel"
     processor_class = "JanusImageProcessorPil"
     parts = ("vision_model", "aligner")
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         short, long = sorted(trial.media.size)
         scaled, rest = divmod(short * self.processor.size["height"], long)
         grey = tuple(self.processor.background_color) == (127, 127, 127)
@@ -29,9 +25,8 @@ class Janus(Reference):
             yield PADDING
 
 
+@register(JANUS)
 class DeepSeekJanus(Janus):
-    architectures = ("MultiModalityCausalLM",)
-    model_types = ("multi_modality",)
     renames = {
         r"^vision_model\.vision_tower\.patch_embed\.proj\.": "vision_model.embeddings.patch_embedding.",
         r"^vision_model\.vision_tower\.pos_embed$": "vision_model.embeddings.position_embedding.weight",
@@ -42,6 +37,10 @@ class DeepSeekJanus(Janus):
         r"^aligner\.layers\.0\.": "aligner.fc1.",
         r"^aligner\.layers\.2\.": "aligner.hidden_layers.0.",
     }
+
+    @classmethod
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return "aligner_config" in checkpoint.config().data
 
     def settings(self) -> dict[str, Any]:
         stored = super().settings()

@@ -1,13 +1,14 @@
 """Kanana-1.5-V."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from math import isqrt
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, blocks_up_to, text_width
 from vlmconv.conversion.names import Bare, Drop, Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.kanana import KANANA_V
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
 from vlmconv.families.shared.towers.pytorch import activation_name, fixed
 from vlmconv.families.shared.towers.qwen import (
@@ -20,6 +21,7 @@ from vlmconv.families.shared.towers.qwen import (
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.mmproj.graphs.kanana import HIDDEN, MAX_DEPTH, MERGE, READOUT_DEPTH, STAGE_DEPTH, TABLE
 from vlmconv.mmproj.graphs.pytorch import ACTIVATION
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
 #: What Kakao's code takes for absent keys of `projector_config`.
@@ -44,33 +46,36 @@ _BOTTLENECK = {
 }  # fmt: skip
 
 
-@register(
-    "KananaVForConditionalGeneration", model_types=["kanana-1.5-v"], examples=["kakaocorp/kanana-1.5-v-3b-instruct"]
-)
+@register(KANANA_V)
 class KananaV(Converter[Vision]):
-    family = "Kanana-V"
     projector = "kanana_v"
     layouts = "Kakao"
     reference = "written here; matches recorded outputs of vLLM's projector on transformers' Qwen2-VL tower"
     processor_defaults = {**CLIP_PIXELS, "min_pixels": 56**2, "max_pixels": 1280 * 28**2, "merge_size": 2}
-    names = qwen_names("vision_model", fused=True) | _STEM  # `prepare` adds the projector's layers.
+    tower_defaults = QWEN2_DEFAULTS
+    names = qwen_names("vision_model", fused=True) | _STEM
 
-    def prepare(self, config: Config) -> None:
-        self.abstractor = config.section("projector_config").with_defaults(PROJECTOR_DEFAULTS)
-        self.depths = {
+    @cached_property
+    def abstractor(self) -> Config:
+        return self.config.section("projector_config").with_defaults(PROJECTOR_DEFAULTS)
+
+    @cached_property
+    def depths(self) -> dict[str, int]:
+        return {
             STAGE_DEPTH: self.abstractor.integer("depth", maximum=MAX_DEPTH),
             READOUT_DEPTH: self.abstractor.integer("mlp_depth", maximum=MAX_DEPTH),
         }
+
+    def choose_names(self, config: Config) -> Names:
         readout = {str(2 * layer): str(layer) for layer in range(self.depths[READOUT_DEPTH])}
-        self.names |= Names("abstractor.readout", "mm.readout", readout)
+        names = self.names | Names("abstractor.readout", "mm.readout", readout)
         for stage in range(2):
             for block in range(self.depths[STAGE_DEPTH]):
-                self.names |= Names(
-                    f"abstractor.net.{2 * stage}.b{block + 1}", f"mm.stage.{stage}.{block}", _BOTTLENECK
-                )
+                names |= Names(f"abstractor.net.{2 * stage}.b{block + 1}", f"mm.stage.{stage}.{block}", _BOTTLENECK)
+        return names
 
     def hparams(self, config: Config) -> Vision:
-        tower, abstractor = config.section("vision_config").with_defaults(QWEN2_DEFAULTS), self.abstractor
+        tower, abstractor = self.tower, self.abstractor
         sizes, merge = qwen2_sizes(tower), tower.integer("spatial_merge_size", default=2)
         stored, layer = int(sizes.pop("blocks")), abstractor.index("feature_layer_index")
         output = abstractor.integer("output_hidden_size")

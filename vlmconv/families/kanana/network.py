@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vlmconv.families.kanana import KANANA_V
 from vlmconv.mmproj.graphs.dynamic import at_least
 from vlmconv.mmproj.graphs.kanana import HIDDEN, TABLE, KananaV
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.running.pytorch.network import Network, frozen, weightless
 from vlmconv.running.pytorch.parts import FEED_FORWARD, resized, statistics, stretched
@@ -18,7 +20,10 @@ _BLOCK = {"norm1": "ln1", "norm2": "ln2", "attn.qkv": "attn_qkv", "attn.proj": "
 _REGNET_EPS = 1e-5
 
 
+@register(KANANA_V)
 class KananaNetwork(Network[KananaV]):
+    projectors = ("kanana_v",)
+
     def build(self) -> None:
         from transformers import Qwen2VLImageProcessorPil
 

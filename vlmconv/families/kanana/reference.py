@@ -13,11 +13,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from vlmconv.declaration import Difference
+from vlmconv.families.kanana import KANANA_V
 from vlmconv.families.shared.references.dynamic import DynamicSize
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.tensor import Tensor, constant
 from vlmconv.verification.references.base import Inputs, Trial, transformers_class
-from vlmconv.verification.results import KnownDifference
 
 _TABLE = "abstractor.pos_emb"
 _ABSTRACTOR = {
@@ -84,9 +86,8 @@ class Abstractor(nn.Module):
         return self.readout(self.net(planes).flatten(1).T)
 
 
+@register(KANANA_V)
 class KananaV(DynamicSize):
-    architectures = ("KananaVForConditionalGeneration",)
-    model_types = ("kanana-1.5-v",)
     processor_class = "Qwen2VLImageProcessorPil"
     parts = ("vision_model", "abstractor")
 
@@ -131,6 +132,6 @@ class KananaV(DynamicSize):
         patches = self.model.vision_model(inputs["pixel_values"], grid_thw=grid).last_hidden_state
         return self.model.abstractor(patches, grid[0, 1:].tolist())
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         """Those of llama.cpp excuse nothing here, since it does not run this model."""
         return iter(())

@@ -3,13 +3,15 @@
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, depth, text_width
-from vlmconv.conversion.names import Bare, Drop, Names, Split
-from vlmconv.conversion.registry import register
+from vlmconv.conversion.names import Bare, Drop, Names, Rotary, Split
+from vlmconv.families.kimi import KIMI_K25, SIDE_LIMIT
+from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
 from vlmconv.mmproj.graphs.kimik25 import SIDE_PATCHES, TRAINED_SIDE
 from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.tensor import Tensor, concat
+from vlmconv.registry import register
+from vlmconv.tensor import Tensor
 
 TOWER_DEFAULTS = {
     "hidden_size": 1152,
@@ -30,6 +32,10 @@ _FIXED = {
     "projector_ln_eps": 1e-5,
 }
 
+_ORDER = "axis frequency pair"
+_MOONSHOT_QK = [Rotary(f"attn_{part}", "frequency axis pair", _ORDER) for part in "qk"]
+_TRANSFORMERS_QK = {f"attn.{part}_proj": Rotary(f"attn_{part}", "pair frequency axis", _ORDER) for part in "qk"}
+
 _SHARED = Names("vision_tower.patch_embed", "v", {"proj": "patch_embd"}) | Names(
     "mm_projector", "mm", {"pre_norm": "input_norm"}
 )
@@ -42,7 +48,7 @@ MOONSHOT_NAMES = (
         "encoder.final_layernorm": "post_ln",
     })
     | Names("vision_tower.encoder.blocks.{block}", "v.blk.{block}", {
-        "wqkv": Split("attn_q", "attn_k", "attn_v"), "wo": "attn_out",
+        "wqkv": Split(*_MOONSHOT_QK, "attn_v"), "wo": "attn_out",
         "norm0": "ln1", "norm1": "ln2", "mlp.fc0": "ffn_up", "mlp.fc1": "ffn_down",
     })
     | Names("mm_projector.proj", "mm", {"0": "1", "2": "2"})
@@ -53,30 +59,24 @@ TRANSFORMERS_NAMES = (
         "patch_embed.pos_emb.position_embeddings": Bare("position_embd.weight"), "final_layernorm": "post_ln",
     })
     | Names("vision_tower.layers.{block}", "v.blk.{block}", {
-        "attn.q_proj": "attn_q", "attn.k_proj": "attn_k", "attn.v_proj": "attn_v", "attn.proj": "attn_out",
+        **_TRANSFORMERS_QK, "attn.v_proj": "attn_v", "attn.proj": "attn_out",
         "norm1": "ln1", "norm2": "ln2", "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down",
     })
     | Names("mm_projector", "mm", {"in_proj": "1", "out_proj": "2"})
 )  # fmt: skip
 
 
-@register(
-    "KimiK25ForConditionalGeneration",
-    "Kimi_K25ForConditionalGeneration",
-    model_types=["kimi_k25"],
-    examples=["moonshotai/Kimi-K2.5"],
-)
+@register(KIMI_K25)
 class KimiK25(Converter[Vision]):
-    family = "Kimi-K2.5"
     projector = "kimik25"
     layouts = "Moonshot, transformers"
     resample = 3
-    differences = ("llama.cpp leaves out the `image<|media_content|>` that Kimi's chat template puts before an image",)
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 16384, "size.max_height": SIDE_PATCHES}
+    tower_defaults = TOWER_DEFAULTS
     names = _SHARED | MOONSHOT_NAMES | TRANSFORMERS_NAMES
 
     def hparams(self, config: Config) -> Vision:
-        tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
+        tower = self.tower
         processor = self.processor.section("media_proc_cfg", "").with_defaults(self.processor_defaults)
         for key, value in _FIXED.items():
             tower.require(key, value)
@@ -106,27 +106,8 @@ class KimiK25(Converter[Vision]):
         side = processor.integer("patch_limit_on_one_side", "size.max_height")
         if side != SIDE_PATCHES:
             keys[TRAINED_SIDE] = u32(side)
-            self.findings.warn(f"llama.cpp allows {SIDE_PATCHES} patches along a side; this model's processor, {side}")
+            self.warn_of(SIDE_LIMIT.detailed(explanation=f"{SIDE_LIMIT.explanation}; this model's processor, {side}"))
         return keys
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        moonshot = any(".wqkv." in name for name in self.job.used)
-        for block in range(hparams.blocks):
-            for kind in ("weight", "bias"):
-                names = [f"v.blk.{block}.attn_{part}.{kind}" for part in "qkv"]
-                query, key, value = (tensors[name] for name in names)
-                rotated = [_by_axis(part, hparams.heads, moonshot) for part in (query, key)]
-                tensors[f"v.blk.{block}.attn_qkv.{kind}"] = concat([*rotated, value])
-                for name in names:
-                    del tensors[name]
-
-
-def _by_axis(tensor: Tensor, heads: int, moonshot: bool) -> Tensor:
-    """Order each head's outputs by axis, then frequency, then the two of a rotated pair, as the runtime does.
-
-    Moonshot's order is frequency, axis, pair, and transformers' is pair, frequency, axis.
-    """
-    inputs = tensor.shape[-1] if len(tensor.shape) > 1 else 1
-    if moonshot:
-        return tensor.reshape(heads, -1, 2, 2, inputs).permute(0, 2, 1, 3, 4).reshape(*tensor.shape)
-    return tensor.reshape(heads, 2, -1, 2, inputs).permute(0, 3, 2, 1, 4).reshape(*tensor.shape)
+        fuse_attention(tensors)

@@ -1,21 +1,24 @@
 """Kimi-K2.5. transformers' image processor needs torchvision, so its rule is written out here."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import PIL.Image
 import torch
 
+from vlmconv.declaration import Difference
+from vlmconv.families.kimi import KIMI_K25, SIDE_LIMIT
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.pixels import normalized
 
 
+@register(KIMI_K25)
 class KimiK25(Reference):
-    architectures = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration", "Kimi_K25Model")
-    model_types = ("kimi_k25",)
     model_class = "Kimi_K25ForConditionalGeneration"
     parts = ("model.vision_tower", "model.mm_projector")
     renames = {r"encoder\.patch_embed": "patch_embed"}
@@ -65,6 +68,11 @@ class KimiK25(Reference):
             "pixel_values": patches.permute(1, 2, 0, 3, 4).flatten(0, 1),
             "image_grid_thw": torch.tensor([[1, height // patch, width // patch]]),
         }
+
+    def differences(self, trial: Trial) -> Iterator[Difference]:
+        limit = self.processor["patch_limit_on_one_side"]
+        if limit != 512 and max(trial.media.size) > min(limit, 512) * self.config.vision_config.patch_size:
+            yield SIDE_LIMIT
 
     def boxes(self, trial: Trial) -> Boxes:
         width, height = self.resized(*trial.media.size)

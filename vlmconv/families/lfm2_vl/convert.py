@@ -7,13 +7,16 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.lfm2_vl import LFM2_VL, TOKEN_LIMITS
+from vlmconv.families.shared.differences import THUMBNAIL
 from vlmconv.families.shared.towers.patches import patch_kernel
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
 from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
 from vlmconv.mmproj.graphs.geometry import MAX_TILES
-from vlmconv.mmproj.graphs.lfm2 import CELLS, FILTERS, THUMBNAIL
+from vlmconv.mmproj.graphs.lfm2 import CELLS, FILTERS
+from vlmconv.mmproj.graphs.lfm2 import THUMBNAIL as THUMBNAIL_KEY
 from vlmconv.mmproj.metadata import Value, boolean, f32, string, u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, full
 
 MODEL_DEFAULTS = {"downsample_factor": 2, "projector_bias": True, "projector_use_layernorm": True}
@@ -30,26 +33,23 @@ PROCESSOR_DEFAULTS = {
 }
 
 
-@register(
-    "Lfm2VlForConditionalGeneration",
-    model_types=["lfm2_vl", "lfm2-vl"],
-    examples=["LiquidAI/LFM2-VL-450M", "LiquidAI/LFM2.5-VL-1.6B"],
-)
+@register(LFM2_VL)
 class Lfm2VL(Converter[Vision]):
-    family = "LFM2-VL"
     projector = "lfm2"
     layouts = "Liquid AI, transformers"
     processor_defaults = SIGLIP_PIXELS | PROCESSOR_DEFAULTS
+    tower_defaults = SIGLIP_DEFAULTS | {"num_patches": 256}
     names = siglip_names("vision_tower") | Names(
         "multi_modal_projector", "mm", {"layer_norm": "input_norm", "linear_1": "1", "linear_2": "2"}
     )
 
-    def prepare(self, config: Config) -> None:
-        self.model = config.with_defaults(MODEL_DEFAULTS)
+    @property
+    def model(self) -> Config:
+        return self.config.with_defaults(MODEL_DEFAULTS)
 
     def hparams(self, config: Config) -> Vision:
         config.require("projector_hidden_act", *GELUS)
-        tower = config.section("vision_config").with_defaults(SIGLIP_DEFAULTS | {"num_patches": 256})
+        tower = self.tower
         patch, merge = tower.side("patch_size"), self.model.integer("downsample_factor", minimum=2)
         for key, value in (("encoder_patch_size", patch), ("downsample_factor", merge)):
             self.processor.require(key, value, why=f"the model's config has {value}")
@@ -64,7 +64,7 @@ class Lfm2VL(Converter[Vision]):
 
     def _blocks(self, config: Config, stated: int) -> int:
         """Liquid AI's own code cuts the tower at `vision_feature_layer` and saves it so; transformers does not."""
-        if config.get("vision_feature_layer") in (None, -1):
+        if not config.has("vision_feature_layer") or config.index("vision_feature_layer") == -1:
             return stated
         if f"vision_tower.encoder.layers.{stated - 1}.mlp.fc1.weight" in self.job.checkpoint.tensors:
             self.findings.warn(f"ignored vision_feature_layer, as transformers does: all {stated} blocks are stored")
@@ -83,10 +83,8 @@ class Lfm2VL(Converter[Vision]):
         ]
         if tuple(cells) != CELLS:
             keys |= {key: u32(count * step**2) for key, count in zip(TRAINED_IMAGE_KEYS, cells, strict=True)}
-            self.findings.warn(
-                f"llama.cpp gives a view {CELLS[0]} to {CELLS[1]} tokens whatever the file says; run it with "
-                f"--image-min-tokens {cells[0]} --image-max-tokens {cells[1]}"
-            )
+            cure = "Run it with --image-min-tokens {} --image-max-tokens {}".format(*cells)
+            self.warn_of(TOKEN_LIMITS.detailed(cure=cure))
         return keys
 
     def _tiling(self) -> dict[str, Value]:
@@ -100,12 +98,12 @@ class Lfm2VL(Converter[Vision]):
             "preproc_max_pixels_tolerance": f32(processor.number("max_pixels_tolerance")),
         }
         if most > 1 and not processor.flag("use_thumbnail"):
-            keys[THUMBNAIL] = boolean(False)
-            self.findings.warn("this model was trained without a thumbnail, but llama.cpp always adds one to tiles")
+            keys[THUMBNAIL_KEY] = boolean(False)
+            self.warn_of(THUMBNAIL)
         return keys
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        tensors["v.patch_embd.weight"] = patch_kernel(tensors["v.patch_embd.weight"], hparams.patch_size)
+        tensors["v.patch_embd.weight"] = patch_kernel(tensors["v.patch_embd.weight"], hparams)
         if not self.model.flag("projector_bias"):
             for layer in ("mm.1", "mm.2"):
                 if f"{layer}.bias" in tensors:

@@ -10,21 +10,13 @@ import numpy as np
 import PIL.Image
 import torch
 
+from vlmconv.declaration import Difference
+from vlmconv.families.lfm2_vl import LFM2_VL, TOKEN_LIMITS
+from vlmconv.families.shared.differences import THUMBNAIL
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
-from vlmconv.verification.results import KnownDifference
-
-TOKEN_LIMITS = KnownDifference(
-    "token limits",
-    "llama.cpp gives a view 64 to 256 tokens, but this model's processor has other limits.",
-    "Give llama.cpp the processor's limits with --image-min-tokens and --image-max-tokens.",
-)
-THUMBNAIL = KnownDifference(
-    "thumbnail",
-    "llama.cpp adds a thumbnail to the tiles, but the processor does not, so only the tiles are compared.",
-    "No setting avoids it: the model gets more tokens than it was trained on.",
-)
 
 PROCESSOR = {
     "downsample_factor": 2,
@@ -46,9 +38,8 @@ PROCESSOR = {
 }
 
 
+@register(LFM2_VL)
 class Lfm2VL(Reference):
-    architectures = ("Lfm2VlForConditionalGeneration", "Lfm2VlModel")
-    model_types = ("lfm2_vl", "lfm2-vl")
     model_class = "Lfm2VlModel"
     parts = ("vision_tower", "multi_modal_projector")
 
@@ -101,7 +92,7 @@ class Lfm2VL(Reference):
             return None
         return Pairing(range(len(trial.expected)), range(len(trial.expected)), THUMBNAIL)
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         limits = self.processor.min_image_tokens, self.processor.max_image_tokens
         if limits != (64, 256) and len(trial.actual.rows) != len(trial.expected):
             yield TOKEN_LIMITS

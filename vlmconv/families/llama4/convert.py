@@ -4,12 +4,13 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, text_width
 from vlmconv.conversion.names import Bare, Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.llama4 import LLAMA4
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
 from vlmconv.mmproj.graphs.geometry import MAX_TILES
 from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, MOST_TILES
 from vlmconv.mmproj.metadata import boolean, u32
+from vlmconv.registry import register
 
 TOWER_DEFAULTS = {
     "hidden_size": 768,
@@ -22,18 +23,12 @@ TOWER_DEFAULTS = {
 }
 
 
-@register(
-    "Llama4ForConditionalGeneration", model_types=["llama4"], examples=["meta-llama/Llama-4-Scout-17B-16E-Instruct"]
-)
+@register(LLAMA4)
 class Llama4(Converter[Vision]):
-    family = "Llama 4"
     projector = "llama4"
     resample = 3
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 16}
-    differences = (
-        "llama.cpp gives the text model each tile's tokens column by column; Llama 4 was trained on rows",
-        "llama.cpp cuts at most 3 x 3 tiles, centres the image on them, and leaves out Llama 4's tile separators",
-    )
+    tower_defaults = TOWER_DEFAULTS
     names = (
         Names("vision_model", "v", {
             "patch_embedding.linear": "patch_embd",
@@ -51,13 +46,13 @@ class Llama4(Converter[Vision]):
     )  # fmt: skip
 
     def hparams(self, config: Config) -> Vision:
-        tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
+        tower = self.tower
         require_rotary(tower)
         keys = {
             "projector.scale_factor": u32(tower.reciprocal("pixel_shuffle_ratio")),
             MOST_TILES: u32(self.processor.integer("max_patches", maximum=MAX_TILES)),
         }
-        if self.processor.get("resize_to_max_canvas") is True:
+        if self.processor.switch("resize_to_max_canvas", False):
             keys[FILLS_CANVAS] = boolean(True)
         # The model reads neither `norm_eps` nor `hidden_act`.
         vision = Vision.from_config(

@@ -9,33 +9,17 @@ import numpy as np
 import PIL.Image
 import torch
 
+from vlmconv.declaration import Difference
+from vlmconv.families.llama4 import LLAMA4, OVERVIEW, TILE_CHOICE, TOKEN_ORDER
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 from vlmconv.verification.references.pixels import normalized
-from vlmconv.verification.results import KnownDifference
-
-_COLUMNS_FIRST = KnownDifference(
-    "token order",
-    "llama.cpp orders a tile's tokens by columns, and the model by rows. They were compared in the model's order.",
-    "No file can change the order.",
-)
-_OVERVIEW = KnownDifference(
-    "token order and overview",
-    f"{_COLUMNS_FIRST.explanation} The overview was left out: llama.cpp resizes it with another filter.",
-    "No file can change either.",
-)
-_TILING = KnownDifference(
-    "tile choice",
-    "llama.cpp picks one of at most 3 x 3 tiles and fits the image to its middle; the model's processor picks "
-    "among more, and pads at the right and the bottom.",
-    "Resize the image to a whole number of tiles, at most three each way.",
-)
 
 
+@register(LLAMA4)
 class Llama4(Reference):
-    architectures = ("Llama4ForConditionalGeneration",)
-    model_types = ("llama4",)
     model_class = "Llama4ForConditionalGeneration"
     parts = ("vision_model", "multi_modal_projector")
 
@@ -81,13 +65,13 @@ class Llama4(Reference):
         transposed = np.arange(len(trial.expected)).reshape(-1, side, side).swapaxes(1, 2).ravel()
         rows = np.arange(len(trial.actual.rows))
         if len(rows) == side**2:
-            return Pairing(rows, transposed, _COLUMNS_FIRST)
-        return Pairing(rows[: -(side**2)], transposed[: -(side**2)], _OVERVIEW)
+            return Pairing(rows, transposed, TOKEN_ORDER)
+        return Pairing(rows[: -(side**2)], transposed[: -(side**2)], (TOKEN_ORDER, OVERVIEW))
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         tile, (columns, rows) = self.config.vision_config.image_size, self.choose_grid(*trial.media.size)
         if trial.media.size != (columns * tile, rows * tile) or max(columns, rows) > 3:
-            yield _TILING
+            yield TILE_CHOICE
 
     def boxes(self, trial: Trial) -> Boxes:
         side, (columns, rows) = self._side(trial), self.choose_grid(*trial.media.size)

@@ -6,17 +6,13 @@ That graph appends the class token to the patches, but adds positions and drops 
 from vlmconv.conversion.converter import AnyConverter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.workarounds import Workaround, class_row_last
+from vlmconv.families.llava import CLASS_TOKEN, SHIFT
 from vlmconv.families.llava.convert_shift_block import add_shift_block
 from vlmconv.mmproj.graphs.mlp import SHIFT_BLOCK
 from vlmconv.mmproj.metadata import Value
 from vlmconv.tensor import Tensor
 
-CLASS_ROW_LAST = Workaround(
-    "llava-class-row-last",
-    "llama.cpp misplaces CLIP's class token. Moved its position row, so that each output is exact but one place "
-    "early: the first patch is lost, and the class token comes last. --exact-clip cures that too",
-    needs_the_fault=True,
-)
+CLASS_ROW_LAST = Workaround("llava-class-row-last", str(SHIFT), needs_the_fault=True)
 SHIFTED = Workaround(
     SHIFT_BLOCK,
     "llama.cpp misplaces CLIP's class token. Added a block that puts every token back in its place; it is untried on "
@@ -32,12 +28,13 @@ def mend_class_token(
 ) -> None:
     """Apply the remedy that `--runtime` and `--exact-clip` choose. For a converter's `rewrite`."""
     job = converter.job
+    exact = job.options.get("exact_clip")
     if job.runtime == "plain":
-        if job.exact_clip:
+        if exact:
             converter.findings.problem("--exact-clip is a workaround, and --runtime plain applies none; drop one")
-        converter.findings.warn("llama.cpp misplaces CLIP's class token, and gets wrong results from this plain file")
+        converter.warn_of(CLASS_TOKEN)
         return
     tensors[_TABLE] = class_row_last(tensors[_TABLE])
-    if job.exact_clip:
+    if exact:
         add_shift_block(tensors, metadata, hparams)
-    converter.apply(SHIFTED if job.exact_clip else CLASS_ROW_LAST)
+    converter.apply(SHIFTED if exact else CLASS_ROW_LAST)

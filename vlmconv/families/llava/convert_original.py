@@ -1,20 +1,20 @@
 """LLaVA-1.5 and LLaVA-NeXT as their own code saves them: a text model and a projector, and the name of a tower."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 from vlmconv.config import Config, Document
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
 from vlmconv.errors import SourceError
-from vlmconv.families.llava.convert import UNUSED, Llava, LlavaNext, is_original, pinpoints
+from vlmconv.families.llava import LLAVA, LLAVA_NEXT, MARKERS
+from vlmconv.families.llava.convert import UNUSED, Llava, is_original, pinpoints
 from vlmconv.families.llava.convert_tower import LlavaTower
 from vlmconv.mmproj.graphs.mlp import STITCHES
 from vlmconv.mmproj.metadata import Value, boolean, i32s
+from vlmconv.registry import register
 from vlmconv.text import printable
 
-ARCHITECTURES = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM", "LlavaQwenForCausalLM", "LlavaMptForCausalLM")
-MODEL_TYPES = ("llava", "llava_llama", "llava_mistral", "llava_qwen", "llava_mpt")
 DEFAULTS = {"mm_projector_type": "linear", "mm_patch_merge_type": "flat"}
 
 PROJECTOR = Names("mm_projector", "mm", {"0": "0", "2": "2"})
@@ -24,7 +24,7 @@ def _is_tiled(config: Config) -> bool:
     return "anyres" in str(config.get("image_aspect_ratio"))
 
 
-@register(*ARCHITECTURES, model_types=MODEL_TYPES, examples=["liuhaotian/llava-v1.5-7b"])
+@register(LLAVA)
 class OriginalLlava(Llava):
     layouts = "original"
 
@@ -32,21 +32,26 @@ class OriginalLlava(Llava):
     def accepts(cls, config: Config) -> bool:
         return is_original(config) and not _is_tiled(config)
 
-    def prepare(self, config: Config) -> None:
-        self.tower = LlavaTower.select(self._tower_config(config), config, "mm_vision_select_layer")
-        # A tower that was saved with the model may have been trained with it, so it comes before the named one.
-        stored = {name.partition(".")[0] for name in self.job.checkpoint.tensors}
-        root = next((root for root in ("vision_tower", "vision_model") if root in stored), "")
-        self.names = UNUSED | self.tower.names(root) | PROJECTOR
-        self.projector_bias = True
-
-    def _tower_config(self, config: Config) -> Config:
+    def tower_source(self, config: Config) -> str | None:
         """Only the tower's own checkpoint has its settings, even where the model holds its weights."""
+        if self.job.checkpoint.base:
+            return None
+        if not config.has("mm_vision_tower"):
+            raise SourceError(f"{config.document.file} has no mm_vision_tower; name the tower with --base")
+        return config.text("mm_vision_tower")
+
+    @cached_property
+    def features(self) -> LlavaTower:
+        return LlavaTower.select(self.tower, self.config, "mm_vision_select_layer")
+
+    def choose_names(self, config: Config) -> Names:
+        # A tower that was saved with the model may have been trained with it, so it comes before the named one.
+        root = next((root for root in ("vision_tower", "vision_model") if self.holds(f"{root}.")), "")
+        return UNUSED | self.features.names(root) | PROJECTOR
+
+    @cached_property
+    def tower(self) -> Config:
         job = self.job
-        if job.checkpoint.base is None:
-            if not config.has("mm_vision_tower"):
-                raise SourceError(f"{config.document.file} has no mm_vision_tower; name the tower with --base")
-            job.checkpoint = job.checkpoint.with_tower(config.text("mm_vision_tower"))
         base = job.checkpoint.base
         assert base is not None
         document, stated = base.config(), job.checkpoint.config().data.get("vision_config")
@@ -65,20 +70,16 @@ class OriginalLlava(Llava):
         config.require("s2", False, why="llama.cpp runs the tower at one scale")
         if config.has("mm_resampler_type"):
             config.refuse("mm_resampler_type", "llama.cpp has no resampler before LLaVA's projector")
-        if not self.tower.is_clip:
+        if not self.features.is_clip:
             config.require("mm_vision_select_layer", -2, why="LLaVA's forks agree only on -2 for a SigLIP tower")
-        if config.get("mm_use_im_start_end") is True:
-            self.findings.warn("this model expects <im_start> and <im_end> around an image; llama.cpp adds neither")
-        if config.get("image_aspect_ratio") == "pad":
-            self.differences = ()
-        return self.tower.hparams(self.processor, self.tiling(config), output_width=config.integer("hidden_size"))
+        if config.switch("mm_use_im_start_end", False):
+            self.warn_of(MARKERS)
+        aspect = config.text("image_aspect_ratio") if config.has("image_aspect_ratio") else ""
+        return self.vision(aspect == "pad", config.integer("hidden_size"))
 
 
-@register(*ARCHITECTURES, model_types=MODEL_TYPES, examples=["liuhaotian/llava-v1.6-mistral-7b"])
+@register(LLAVA_NEXT)
 class OriginalLlavaNext(OriginalLlava):
-    family = LlavaNext.family
-    differences = LlavaNext.differences
-
     @classmethod
     def accepts(cls, config: Config) -> bool:
         return is_original(config) and _is_tiled(config)

@@ -3,13 +3,17 @@
 import torch
 from torch import Tensor, nn
 
+from vlmconv.families.llava import LLAVA_NEXT_VIDEO, VIDEO_LLAVA
 from vlmconv.mmproj.graphs.llava_video import POOL_MODE, PROJECTOR_ACTIVATION, LlavaNextVideo, VideoLlava
+from vlmconv.registry import register
 from vlmconv.running.media import Pixels, Video
 from vlmconv.running.pytorch.network import Network
 from vlmconv.running.pytorch.parts import PlainTower, normalized, resized
 
 
+@register(VIDEO_LLAVA, LLAVA_NEXT_VIDEO)
 class VideoNetwork(Network[VideoLlava]):
+    projectors = ("video_llava", "llava_next_video")
     modality = "video"
 
     def build(self) -> None:

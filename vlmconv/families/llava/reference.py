@@ -9,48 +9,31 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from vlmconv.declaration import Difference
+from vlmconv.families.llava import (
+    CLASS_TOKEN,
+    CROPPING,
+    LLAVA,
+    LLAVA_NEXT,
+    LLAVA_NEXT_VIDEO,
+    SHIFT,
+    TILE_ORDER,
+    TILE_ROUNDING,
+    VIDEO_LLAVA,
+)
+from vlmconv.registry import register
 from vlmconv.running.media import Image
-from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, letterboxing, transformers_class
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, transformers_class
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere, tiles
-from vlmconv.verification.results import KnownDifference
-
-CLASS_TOKEN = KnownDifference(
-    "class token",
-    "llama.cpp puts CLIP's class token last but adds positions as if it came first, so each patch gets the position "
-    "of the one before it.",
-    "Convert without --runtime plain, or with --exact-clip.",
-)
-SHIFT = KnownDifference(
-    "class-token shift",
-    "llama.cpp drops the first patch of each view and gives the class token last, so row i was compared with patch "
-    "i + 1.",
-    "--exact-clip gives every patch in its place.",
-)
-TILE_ORDER = KnownDifference(
-    "tile order",
-    "llama.cpp gives whole tiles and then the overview, and a small image no tiles. The model gets the overview and "
-    "then the stitched tiles, without padding and with newline rows. The rows that both have were compared.",
-    "No file can change this.",
-)
-TILE_ROUNDING = KnownDifference(
-    "tile rounding",
-    "llama.cpp rounds the size of this image within its tiles one pixel otherwise than the model's processor.",
-    "Resize the image to one of the grid pinpoints first.",
-)
 
 Indices = NDArray[np.int64]
 
 
+@register(LLAVA)
 class Llava(Reference):
-    architectures = ("LlavaForConditionalGeneration", "LlavaModel")
-    model_types = ("llava",)
     model_class = "LlavaModel"
     tower = "vision_tower"
     parts: tuple[str, ...] = (tower, "multi_modal_projector")
-
-    @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        return 0 if tower_type(config) == "pixtral" else super().claim(config)
 
     @cached_property
     def processor(self) -> Any:
@@ -82,28 +65,26 @@ class Llava(Reference):
         shifted = _is_shifted(trial)
         return Pairing(patches[:-1], patches[1:], SHIFT) if shifted and len(trial.actual.rows) == len(patches) else None
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         mended = _is_shifted(trial) or self.added_blocks(trial.metadata)
         if self.config.vision_config.model_type == "clip_vision_model" and not mended:
             yield CLASS_TOKEN
         yield from self._resizing(*trial.media.size)
 
-    def _resizing(self, width: int, height: int) -> Iterator[KnownDifference]:
+    def _resizing(self, width: int, height: int) -> Iterator[Difference]:
         if width != height:
-            yield letterboxing()
+            yield CROPPING
 
 
+@register(VIDEO_LLAVA)
 class VideoLlava(Llava):
-    architectures = ("VideoLlavaForConditionalGeneration", "VideoLlavaModel")
-    model_types = ("video_llava",)
     model_class = "VideoLlavaModel"
     tower = "image_tower"
     parts = (tower, "multi_modal_projector")
 
 
+@register(LLAVA_NEXT)
 class LlavaNext(Llava):
-    architectures = ("LlavaNextForConditionalGeneration", "LlavaNextModel")
-    model_types = ("llava_next",)
     model_class = "LlavaNextModel"
     processor_class = "LlavaNextImageProcessorPil"
     parts = (*Llava.parts, "image_newline")
@@ -146,7 +127,7 @@ class LlavaNext(Llava):
         rows, columns = select_best_resolution((height, width), self.config.image_grid_pinpoints)
         return columns, rows
 
-    def _resizing(self, width: int, height: int) -> Iterator[KnownDifference]:
+    def _resizing(self, width: int, height: int) -> Iterator[Difference]:
         """Both sides round the fitted size up, but the runtime in float32."""
         canvas = self._canvas(width, height)
 
@@ -158,15 +139,9 @@ class LlavaNext(Llava):
             yield TILE_ROUNDING
 
 
+@register(LLAVA_NEXT_VIDEO)
 class LlavaNextVideo(LlavaNext):
-    architectures = ("LlavaNextVideoForConditionalGeneration", "LlavaNextVideoModel")
-    model_types = ("llava_next_video",)
     model_class = "LlavaNextVideoModel"
-
-
-def tower_type(config: Mapping[str, Any]) -> object:
-    tower = config.get("vision_config")
-    return tower.get("model_type") if isinstance(tower, Mapping) else None
 
 
 def _is_shifted(trial: Trial) -> bool:

@@ -6,28 +6,30 @@ from typing import Any
 import torch
 from torch import nn
 
+from vlmconv.declaration import Model
 from vlmconv.errors import SourceError
+from vlmconv.families.llava import LLAVA, LLAVA_NEXT
 from vlmconv.families.llava.reference import Llava, LlavaNext
+from vlmconv.registry import register
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import plain_settings, text_stand_in
 
 
+@register(LLAVA)
 class OriginalLlava(Llava):
     renames = {
         r"^mm_projector\.0\.": "multi_modal_projector.linear_1.",
         r"^mm_projector\.2\.": "multi_modal_projector.linear_2.",
     }
-    tiled = False
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, declaration: Model) -> None:
         self.stated = checkpoint.config().data
-        super().__init__(checkpoint.with_tower(str(self.stated.get("mm_vision_tower", ""))))
+        super().__init__(checkpoint.with_tower(str(self.stated.get("mm_vision_tower", ""))), declaration)
 
     @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        original = "mm_vision_tower" in config or "mm_hidden_size" in config
-        return 3 if original and (config.get("image_aspect_ratio") == "anyres") == cls.tiled else 0
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return bool({"mm_vision_tower", "mm_hidden_size"} & checkpoint.config().data.keys())
 
     def settings(self) -> dict[str, Any]:
         if self.stated.get("mm_projector_type") != "mlp2x_gelu":
@@ -64,9 +66,8 @@ class OriginalLlava(Llava):
         return settings | {"image_processor_type": "LlavaImageProcessor", "do_pad": True}
 
 
+@register(LLAVA_NEXT)
 class OriginalLlavaNext(OriginalLlava, LlavaNext):
-    tiled = True
-
     @property
     def merge_type(self) -> str:
         return str(self.stated.get("mm_patch_merge_type", "flat"))

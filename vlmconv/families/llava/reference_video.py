@@ -7,7 +7,8 @@ import numpy as np
 import PIL.Image
 from torch import nn
 
-from vlmconv.families.llava import reference as llava
+from vlmconv.families.llava import LLAVA_NEXT_VIDEO, VIDEO_LLAVA
+from vlmconv.registry import register
 from vlmconv.running.media import Video
 from vlmconv.verification.references.base import Inputs, Reference, Trial, plain_settings
 
@@ -50,13 +51,13 @@ class Frames(Reference):
         return None
 
 
+@register(VIDEO_LLAVA)
 class VideoLlavaVideo(Frames):
-    architectures, model_types = llava.VideoLlava.architectures, llava.VideoLlava.model_types
     model_class = "VideoLlavaModel"
     parts = ("video_tower", "multi_modal_projector")
 
 
+@register(LLAVA_NEXT_VIDEO)
 class LlavaNextVideoVideo(Frames):
-    architectures, model_types = llava.LlavaNextVideo.architectures, llava.LlavaNextVideo.model_types
     model_class = "LlavaNextVideoModel"
     parts = ("vision_tower", "vision_resampler", "multi_modal_projector")

@@ -7,11 +7,12 @@ import numpy as np
 
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
-from vlmconv.conversion.names import Bare, Names
-from vlmconv.conversion.registry import register
+from vlmconv.conversion.names import Bare, Names, Transposed
+from vlmconv.families.minicpmv import MINICPM_O, MINICPM_V
 from vlmconv.families.shared.towers.navit import SLICING_DEFAULTS, SlicedSiglip
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, siglip_names
 from vlmconv.mmproj.metadata import i32, u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, compute, full
 
 #: What OpenBMB's code takes where the whole `vision_config` is absent.
@@ -25,7 +26,7 @@ USUAL_TOWER = SIGLIP_DEFAULTS | {
 }
 
 RESAMPLER_NAMES = Names("resampler", "resampler", {
-    "query": Bare("query"), "proj": Bare("proj.weight"), "kv_proj": "kv",
+    "query": Bare("query"), "proj": Bare(Transposed("proj.weight")), "kv_proj": "kv",
     "ln_q": "ln_q", "ln_kv": "ln_kv", "ln_post": "ln_post",
     "attn.in_proj_weight": Bare("attn.q.weight", "attn.k.weight", "attn.v.weight"),
     "attn.in_proj_bias": Bare("attn.q.bias", "attn.k.bias", "attn.v.bias"),
@@ -33,20 +34,11 @@ RESAMPLER_NAMES = Names("resampler", "resampler", {
 })  # fmt: skip
 
 
-@register(
-    "MiniCPMV",
-    model_types=["minicpmv"],
-    examples=["openbmb/MiniCPM-Llama3-V-2_5", "openbmb/MiniCPM-V-2_6", "openbmb/MiniCPM-V-4", "openbmb/MiniCPM-V-4_5"],
-)
+@register(MINICPM_V)
 class MiniCPMV(SlicedSiglip):
-    family = "MiniCPM-V"
     projector = "resampler"
     layouts = "OpenBMB"
     reference = "the model's definition; for 2.6, recorded outputs of OpenBMB's code"
-    differences = (
-        "unlike MiniCPM's processor, llama.cpp letterboxes slices, stretches small images to a square and slices "
-        "narrow ones; it also rounds some sizes and positions differently",
-    )
     processor_defaults = SLICING_DEFAULTS | {"norm_mean": 0.5, "norm_std": 0.5}
     names = siglip_names("vpm") | RESAMPLER_NAMES
     #: The runtime's number for each `version`.
@@ -82,14 +74,12 @@ class MiniCPMV(SlicedSiglip):
         return self.versions.get(str(stated), max(self.versions.values()))
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        tensors["resampler.proj.weight"] = tensors["resampler.proj.weight"].permute(1, 0)
         tensors["resampler.pos_embed_k"] = full((1, 1), 0)
         if (width := hparams.width) == hparams.output_width and "resampler.kv.weight" not in tensors:
             # The model has no such layer when the widths agree.
             tensors["resampler.kv.weight"] = compute(lambda: np.eye(width), (width, width), "identity")
 
 
-@register("MiniCPMO", model_types=["minicpmo"], examples=["openbmb/MiniCPM-o-2_6", "openbmb/MiniCPM-o-4_5"])
+@register(MINICPM_O)
 class MiniCPMO(MiniCPMV):
-    family = "MiniCPM-o"
     versions = {"2.6": 4, "4.5": 100045}

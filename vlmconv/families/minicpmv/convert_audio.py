@@ -3,17 +3,17 @@
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.minicpmv import MINICPM_O
 from vlmconv.families.shared.towers.pytorch import activation_name, fixed
 from vlmconv.families.shared.towers.whisper import WHISPER_DEFAULTS, WhisperConverter, whisper_names
 from vlmconv.mmproj.graphs.minicpm_audio import POOL_STEP, SPAN
 from vlmconv.mmproj.graphs.pytorch import ACTIVATION
 from vlmconv.mmproj.graphs.whisper import CHUNK_SECONDS, POSITIONS
+from vlmconv.registry import register
 
 
-@register("MiniCPMO", model_types=["minicpmo"], examples=["openbmb/MiniCPM-o-2_6", "openbmb/MiniCPM-o-4_5"])
+@register(MINICPM_O)
 class MiniCPMAudio(WhisperConverter):
-    family = "MiniCPM-o"
     projector = "minicpmo_audio"
     on_request = True
     layouts = "OpenBMB"
@@ -23,10 +23,10 @@ class MiniCPMAudio(WhisperConverter):
 
     @classmethod
     def accepts(cls, config: Config) -> bool:
-        return config.get("init_audio") is not False
+        return config.switch("init_audio", True)
 
     def hparams(self, config: Config) -> Audio:
-        tower = config.section("audio_config").with_defaults({"activation_function": "gelu"})
+        tower = self.tower.with_defaults({"activation_function": "gelu"})
         for key, value in {"chunk_length": CHUNK_SECONDS, "dynamic_log_norm": True, "dynamic_range_db": 8}.items():
             fixed(self.processor, key, value)
         pool_step = 2 if str(config.get("version")) == "2.6" else 5
@@ -35,7 +35,7 @@ class MiniCPMAudio(WhisperConverter):
             POOL_STEP: config.integer("audio_pool_step", default=pool_step, maximum=POSITIONS),
             SPAN: _span(config),
         }
-        return self.tower(tower, output_width=config.integer("hidden_size"), keys=keys)
+        return self.audio(output_width=config.integer("hidden_size"), keys=keys)
 
 
 def _span(config: Config) -> int:

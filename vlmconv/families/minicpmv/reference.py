@@ -15,34 +15,13 @@ import PIL.Image
 import torch
 from torch import nn
 
+from vlmconv.declaration import Difference
+from vlmconv.families.minicpmv import MINICPM_O, MINICPM_V, POSITION_ROUNDING, SLICE_CHOICE, SLICES_LETTERBOXED
+from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
 from vlmconv.mmproj.graphs.slicing import resampler_views
+from vlmconv.registry import register
 from vlmconv.running.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, transformers_class
-from vlmconv.verification.results import KnownDifference
-
-SLICE_CHOICE = KnownDifference(
-    "slice choice",
-    "llama.cpp slices an image if a side exceeds the slice size, and else stretches it to a square. The model's "
-    "processor goes by the area, and keeps the proportions.",
-    "Use an image with more pixels than one slice, or a square one.",
-)
-SIZE_ROUNDING = KnownDifference(
-    "size rounding",
-    "A side of a view falls between two allowed lengths, and llama.cpp rounds it otherwise than the model's processor.",
-    "Use an image of slightly different proportions.",
-)
-SLICES_LETTERBOXED = KnownDifference(
-    "letterboxing",
-    "llama.cpp pads the image with black to fit the slices, where the model's processor stretches it, so only the "
-    "overview is compared.",
-    "Resize the image first to the size that `vlmconv tokens` shows.",
-)
-POSITION_ROUNDING = KnownDifference(
-    "position rounding",
-    "For views of a few sizes, such as 25 or 50 patches a side, a rounding error in the model's own code gives some "
-    "patches the position of their neighbour. llama.cpp computes the position exactly.",
-    "Use an image of slightly different proportions.",
-)
 
 _USUAL_TOWER = {
     "hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16,
@@ -96,9 +75,8 @@ def most_slices(processor: Any) -> int:
     return int(processor.max_slice_nums if processor.slice_mode else 1)
 
 
+@register(MINICPM_V, MINICPM_O)
 class MiniCPMV(Reference):
-    architectures = ("MiniCPMV", "MiniCPMO")
-    model_types = ("minicpmv", "minicpmo")
     processor_class = "MiniCPMV4_6ImageProcessorPil"
     parts = ("vpm", "resampler")
 
@@ -160,13 +138,14 @@ class MiniCPMV(Reference):
                 return Pairing(range(self.queries), range(self.queries), SLICES_LETTERBOXED)
         return None
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         rules, patch = self.processor, self.config.patch_size
         compared = slice(1 if self.pair(trial) else None)
         sizes = [view.shape[:0:-1] for view in trial.inputs["views"]]
         runtime = resampler_views(rules.scale_resolution, patch, most_slices(rules), trial.media.size)
         if runtime.sizes[compared] != sizes[compared]:
-            yield SLICE_CHOICE if len(sizes) == 1 else SIZE_ROUNDING
+            lone = EXTRA_SLICE if most_slices(rules) == 1 < len(runtime.sizes) else SLICE_CHOICE
+            yield lone if len(sizes) == 1 else SIZE_ROUNDING
         cells = self.config.image_size // patch
         counts = {length // patch for size in sizes[compared] for length in size}
         if any(not torch.equal(_cells(count, cells), torch.arange(count) * cells // count) for count in counts):

@@ -1,6 +1,5 @@
 """The audio encoder of MiniCPM-o, from transformers' Whisper. Tests hold it to recorded outputs of the makers' code."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -9,21 +8,23 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from vlmconv.families.minicpmv import MINICPM_O
 from vlmconv.families.shared.references.whisper import SECONDS, MelReference
+from vlmconv.registry import register
 from vlmconv.running.media import Sound
+from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Trial, transformers_class
 
 _POSITIONS_PER_SECOND = 50
 
 
+@register(MINICPM_O)
 class MiniCPMAudio(MelReference):
-    architectures = ("MiniCPMO",)
-    model_types = ("minicpmo",)
     parts = ("apm", "audio_projection_layer")
 
     @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        return super().claim(config) if config.get("audio_config") else 0
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return bool(checkpoint.config().data.get("audio_config"))
 
     @property
     def name(self) -> str:

@@ -1,15 +1,18 @@
 """MiniCPM-V 4.6 and 4.7, which have two mergers in place of the resampler."""
 
+from functools import cached_property
+
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
 from vlmconv.conversion.workarounds import Workaround
 from vlmconv.errors import SourceError
+from vlmconv.families.minicpmv4_6 import COARSER_SIZES, IMAGE_NUMBERS, MINICPM_V46, MINICPM_V47
 from vlmconv.families.shared.towers.navit import SLICING_DEFAULTS, SlicedSiglip
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
 from vlmconv.mmproj.graphs.minicpmv4_6 import SEPARATORS
 from vlmconv.mmproj.metadata import Value, i32s, string, u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, concat
 from vlmconv.text import quoted
 
@@ -25,11 +28,11 @@ _INNER_MERGER = "vision_tower.vit_merger"
 _SEPARATOR_KEYS = ("image_end_id", "slice_start_id", "slice_end_id", "newline_id")
 
 
-@register("MiniCPMV4_6ForConditionalGeneration", model_types=["minicpmv4_6"], examples=["openbmb/MiniCPM-V-4.6"])
+@register(MINICPM_V46)
 class MiniCPMV46(SlicedSiglip):
-    family = "MiniCPM-V 4.6"
     projector = "minicpmv4_6"
     processor_defaults = SLICING_DEFAULTS | SIGLIP_PIXELS
+    tower_defaults = SIGLIP_DEFAULTS
     names = (
         siglip_names("vision_tower")
         | Names(_INNER_MERGER, "v.vit_merger", {
@@ -39,14 +42,16 @@ class MiniCPMV46(SlicedSiglip):
         | Names("merger.mlp.0", "mm", {"pre_norm": "input_norm", "linear_1": "up", "linear_2": "down"})
     )  # fmt: skip
 
-    def prepare(self, config: Config) -> None:
+    @cached_property
+    def scale(self) -> int:
         """The model and its processor each state the mode; either may leave it to the other."""
-        key = "downsample_mode"
+        config, key = self.config, "downsample_mode"
         source = self.processor if self.processor.has(key) and not config.has(key) else config
-        self.scale = source.with_defaults(MODEL_DEFAULTS).choice(key, _SCALES)
+        scale = source.with_defaults(MODEL_DEFAULTS).choice(key, _SCALES)
         if config.has(key):
             why = f"config.json says {quoted(config.get(key))}; choose with --set {key}=16x or 4x"
             self.processor.require(key, config.get(key), why=why)
+        return scale
 
     def filter_tensor(self, name: str, hparams: Vision) -> bool:
         idle = self.scale == 2 and name.startswith(f"{_INNER_MERGER}.")
@@ -54,12 +59,12 @@ class MiniCPMV46(SlicedSiglip):
 
     def hparams(self, config: Config) -> Vision:
         config = config.with_defaults(MODEL_DEFAULTS)
-        tower = config.section("vision_config").with_defaults(SIGLIP_DEFAULTS)
+        tower = self.tower
         tower.require("window_kernel_size", [2, 2])
         config.require("merge_kernel_size", [2, 2])
         config.require("merger_times", 1)
-        if self.processor.get("use_image_id") is False:
-            self.findings.warn("this model's processor does not number images, but llama.cpp always does")
+        if not self.processor.switch("use_image_id", True):
+            self.warn_of(IMAGE_NUMBERS)
         keys = {
             "projector.scale_factor": u32(self.scale),
             "wa_layer_indexes": i32s([config.integer("insert_layer_id", minimum=0)]),
@@ -73,14 +78,11 @@ class MiniCPMV46(SlicedSiglip):
             metadata["clip.projector_type"] = string("minicpm_ocr_1_0")
             self.apply(OCR_SIZING)
         else:
-            self.findings.warn(
-                "in 4x mode llama.cpp makes a view's sides multiples of 4 patches; the model's processor, of 2"
-            )
+            self.warn_of(COARSER_SIZES)
 
 
-@register("MiniCPMV4_7ForConditionalGeneration", model_types=["minicpmv4_7"], examples=["openbmb/MiniCPM-V-4.7"])
+@register(MINICPM_V47)
 class MiniCPMV47(MiniCPMV46):
-    family = "MiniCPM-V 4.7"
     projector = "minicpmv4_7"
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
@@ -89,8 +91,8 @@ class MiniCPMV47(MiniCPMV46):
         tensors["v.tok_embd_sep"] = concat([table.slice(row, row + 1) for row in rows])
 
     def _token_id(self, token: str, key: str) -> int:
-        if self.job.config.has(key):
-            return self.job.config.integer(key, minimum=0)
+        if self.config.has(key):
+            return self.config.integer(key, minimum=0)
         if (found := self.job.checkpoint.token_id(token)) is not None:
             return found
         raise SourceError(

@@ -6,29 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlmconv.declaration import Difference
 from vlmconv.errors import SourceError
-from vlmconv.families.minicpmv.reference import SIZE_ROUNDING, most_slices
+from vlmconv.families.minicpmv.reference import most_slices
+from vlmconv.families.minicpmv4_6 import COARSER_SIZES, MINICPM_V46, MINICPM_V47
+from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
 from vlmconv.mmproj.graphs.slicing import merger_views
+from vlmconv.registry import register
 from vlmconv.running.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
-from vlmconv.verification.results import KnownDifference
-
-COARSER_SIZES = KnownDifference(
-    "view size",
-    "In 4x mode the model's processor makes a view's sides multiples of 2 patches, but llama.cpp of 4.",
-    "Use a square image no larger than one slice.",
-)
-ALWAYS_SLICES = KnownDifference(
-    "slice choice",
-    "The processor gives one view, but llama.cpp adds a slice to any image that is larger than one.",
-    "Use an image no larger than one slice.",
-)
 
 
+@register(MINICPM_V46)
 class MiniCPMV46(Reference):
-    architectures = ("MiniCPMV4_6ForConditionalGeneration", "MiniCPMV4_6Model")
-    model_types = ("minicpmv4_6",)
     model_class = "MiniCPMV4_6Model"
     processor_class = "MiniCPMV4_6ImageProcessorPil"
     parts = ("vision_tower", "merger")
@@ -72,13 +63,13 @@ class MiniCPMV46(Reference):
         rows = (inputs["target_sizes"].prod(1) // self.scale**2).tolist()
         return sum(1 if isinstance(part, str) else rows[part] for part in self._order(inputs))
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         rules = self.processor
         sizes = [(columns, rows) for rows, columns in (trial.inputs["target_sizes"] * rules.patch_size).tolist()]
         step = self.scale if trial.metadata.get("clip.projector_type") == "minicpm_ocr_1_0" else 4
         runtime = merger_views(rules.scale_resolution, step * rules.patch_size, most_slices(rules), trial.media.size)
         if len(sizes) == 1 < len(runtime.sizes):
-            yield ALWAYS_SLICES
+            yield EXTRA_SLICE
         elif sizes != runtime.sizes:
             yield SIZE_ROUNDING if step == self.scale else COARSER_SIZES
 
@@ -90,9 +81,8 @@ class MiniCPMV46(Reference):
         return np.concatenate([nowhere(1) if isinstance(part, str) else views[part] for part in order])
 
 
+@register(MINICPM_V47)
 class MiniCPMV47(MiniCPMV46):
-    architectures = ("MiniCPMV4_7ForConditionalGeneration", "MiniCPMV4_7Model")
-    model_types = ("minicpmv4_7",)
     model_class = "MiniCPMV4_7Model"
 
     def preprocess(self, media: Image) -> Inputs:

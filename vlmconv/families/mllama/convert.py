@@ -5,12 +5,13 @@ import numpy as np
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth, text_width
-from vlmconv.conversion.names import Bare, Names
-from vlmconv.conversion.registry import register
+from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.families.mllama import MLLAMA
 from vlmconv.families.shared.towers.pytorch import fixed, tower_keys
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
 from vlmconv.mmproj.graphs.mllama import GLOBAL_BLOCKS, MOST_TILES, TILES
 from vlmconv.mmproj.metadata import i32s
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, compute
 
 #: What transformers' MllamaVisionConfig takes for absent keys.
@@ -28,6 +29,16 @@ TOWER_DEFAULTS = {
     "intermediate_layers_indices": [3, 7, 15, 23, 30],
 }
 
+
+def _gate(target: str) -> Bare:
+    """Gates are stored as the factors that they become."""
+
+    def tanh(gate: Tensor, _: Vision) -> Tensor:
+        return compute(lambda values: np.tanh(values, dtype=np.float64), gate.shape, f"tanh of {gate.origin}", gate)
+
+    return Bare(Changed(target, tanh))
+
+
 _BLOCK = {
     "input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm", "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down",
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"}, "self_attn.o_proj": "attn_output",
@@ -38,31 +49,29 @@ _NAMES = (
         "layernorm_pre": "pre_ln", "layernorm_post": "post_ln",
         "gated_positional_embedding.embedding": Bare("position_embd.weight"),
         "gated_positional_embedding.tile_embedding": "tile_position_embd",
-        "gated_positional_embedding.gate": Bare("tile_position_embd.gate"),
+        "gated_positional_embedding.gate": _gate("tile_position_embd.gate"),
         "pre_tile_positional_embedding.embedding": "pre_tile_position_embd",
-        "pre_tile_positional_embedding.gate": Bare("pre_tile_position_embd.gate"),
+        "pre_tile_positional_embedding.gate": _gate("pre_tile_position_embd.gate"),
         "post_tile_positional_embedding.embedding": "post_tile_position_embd",
-        "post_tile_positional_embedding.gate": Bare("post_tile_position_embd.gate"),
+        "post_tile_positional_embedding.gate": _gate("post_tile_position_embd.gate"),
     })
     | Names("vision_model.transformer.layers.{block}", "v.blk.{block}", _BLOCK)
     | Names("vision_model.global_transformer.layers.{index}", "v.global.blk.{index}", {
-        **_BLOCK, "gate_attn": Bare("attn_gate"), "gate_ffn": Bare("ffn_gate"),
+        **_BLOCK, "gate_attn": _gate("attn_gate"), "gate_ffn": _gate("ffn_gate"),
     })
     | Names("", "", {"multi_modal_projector": "mm.0"})
 )  # fmt: skip
 
 
-@register(
-    "MllamaForConditionalGeneration", model_types=["mllama"], examples=["meta-llama/Llama-3.2-11B-Vision-Instruct"]
-)
+@register(MLLAMA)
 class Mllama(Converter[Vision]):
-    family = "Llama 3.2 Vision"
     projector = "mllama"
     processor_defaults = {**SIGLIP_PIXELS, "resample": 2, "max_image_tiles": 4, "size": 224}
+    tower_defaults = TOWER_DEFAULTS
     names = _NAMES
 
     def hparams(self, config: Config) -> Vision:
-        tower, processor = config.section("vision_config").with_defaults(TOWER_DEFAULTS), self.processor
+        tower, processor = self.tower, self.processor
         tiles = tower.integer("max_num_tiles", maximum=MOST_TILES)
         vision = Vision.from_config(
             tower,
@@ -97,8 +106,4 @@ class Mllama(Converter[Vision]):
         return [index % blocks + 1 for index in indices]
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        """Gates are stored as the factors that they become."""
-        for name in [name for name in tensors if name.endswith("gate")]:
-            gate = tensors[name]
-            tensors[name] = compute(lambda g: np.tanh(g, dtype=np.float64), gate.shape, f"tanh of {gate.origin}", gate)
         tensors["v.position_embd.gate"] = tensors["v.tile_position_embd.gate"].scale(-1).add(1)

@@ -6,8 +6,10 @@ import PIL.Image
 from torch import Tensor, nn
 
 from vlmconv.errors import FormatError
+from vlmconv.families.mllama import MLLAMA
 from vlmconv.mmproj.graphs.mllama import Mllama
 from vlmconv.mmproj.graphs.parts import block_names
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.running.pytorch.network import Network, frozen, weightless
 from vlmconv.running.pytorch.parts import FEED_FORWARD, statistics
@@ -28,7 +30,10 @@ _BLOCK = {
 }
 
 
+@register(MLLAMA)
 class MllamaNetwork(Network[Mllama]):
+    projectors = ("mllama",)
+
     def build(self) -> None:
         from transformers import MllamaImageProcessorPil, MllamaVisionModel
 

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from vlmconv.families.mllama import MLLAMA
+from vlmconv.registry import register
 from vlmconv.running.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
 
 
+@register(MLLAMA)
 class Mllama(Reference):
-    architectures = ("MllamaForConditionalGeneration", "MllamaModel")
-    model_types = ("mllama",)
     model_class = "MllamaModel"
     processor_class = "MllamaImageProcessorPil"
     parts = ("vision_model", "multi_modal_projector")

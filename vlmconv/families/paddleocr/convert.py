@@ -4,10 +4,11 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Vision, text_width
 from vlmconv.conversion.names import Drop, Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.paddleocr import PADDLEOCR_VL
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import require_rotary, require_table
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_DEFAULTS, siglip_names
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
 TOWER_DEFAULTS = SIGLIP_DEFAULTS | {
@@ -22,17 +23,13 @@ TOWER_DEFAULTS = SIGLIP_DEFAULTS | {
 _PROJECTOR = {"pre_norm": "input_norm", "linear_1": "1", "linear_2": "2"}
 
 
-@register("PaddleOCRVLForConditionalGeneration", model_types=["paddleocr_vl"], examples=["PaddlePaddle/PaddleOCR-VL"])
+@register(PADDLEOCR_VL)
 class PaddleOcrVL(Converter[Vision]):
-    family = "PaddleOCR-VL"
     projector = "paddleocr"
     layouts = "PaddlePaddle, transformers"
     resample = 3
-    differences = (
-        "llama.cpp letterboxes PaddleOCR-VL's images where the model's processor stretches them, and smooths the "
-        "position table for a side shorter than the tower's image_size",
-    )
     processor_defaults = CLIP_PIXELS | size_defaults(384 * 384, 1536 * 1536)
+    tower_defaults = TOWER_DEFAULTS
     names = (
         siglip_names("visual")
         | Names("visual", "", {"embeddings.packing_position_embedding": Drop()})
@@ -41,7 +38,7 @@ class PaddleOcrVL(Converter[Vision]):
     )
 
     def hparams(self, config: Config) -> Vision:
-        tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
+        tower = self.tower
         require_rotary(tower)
         tower.require("spatial_merge_size", 2)
         tower.require("hidden_act", *GELUS, why="llama.cpp gives the tower the projector's activation, which is GELU")

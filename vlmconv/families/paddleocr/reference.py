@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from vlmconv.declaration import Difference
+from vlmconv.families.paddleocr import PADDLEOCR_VL, POSITION_SMOOTHING
 from vlmconv.families.shared.references.dynamic import DynamicSize
+from vlmconv.registry import register
 from vlmconv.verification.references.base import Trial
-from vlmconv.verification.results import KnownDifference
 
 
+@register(PADDLEOCR_VL)
 class PaddleOcrVL(DynamicSize):
-    architectures = ("PaddleOCRVLForConditionalGeneration", "PaddleOCRVLModel")
-    model_types = ("paddleocr_vl",)
     model_class = "PaddleOCRVLModel"
     processor_class = "PaddleOCRVLImageProcessorPil"
     parts = ("visual", "projector")
@@ -23,12 +24,9 @@ class PaddleOcrVL(DynamicSize):
     def default_cells(self) -> tuple[int, int]:
         return self.table_cells + 2, self.table_cells
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         yield from self.letterboxing(trial)
         yield from super().differences(trial)
         if min(self.cells(trial.inputs)) < self.table_cells:
-            yield KnownDifference(
-                "position smoothing",
-                "llama.cpp shrinks the position table with antialiasing, and the model does it without.",
-                f"Pad the image so that each side has at least {self.table_cells * self.cell} pixels.",
-            )
+            least = self.table_cells * self.cell
+            yield POSITION_SMOOTHING.detailed(cure=f"Pad the image so that each side has at least {least} pixels.")

@@ -1,16 +1,18 @@
 """Pixtral and Mistral 3, in transformers' layout and in Mistral's own, and LightOnOCR, which has their tower."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, pixel_statistics, text_width
-from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
+from vlmconv.conversion.names import Names, Rotary, Table
 from vlmconv.errors import SourceError
+from vlmconv.families.pixtral import LIGHTON_OCR, PIXTRAL
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.mmproj.graphs.pixtral import BREAK_ROW, ROPE_BASE
 from vlmconv.mmproj.metadata import u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 from vlmconv.text import quoted
 
@@ -32,9 +34,9 @@ LLAVA_DEFAULTS = {
 }
 MISTRAL3_DEFAULTS = {"vision_feature_layer": -1, "multimodal_projector_bias": False, "spatial_merge_size": 2}
 
-_BLOCK = {
-    "attention.q_proj": "attn_q", "attention.k_proj": "attn_k", "attention.v_proj": "attn_v",
-    "attention.o_proj": "attn_out",
+_BLOCK: Table = {
+    **{f"attention.{part}_proj": Rotary(f"attn_{part}", "pair frequency", "frequency pair") for part in "qk"},
+    "attention.v_proj": "attn_v", "attention.o_proj": "attn_out",
     "feed_forward.gate_proj": "ffn_gate", "feed_forward.up_proj": "ffn_up", "feed_forward.down_proj": "ffn_down",
 }  # fmt: skip
 _MISTRAL_BLOCK = {
@@ -44,7 +46,7 @@ _MISTRAL_BLOCK = {
 _PROJECTOR = {"norm": "input_norm", "patch_merger.merging_layer": "patch_merger", "linear_1": "1", "linear_2": "2"}
 
 
-def _tower_names(root: str, block: Mapping[str, str]) -> Names:
+def _tower_names(root: str, block: Table) -> Names:
     return Names(root, "v", {"patch_conv": "patch_embd", "ln_pre": "pre_ln"}) | Names(
         f"{root}.transformer.layers.{{block}}", "v.blk.{block}", {"attention_norm": "ln1", "ffn_norm": "ln2", **block}
     )
@@ -58,17 +60,12 @@ MISTRAL_NAMES = _tower_names("vision_encoder", _MISTRAL_BLOCK) | Names("", "mm",
 })  # fmt: skip
 
 
-@register(
-    "LlavaForConditionalGeneration",
-    "Mistral3ForConditionalGeneration",
-    model_types=["llava", "mistral3"],
-    examples=["mistral-community/pixtral-12b", "mistralai/Mistral-Small-3.1-24B-Instruct-2503"],
-)
+@register(PIXTRAL)
 class Pixtral(Converter[Vision]):
-    family = "Pixtral"
     projector = "pixtral"
     resample = 3
     processor_defaults = CLIP_PIXELS | {"size.longest_edge": 1024}
+    tower_defaults: ClassVar[Mapping[str, Any]] = TOWER_DEFAULTS
     names = NAMES
 
     @classmethod
@@ -76,18 +73,25 @@ class Pixtral(Converter[Vision]):
         implied = None if _is_llava(config) or not config.has("vision_config") else "pixtral"
         return (config.get("vision_config.model_type") or implied) == "pixtral"
 
-    def prepare(self, config: Config) -> None:
-        self.tower = config.section("vision_config").with_defaults(TOWER_DEFAULTS)
-        self.merges = not _is_llava(config)
+    @property
+    def merges(self) -> bool:
+        return not _is_llava(self.config)
+
+    @property
+    def model(self) -> Config:
+        return self.config.with_defaults(MISTRAL3_DEFAULTS if self.merges else LLAVA_DEFAULTS)
+
+    @property
+    def projector_bias(self) -> bool:
+        return self.model.flag("multimodal_projector_bias")
 
     def hparams(self, config: Config) -> Vision:
-        config = config.with_defaults(MISTRAL3_DEFAULTS if self.merges else LLAVA_DEFAULTS)
+        config = self.model
         config.require("projector_hidden_act", *GELUS)
         if self.merges:
             self._check_merger_eps(config.section("text_config"))
         else:
             config.require("vision_feature_select_strategy", "full", why="llama.cpp keeps all of Pixtral's patches")
-        self.projector_bias = config.flag("multimodal_projector_bias")
         layers, stored = config.integers("vision_feature_layer"), depth(self.tower, "num_hidden_layers")
         if len(layers) != 1:
             config.refuse("vision_feature_layer", "llama.cpp reads one layer of a Pixtral tower")
@@ -121,14 +125,6 @@ class Pixtral(Converter[Vision]):
         if text.has("rms_norm_eps") and text.number("rms_norm_eps") > 2 * EPS:
             text.refuse("rms_norm_eps", f"llama.cpp gives the norm before the merger the tower's epsilon, {EPS}")
 
-    def split_tensor(self, tensor: Tensor, targets: tuple[str, ...], hparams: Vision) -> Iterable[tuple[str, Tensor]]:
-        """transformers rotates the two halves of a head against each other; the runtime, neighbouring channels."""
-        (name,) = targets
-        if name.endswith((".attn_q.weight", ".attn_k.weight")):
-            halves = tensor.reshape(hparams.heads, 2, hparams.width // hparams.heads // 2, hparams.width)
-            tensor = halves.permute(0, 2, 1, 3).reshape(*tensor.shape)
-        return [(name, tensor)]
-
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
         row = self._break_id()
         tensors[BREAK_ROW] = self.take("embed_tokens.weight", "tok_embeddings.weight").slice(row, row + 1).reshape(-1)
@@ -155,57 +151,44 @@ def _is_llava(config: Config) -> bool:
     return config.get("model_type") == "llava" or "Llava" in str(config.get("architectures"))
 
 
-@register(examples=["mistralai/Pixtral-12B-2409"])
+@register(PIXTRAL)
 class MistralPixtral(Pixtral):
-    """`params.json` and `consolidated.safetensors`."""
+    """`params.json` and `consolidated.safetensors`, whose Q and K already have the runtime's order."""
 
     layouts = "Mistral"
+    tower_sections = ("vision_encoder",)
+    tower_defaults = {"hidden_act": "silu", "adapter_bias": True}
     names = MISTRAL_NAMES
 
     @classmethod
     def accepts(cls, config: Config) -> bool:
-        return True
+        return config.has("dim") and config.has("vision_encoder")
 
-    @classmethod
-    def detects(cls, config: Config) -> bool:
-        return config.has("dim") and isinstance(config.get("vision_encoder"), Mapping)
+    @property
+    def merges(self) -> bool:
+        return bool(self.tower.get("mm_projector_id") == "patch_merge")
 
-    def prepare(self, config: Config) -> None:
-        self.tower = config.section("vision_encoder").with_defaults({"hidden_act": "silu", "adapter_bias": True})
+    @property
+    def projector_bias(self) -> bool:
+        return self.tower.flag("adapter_bias")
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower
         tower.require("mm_projector_id", "", "patch_merge")
-        self.merges = tower.get("mm_projector_id") == "patch_merge"
         tower.with_defaults({"add_pre_mm_projector_layer_norm": False}).require(
             "add_pre_mm_projector_layer_norm", self.merges, why="llama.cpp has that norm exactly if patches are merged"
         )
-        self.projector_bias = tower.flag("adapter_bias")
         merge = tower.integer("spatial_merge_size", default=1) if self.merges else 1
         return self._vision(merge, output_width=config.integer("dim"))
 
     def _has_mistral_settings(self) -> bool:
         return True
 
-    def split_tensor(self, tensor: Tensor, targets: tuple[str, ...], hparams: Vision) -> Iterable[tuple[str, Tensor]]:
-        """Mistral's own rows already have the runtime's order."""
-        return Converter.split_tensor(self, tensor, targets, hparams)
 
-
-@register(
-    "LightOnOCRForConditionalGeneration",
-    "LightOnOcrForConditionalGeneration",
-    model_types=["lighton_ocr"],
-    examples=["lightonai/LightOnOCR-2-1B"],
-)
+@register(LIGHTON_OCR)
 class LightOnOcr(Pixtral):
-    family = "LightOnOCR"
     projector = "lightonocr"
     names = LIGHTON_NAMES | NAMES
-    differences = (
-        "llama.cpp pads an image to whole cells in black, where LightOnOCR's processor stretches it",
-        "llama.cpp puts <|im_start|> and <|im_end|> around an image, which LightOnOCR's processor does not",
-    )
 
     def hparams(self, config: Config) -> Vision:
         config.require("vision_feature_layer", -1, why="LightOnOCR's code reads the last block whatever it says")

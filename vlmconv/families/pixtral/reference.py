@@ -3,25 +3,26 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import torch
 from torch import nn
 
+from vlmconv.declaration import Difference
 from vlmconv.errors import SourceError
-from vlmconv.families.llava.reference import tower_type
+from vlmconv.families.pixtral import BLACK_BARS, LIGHTON_OCR, PIXTRAL
+from vlmconv.registry import register
 from vlmconv.running.media import Image
+from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Tensor, compute
-from vlmconv.verification.references.base import Inputs, Reference, Trial, letterboxing, rows_of, text_stand_in
+from vlmconv.verification.references.base import Inputs, Reference, Trial, is_named, rows_of, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
-from vlmconv.verification.results import KnownDifference
 
 
+@register(PIXTRAL)
 class Mistral3(Reference):
-    architectures: ClassVar[tuple[str, ...]] = ("Mistral3ForConditionalGeneration", "Mistral3Model")
-    model_types = ("mistral3",)
     model_class = "Mistral3Model"
     processor_class = "PixtralImageProcessorPil"
     parts: tuple[str, ...] = ("vision_tower", "multi_modal_projector")
@@ -89,16 +90,16 @@ class Mistral3(Reference):
         return torch.tensor(stored[table].slice(row, row + 1).numpy())
 
 
+@register(PIXTRAL)
 class Pixtral(Mistral3):
-    architectures = ("LlavaForConditionalGeneration", "LlavaModel")
-    model_types = ("llava",)
     model_class = "LlavaModel"
 
     @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        return super().claim(config) if tower_type(config) == "pixtral" else 0
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return is_named(checkpoint, "Llava", "llava")
 
 
+@register(PIXTRAL)
 class MistralLayout(Mistral3):
     """`params.json`, for a model that merges patches."""
 
@@ -116,10 +117,10 @@ class MistralLayout(Mistral3):
     merges = True
 
     @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        tower = config.get("vision_encoder")
-        native = "dim" in config and isinstance(tower, Mapping)
-        return 2 if native and (config["vision_encoder"].get("mm_projector_id") == "patch_merge") == cls.merges else 0
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        config = checkpoint.config().data
+        tower = config.get("vision_encoder") if "dim" in config else None
+        return isinstance(tower, Mapping) and (tower.get("mm_projector_id") == "patch_merge") == cls.merges
 
     def settings(self) -> dict[str, Any]:
         params = Reference.settings(self)
@@ -144,14 +145,14 @@ class MistralLayout(Mistral3):
         return tensors
 
 
+@register(PIXTRAL)
 class PlainMistralLayout(MistralLayout):
     model_class = "LlavaModel"
     merges = False
 
 
+@register(LIGHTON_OCR)
 class LightOnOcr(Mistral3):
-    architectures = ("LightOnOCRForConditionalGeneration", "LightOnOcrForConditionalGeneration", "LightOnOcrModel")
-    model_types = ("lighton_ocr",)
     model_class = "LightOnOcrModel"
     parts = ("vision_encoder", "vision_projection")
     renames = {r"^vision_tower\.": "vision_encoder.", r"^multi_modal_projector\.": "vision_projection."}
@@ -160,7 +161,7 @@ class LightOnOcr(Mistral3):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"model_type": "lighton_ocr"}
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         (width, height), (columns, rows) = trial.media.size, self._cells(trial.inputs)
         if width * rows != height * columns:
-            yield letterboxing(f"Resize both sides of the image to multiples of {self.cell} first.")
+            yield BLACK_BARS.detailed(cure=f"Resize both sides of the image to multiples of {self.cell} first.")

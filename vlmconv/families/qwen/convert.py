@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from math import isqrt
 from typing import Any, ClassVar
 
@@ -9,8 +10,7 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Drop, Names
-from vlmconv.conversion.registry import register
-from vlmconv.families.qwen.convert_omni import qwen3_omni, qwen25_omni, thinker
+from vlmconv.families.qwen import QWEN2_VL, QWEN3_OMNI, QWEN3_VL, QWEN4, QWEN25_OMNI, QWEN25_VL, QWEN35
 from vlmconv.families.shared.towers.pixel_limits import (
     limit_keys,
     pixel_limits,
@@ -29,10 +29,12 @@ from vlmconv.families.shared.towers.qwen import (
     qwen_names,
     require_qwen_tower,
     require_table,
+    thinker,
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.mmproj.graphs.qwen import WINDOW
 from vlmconv.mmproj.metadata import Value, booleans, u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
 QWEN25_DEFAULTS = {
@@ -69,13 +71,8 @@ def merger_names(
     return Names(f"visual.{source}", "", dict(zip(layers, targets, strict=True)))
 
 
-@register(
-    "Qwen2VLForConditionalGeneration",
-    model_types=["qwen2_vl"],
-    examples=["Qwen/Qwen2-VL-2B-Instruct"],
-)
+@register(QWEN2_VL)
 class Qwen2VL(Converter[Vision]):
-    family = "Qwen2-VL"
     projector = "qwen2vl_merger"
     layouts = "Qwen, transformers"
     resample = 3
@@ -91,8 +88,9 @@ class Qwen2VL(Converter[Vision]):
     def accepts(cls, config: Config) -> bool:
         return thinker(config).has("vision_config")
 
-    def prepare(self, config: Config) -> None:
-        self.tower = thinker(config).section("vision_config").with_defaults(self.tower_defaults)
+    @cached_property
+    def tower(self) -> Config:
+        return thinker(self.config).section("vision_config").with_defaults(self.tower_defaults)
 
     def hparams(self, config: Config) -> Vision:
         require_qwen_tower(self.tower)
@@ -112,13 +110,8 @@ class Qwen2VL(Converter[Vision]):
         cut_patch_kernel(tensors)
 
 
-@register(
-    "Qwen2_5_VLForConditionalGeneration",
-    model_types=["qwen2_5_vl"],
-    examples=["Qwen/Qwen2.5-VL-3B-Instruct", "Qwen/Qwen2.5-VL-7B-Instruct"],
-)
+@register(QWEN25_VL)
 class Qwen25VL(Qwen2VL):
-    family = "Qwen2.5-VL"
     projector = "qwen2.5vl_merger"
     names = Qwen2VL.names | Names(*_BLOCK, GATED_FFN)
     tower_defaults = QWEN25_DEFAULTS
@@ -131,8 +124,8 @@ class Qwen25VL(Qwen2VL):
         tower, blocks, cell = self.tower, range(vision.blocks), 2 * vision.patch_size
         full = set(tower.integers("fullatt_block_indexes")) & set(blocks)
         period = min(full, default=vision.blocks) + 1
-        if full != set(blocks[period - 1 :: period]):
-            why = "llama.cpp gives full attention to exactly every n-th block, such as 7, 15, 23 and 31"
+        if period == 1 or full != set(blocks[period - 1 :: period]):
+            why = "llama.cpp gives full attention to exactly every n-th block, for an n above 1: 7, 15, 23 and 31, say"
             tower.refuse("fullatt_block_indexes", why)
         if tower.integer("window_size") // cell != WINDOW // cell:
             tower.refuse("window_size", f"llama.cpp's windows are always {WINDOW} pixels wide")
@@ -150,21 +143,14 @@ class Qwen25VL(Qwen2VL):
             )
 
 
-@qwen25_omni()
+@register(QWEN25_OMNI)
 class Qwen25Omni(Qwen25VL):
-    family = "Qwen2.5-Omni"
     layouts = "whole model, thinker alone"
     names = Qwen25VL.names | Names(*_BLOCK, {f"attn.{part}": f"attn_{part}" for part in "qkv"})
 
 
-@register(
-    "Qwen3VLForConditionalGeneration",
-    "Qwen3VLMoeForConditionalGeneration",
-    model_types=["qwen3_vl", "qwen3_vl_moe"],
-    examples=["Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-VL-30B-A3B-Instruct"],
-)
+@register(QWEN3_VL)
 class Qwen3VL(Qwen2VL):
-    family = "Qwen3-VL"
     projector = "qwen3vl_merger"
     layouts = "transformers"
     names = (
@@ -180,16 +166,20 @@ class Qwen3VL(Qwen2VL):
     merger_list: str | None = "deepstack_merger_list"
     merger_layers = ("norm", "linear_fc1", "linear_fc2")
 
-    def prepare(self, config: Config) -> None:
-        super().prepare(config)
-        self.deepstack = self.tower.integers("deepstack_visual_indexes") if self.merger_list else ()
+    @cached_property
+    def deepstack(self) -> tuple[int, ...]:
+        chosen = self.tower.integers("deepstack_visual_indexes") if self.merger_list else ()
         blocks = range(depth(self.tower, "num_hidden_layers", "depth"))
-        if len(set(self.deepstack) & set(blocks)) < len(self.deepstack):
+        if len(set(chosen) & set(blocks)) < len(chosen):
             self.tower.refuse("deepstack_visual_indexes", f"each must be another one of the {len(blocks)} blocks")
-        self.names |= merger_names("merger", self.merger_layers)
-        for index, block in enumerate(self.deepstack[: len(blocks)]):
+        return chosen[: len(blocks)]
+
+    def choose_names(self, config: Config) -> Names:
+        names = self.names | merger_names("merger", self.merger_layers)
+        for index, block in enumerate(self.deepstack):
             targets = tuple(f"v.deepstack.{block}.{layer}" for layer in ("norm", "fc1", "fc2"))
-            self.names |= merger_names(f"{self.merger_list}.{index}", self.merger_layers, targets)
+            names |= merger_names(f"{self.merger_list}.{index}", self.merger_layers, targets)
+        return names
 
     def sizes(self) -> Mapping[str, Any]:
         side = isqrt(self.tower.integer("num_position_embeddings"))
@@ -207,35 +197,29 @@ class Qwen3VL(Qwen2VL):
         return {f"v.deepstack.{block}.fc1.weight": True for block in self.deepstack}
 
 
-@register(
-    "Qwen3_5ForConditionalGeneration",
-    "Qwen3_5MoeForConditionalGeneration",
-    "Qwen4ExpForConditionalGeneration",
-    model_types=["qwen3_5", "qwen3_5_moe", "qwen4_exp"],
-    examples=["Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-35B-A3B"],
-)
+@register(QWEN35)
 class Qwen35(Qwen3VL):
-    family = "Qwen3.5"
     tower_defaults: ClassVar[Mapping[str, Any]] = QWEN35_DEFAULTS
     merger_list = None
 
 
-@register("Qwen4ForConditionalGeneration", "Qwen4MoeForConditionalGeneration", model_types=["qwen4", "qwen4_moe"])
+@register(QWEN4)
 class Qwen4(Qwen35):
-    family = "Qwen4"
     tower_defaults = QWEN35_DEFAULTS | {"out_hidden_size": 2048}
 
 
-@qwen3_omni()
+@register(QWEN3_OMNI)
 class Qwen3Omni(Qwen3VL):
-    family = "Qwen3-Omni"
     layouts = "whole model, thinker alone"
     video = Qwen2VL.video
     merger_list = "merger_list"
     merger_layers = _QWEN2_MERGER
 
-    def prepare(self, config: Config) -> None:
-        super().prepare(config)
+    def choose_names(self, config: Config) -> Names:
+        names = super().choose_names(config)
+        return names if self.deepstack else names | Names("visual", "", {"merger_list": Drop()})
+
+    def hparams(self, config: Config) -> Vision:
         if self.deepstack:
             self.findings.warn(
                 "llama.cpp's converter declares no deepstack layers in Qwen3-Omni's text model, which then rejects "
@@ -243,5 +227,5 @@ class Qwen3Omni(Qwen3VL):
                 f"or give up those features with --set '{self.tower.prefix}deepstack_visual_indexes=[]'"
             )
         else:
-            self.names |= Names("visual", "", {"merger_list": Drop()})
             self.findings.note("deepstack_visual_indexes is empty, so no deepstack merger is written")
+        return super().hparams(config)

@@ -1,16 +1,16 @@
 """Qwen2-Audio, Qwen3-ASR, and the audio encoders of Qwen2.5-Omni and Qwen3-Omni."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Drop, Names
-from vlmconv.conversion.registry import register
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.families.qwen.convert_omni import qwen3_omni, qwen25_omni, thinker
+from vlmconv.families.qwen import QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI
+from vlmconv.families.shared.towers.qwen import thinker
 from vlmconv.families.shared.towers.whisper import (
     LARGE_DEFAULTS,
-    SILENCE_PADDING,
     WhisperConverter,
     block_names,
     sinusoids,
@@ -19,6 +19,7 @@ from vlmconv.families.shared.towers.whisper import (
 from vlmconv.mmproj.graphs.qwen3a import ATTENDED_FRAMES, SHORTEST_SOUND, STEM_FRAMES
 from vlmconv.mmproj.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, TABLE
 from vlmconv.mmproj.metadata import Value, u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
 ROWS_PADDED = Workaround(
@@ -27,16 +28,14 @@ ROWS_PADDED = Workaround(
 )
 
 
-@register("Qwen2AudioForConditionalGeneration", model_types=["qwen2_audio"], examples=["Qwen/Qwen2-Audio-7B-Instruct"])
+@register(QWEN2_AUDIO)
 class Qwen2Audio(WhisperConverter):
-    family = "Qwen2-Audio"
     projector = "qwen2a"
-    differences = (SILENCE_PADDING,)
     names = whisper_names("audio_tower") | Names("multi_modal_projector", "mm.a", {"linear": "fc"})
 
     def hparams(self, config: Config) -> Audio:
         config.require("audio_config.max_source_positions", POSITIONS)
-        return self.tower(config.section("audio_config"), output_width=text_width(config))
+        return self.audio(output_width=text_width(config))
 
 
 class _ThinkerAudio(WhisperConverter):
@@ -48,24 +47,20 @@ class _ThinkerAudio(WhisperConverter):
     def accepts(cls, config: Config) -> bool:
         return thinker(config).has("audio_config")
 
-    def prepare(self, config: Config) -> None:
-        self.section = thinker(config).section("audio_config")
+    @cached_property
+    def tower(self) -> Config:
+        return thinker(self.config).section("audio_config").with_defaults(self.tower_defaults)
 
     def hparams(self, config: Config) -> Audio:
-        return self.tower(self.section, output_width=text_width(thinker(config)))
+        return self.audio(output_width=text_width(thinker(config)))
 
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
         tensors[TABLE] = sinusoids(hparams.width)
 
 
-@qwen25_omni()
+@register(QWEN25_OMNI)
 class Qwen25OmniAudio(_ThinkerAudio):
-    family = "Qwen2.5-Omni"
     projector = "qwen2a"
-    differences = (
-        "llama.cpp's audio encoder attends over 30 s at once; Qwen2.5-Omni was trained on separate windows of 2 s",
-        SILENCE_PADDING,
-    )
     names = block_names("audio_tower") | Names("audio_tower", "", {
         "conv1": "a.conv1d.1", "conv2": "a.conv1d.2", "ln_post": "a.post_ln", "proj": "mm.a.fc",
         "audio_bos_eos_token": Drop(),  # The model never reads it.
@@ -76,9 +71,8 @@ class Qwen25OmniAudio(_ThinkerAudio):
         return replace(super().hparams(config), keys={LONGEST_SOUND: u32(seconds)})
 
 
-@qwen3_omni()
+@register(QWEN3_OMNI)
 class Qwen3OmniAudio(_ThinkerAudio):
-    family = "Qwen3-Omni"
     projector = "qwen3a"
     names = block_names("audio_tower") | Names("audio_tower", "", {
         "conv2d1": "a.conv2d.1", "conv2d2": "a.conv2d.2", "conv2d3": "a.conv2d.3", "conv_out": "a.conv_out",
@@ -86,28 +80,21 @@ class Qwen3OmniAudio(_ThinkerAudio):
     })  # fmt: skip
 
     def hparams(self, config: Config) -> Audio:
-        self.section.require("n_window", STEM_FRAMES // 2)
-        self.section.require("n_window_infer", ATTENDED_FRAMES)
+        self.tower.require("n_window", STEM_FRAMES // 2)
+        self.tower.require("n_window_infer", ATTENDED_FRAMES)
         return super().hparams(config)
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Audio) -> None:
         """The text model adds the rest of a row to its first layers, so zeros there leave a sound as it is."""
-        mergers = {name.split(".")[2] for name in self.job.used if name.startswith("visual.merger_list.")}
-        if mergers:
-            width = tensors["mm.a.mlp.2.bias"].size * (1 + len(mergers))
+        if (width := self.job.row_widths.get("vision", 0)) > tensors["mm.a.mlp.2.bias"].size:
             for name in ("mm.a.mlp.2.weight", "mm.a.mlp.2.bias"):
                 tensors[name] = tensors[name].pad_first(width)
             metadata["clip.audio.projection_dim"] = u32(width)
             self.apply(ROWS_PADDED)
 
 
-@register(
-    "Qwen3ASRForConditionalGeneration",
-    model_types=["qwen3_asr"],
-    examples=["Qwen/Qwen3-ASR-0.6B", "Qwen/Qwen3-ASR-1.7B"],
-)
+@register(QWEN3_ASR)
 class Qwen3ASR(Qwen3OmniAudio):
-    family = "Qwen3-ASR"
     layouts = "Qwen, transformers"
     tower_defaults = LARGE_DEFAULTS | {
         "d_model": 1024,

@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
+from vlmconv.declaration import Difference
+from vlmconv.families.qwen import AUDIO_WINDOW, QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI, SHORT_SOUND
 from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference, MelReference
+from vlmconv.registry import register
 from vlmconv.running.media import Sound
 from vlmconv.tensor import Floats
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.references.base import Inputs, Pairing, Trial, rows_of, text_stand_in
-from vlmconv.verification.results import KnownDifference
 
 
+@register(QWEN2_AUDIO)
 class Qwen2Audio(ChunkedReference):
-    architectures = ("Qwen2AudioForConditionalGeneration", "Qwen2AudioModel")
-    model_types = ("qwen2_audio",)
     model_class = "Qwen2AudioModel"
     parts = ("audio_tower", "multi_modal_projector")
 
@@ -38,11 +39,6 @@ class Thinker(MelReference):
     #: llama.cpp's spectrogram ends at a multiple of this many frames.
     frame_step = 1
 
-    @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        section = config.get("thinker_config") or config
-        return super().claim(config) if isinstance(section, Mapping) and section.get("audio_config") else 0
-
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
         return settings.get("thinker_config") or settings
@@ -57,15 +53,10 @@ class Thinker(MelReference):
         return self.model.get_audio_features(inputs["input_features"], inputs["attention_mask"])
 
 
+@register(QWEN25_OMNI)
 class Qwen25Omni(Thinker, ChunkedReference):
     """No input lets llama.cpp equal this model, so the file is held against the model with llama.cpp's window."""
 
-    architectures = (
-        "Qwen2_5OmniModel",
-        "Qwen2_5OmniForConditionalGeneration",
-        "Qwen2_5OmniThinkerForConditionalGeneration",
-    )
-    model_types = ("qwen2_5_omni", "qwen2_5_omni_thinker")
     model_class = "Qwen2_5OmniThinkerForConditionalGeneration"
     name = f"transformers' {model_class}, with its audio window set to llama.cpp's 30 s"
     optional = "audio_bos_eos_token"
@@ -79,22 +70,16 @@ class Qwen25Omni(Thinker, ChunkedReference):
         window = self.config.audio_config.n_window
         with torch.inference_mode():
             trained = rows_of(self.forward(trial.inputs, window))
-        why = KnownDifference(
-            "audio window",
-            f"The model encodes each {window / 50:g} s on its own, but llama.cpp attends over 30 s, so the comparison "
-            "is with the model set to 30 s, on whole chunks. On this input, that setting moves the model's rows by "
-            f"a relative error of {relative_error(trial.expected, trained):.2g}.",
-            "No file can change the window.",
+        moved = relative_error(trial.expected, trained)
+        why = AUDIO_WINDOW.detailed(
+            explanation=f"the model encodes each {window / 50:g} s on its own, but llama.cpp attends over 30 s. On "
+            f"this input, that moves the model's rows by a relative error of {moved:.2g}"
         )
         return replace(super().pair(trial), why=why)
 
 
+@register(QWEN3_OMNI)
 class Qwen3Omni(Thinker):
-    architectures: ClassVar[tuple[str, ...]] = (
-        "Qwen3OmniMoeForConditionalGeneration",
-        "Qwen3OmniMoeThinkerForConditionalGeneration",
-    )
-    model_types: ClassVar[tuple[str, ...]] = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
     model_class = "Qwen3OmniMoeThinkerForConditionalGeneration"
     extraction = {"padding": True, "truncation": False}
 
@@ -113,18 +98,13 @@ class Qwen3Omni(Thinker):
         """The seconds below which the two sides pad differently."""
         return 1
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.seconds < self.shortest():
-            yield KnownDifference(
-                "very short sound",
-                f"llama.cpp and the model pad a sound of less than {self.shortest():g} s differently.",
-                "Append silence to it.",
-            )
+            yield SHORT_SOUND
 
 
+@register(QWEN3_ASR)
 class Qwen3ASR(Qwen3Omni):
-    architectures = ("Qwen3ASRForConditionalGeneration", "Qwen3ASRModel")
-    model_types = ("qwen3_asr",)
     model_class = "Qwen3ASRModel"
     processor_class = "Qwen3ASRFeatureExtractor"
     parts = ("audio_tower", "multi_modal_projector")

@@ -5,18 +5,19 @@ from collections.abc import Iterable
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth, text_width
-from vlmconv.conversion.names import Bare, Names, Split
-from vlmconv.conversion.registry import register
+from vlmconv.conversion.names import Bare, Names, Split, Transposed
+from vlmconv.families.qwen_vl import QWEN_VL
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.mmproj.graphs.pytorch import ACTIVATION
 from vlmconv.mmproj.graphs.qwen_vl import QUERIES, RESAMPLER_HEADS
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, concat
 
 _RESAMPLER_HEAD_SIZE = 128
 
 _NAMES = Names("visual", "", {
     "conv1": "v.patch_embd", "positional_embedding": Bare("v.position_embd.weight"), "ln_pre": "v.pre_ln",
-    "ln_post": "resampler.ln_post", "proj": Bare("resampler.proj.weight"),
+    "ln_post": "resampler.ln_post", "proj": Bare(Transposed("resampler.proj.weight")),
 }) | Names("visual.transformer.resblocks.{block}", "v.blk.{block}", {
     "ln_1": "ln1", "attn.in_proj": Split("attn_q", "attn_k", "attn_v"), "attn.out_proj": "attn_out",
     "ln_2": "ln2", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down",
@@ -27,9 +28,8 @@ _NAMES = Names("visual", "", {
 })  # fmt: skip
 
 
-@register("QWenLMHeadModel", model_types=["qwen"], examples=["Qwen/Qwen-VL-Chat"])
+@register(QWEN_VL)
 class QwenVL(Converter[Vision]):
-    family = "Qwen-VL"
     projector = "qwen_vl"
     layouts = "Qwen"
     reference = "written here; matches recorded outputs of the makers' code"
@@ -69,6 +69,3 @@ class QwenVL(Converter[Vision]):
             return super().split_tensor(tensor, targets, hparams)
         pieces = tensor.split(3 * hparams.heads)
         return [(name, concat(pieces[part::3], f"{tensor.origin} {'QKV'[part]}")) for part, name in enumerate(targets)]
-
-    def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        tensors["resampler.proj.weight"] = tensors["resampler.proj.weight"].permute(1, 0)

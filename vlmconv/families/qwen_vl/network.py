@@ -5,13 +5,18 @@ from collections import deque
 from torch import Tensor
 from torch.nn import functional
 
+from vlmconv.families.qwen_vl import QWEN_VL
 from vlmconv.mmproj.graphs.qwen_vl import RESAMPLER_HEADS, QwenVL
+from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.running.pytorch.network import Network
 from vlmconv.running.pytorch.parts import PlainTower, normalized, resized, stretched
 
 
+@register(QWEN_VL)
 class QwenVLNetwork(Network[QwenVL]):
+    projectors = ("qwen_vl",)
+
     def build(self) -> None:
         side = self.graph.side
         self.tower = PlainTower(self, stretched(self.tensor("v.position_embd.weight", 2), side, side))

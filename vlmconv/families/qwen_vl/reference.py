@@ -1,7 +1,6 @@
 """The first Qwen-VL. transformers has no class for it; tests hold this one to recorded outputs of the makers' code."""
 
 import math
-from collections.abc import Mapping
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from vlmconv.families.qwen_vl import QWEN_VL
+from vlmconv.registry import register
 from vlmconv.running.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.pixels import normalized
@@ -78,15 +79,9 @@ class TowerAndResampler(nn.Module):
         return self.ln_post(self.attn_pool(rows)) @ self.proj
 
 
+@register(QWEN_VL)
 class QwenVL(Reference):
-    architectures = ("QWenLMHeadModel",)
-    model_types = ("qwen",)
     parts = ("visual",)
-
-    @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        """The text-only Qwen goes by the same names."""
-        return super().claim(config) if config.get("visual") else 0
 
     @property
     def name(self) -> str:

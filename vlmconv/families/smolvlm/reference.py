@@ -7,21 +7,17 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from vlmconv.declaration import Difference
+from vlmconv.families.smolvlm import ALWAYS_TILES, SMOLVLM
+from vlmconv.registry import register
 from vlmconv.running.media import Image
-from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
+from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, is_named
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
-from vlmconv.verification.results import KnownDifference
-
-ALWAYS_TILES = KnownDifference(
-    "tile choice",
-    "The processor gives one view, but llama.cpp always makes tiles beside the overview, so only that is compared.",
-    "No setting avoids it: the model gets more tokens than it was trained on.",
-)
 
 
+@register(SMOLVLM)
 class Idefics3(Reference):
-    architectures = ["Idefics3ForConditionalGeneration", "Idefics3Model"]
-    model_types = ["idefics3"]
     model_class = "Idefics3Model"
     processor_class = "Idefics3ImageProcessorPil"
     parts = ("vision_model", "connector")
@@ -45,7 +41,7 @@ class Idefics3(Reference):
         count, total = len(trial.expected), len(trial.actual.rows)
         return Pairing(range(total - count, total), range(count), ALWAYS_TILES)
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         """An overview made from the tiles' canvas is resized once more than a lone view."""
         if trial.inputs["pixel_values"].shape[1] == 1 and trial.media.size != self.default_input().size:
             yield ALWAYS_TILES
@@ -56,8 +52,11 @@ class Idefics3(Reference):
         return np.concatenate([tiles(columns, rows, side), grid(side, side)]) if rows else grid(side, side)
 
 
+@register(SMOLVLM)
 class SmolVLM(Idefics3):
-    architectures = ["SmolVLMForConditionalGeneration", "SmolVLMModel"]
-    model_types = ["smolvlm"]
     model_class = "SmolVLMModel"
     processor_class = "SmolVLMImageProcessorPil"
+
+    @classmethod
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        return is_named(checkpoint, "SmolVLM", "smolvlm")

@@ -1,12 +1,15 @@
 """Ultravox from v0.5 on, with its own Whisper encoder or the one that its config names."""
 
+from functools import cached_property
+
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
-from vlmconv.families.shared.towers.whisper import SILENCE_PADDING, WHISPER_DEFAULTS, WhisperConverter, whisper_names
+from vlmconv.families.shared.towers.whisper import WHISPER_DEFAULTS, WhisperConverter, whisper_names
+from vlmconv.families.ultravox import ULTRAVOX
 from vlmconv.mmproj.graphs.whisper import POSITIONS, STACK_FACTOR
 from vlmconv.mmproj.metadata import u32
+from vlmconv.registry import register
 
 _PROJECTOR = Names(
     "multi_modal_projector",
@@ -15,32 +18,36 @@ _PROJECTOR = Names(
 )
 
 
-@register("UltravoxModel", model_types=["ultravox"], examples=["fixie-ai/ultravox-v0_5-llama-3_2-1b"])
+@register(ULTRAVOX)
 class Ultravox(WhisperConverter):
-    family = "Ultravox"
     projector = "ultravox"
     layouts = "Fixie, with or without the encoder"
     reference = "transformers' Whisper, and the projector from its definition"
-    differences = (SILENCE_PADDING,)
     tower_defaults = WHISPER_DEFAULTS
     names = whisper_names("audio_tower") | _PROJECTOR
 
-    def prepare(self, config: Config) -> None:
-        job = self.job
-        self.section = config.section("audio_config")
-        own_tower = any(name.startswith("audio_tower.") for name in job.checkpoint.tensors)
-        if config.has("audio_model_id") and not (own_tower and config.has("audio_config")):
-            job.checkpoint = job.checkpoint.with_tower(config.text("audio_model_id"))
-        base = job.checkpoint.base
-        if base and base.config().data.get("model_type") == "whisper":
-            if not own_tower:
-                self.names = whisper_names("encoder") | _PROJECTOR
-            if not config.has("audio_config"):
-                self.section = Config(base.config(), job.reading)
+    def tower_source(self, config: Config) -> str | None:
+        whole = self.holds("audio_tower.") and config.has("audio_config")
+        return config.text("audio_model_id") if config.has("audio_model_id") and not whole else None
+
+    @cached_property
+    def whisper(self) -> Config | None:
+        """The config of the Whisper model that fills in, if one does."""
+        base = self.job.checkpoint.base
+        is_whisper = base and base.config().data.get("model_type") == "whisper"
+        return Config(base.config(), self.job.reading) if base and is_whisper else None
+
+    @cached_property
+    def tower(self) -> Config:
+        own = self.config.section("audio_config")
+        return (own if self.config.has("audio_config") else self.whisper or own).with_defaults(self.tower_defaults)
+
+    def choose_names(self, config: Config) -> Names:
+        return whisper_names("encoder") | _PROJECTOR if self.whisper and not self.holds("audio_tower.") else self.names
 
     def hparams(self, config: Config) -> Audio:
-        self.section.require("model_type", "whisper")
-        self.section.require("max_source_positions", POSITIONS)
+        self.tower.require("model_type", "whisper")
+        self.tower.require("max_source_positions", POSITIONS)
         config.require("projector_act", "swiglu")
         config.require("projector_type", "mlp")
         config.with_defaults({"projector_ln_mid": False}).require(
@@ -49,4 +56,4 @@ class Ultravox(WhisperConverter):
         if config.has("audio_latency_block_size"):
             config.refuse("audio_latency_block_size", "llama.cpp cannot limit attention to earlier blocks of frames")
         stack = config.integer("stack_factor", default=8)
-        return self.tower(self.section, output_width=text_width(config), keys={STACK_FACTOR: u32(stack)})
+        return self.audio(output_width=text_width(config), keys={STACK_FACTOR: u32(stack)})

@@ -10,17 +10,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from vlmconv.declaration import Model
 from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference
+from vlmconv.families.ultravox import LAST_ROW, ULTRAVOX
+from vlmconv.registry import register
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import Inputs, Pairing, Trial, plain_settings, transformers_class
-from vlmconv.verification.results import KnownDifference
-
-_LAST_ROW = KnownDifference(
-    "last row dropped",
-    "The model pads the last frames of each 30 s to a whole stack; llama.cpp leaves them out.",
-    "With stacks of 8, this loses 0.08 s in every 30.",
-)
 
 
 class _Projector(nn.Module):
@@ -42,18 +38,17 @@ def _has_tower(checkpoint: Checkpoint) -> bool:
     return any(name.startswith("audio_tower.") for name in checkpoint.tensors)
 
 
+@register(ULTRAVOX)
 class Ultravox(ChunkedReference):
-    architectures = ("UltravoxModel",)
-    model_types = ("ultravox",)
     name = "transformers' WhisperEncoder with Ultravox's projector"
     parts = ("audio_tower", "multi_modal_projector")
     extraction = {"padding": True, "truncation": False, "pad_to_multiple_of": 160}
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, declaration: Model) -> None:
         settings = checkpoint.config().data
         if settings.get("audio_model_id") and not (settings.get("audio_config") and _has_tower(checkpoint)):
             checkpoint = checkpoint.with_tower(settings["audio_model_id"])
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, declaration)
 
     @cached_property
     def config(self) -> Any:
@@ -108,4 +103,4 @@ class Ultravox(ChunkedReference):
     def pair(self, trial: Trial) -> Pairing:
         pairing = super().pair(trial)
         dropped = self.kept_rows() < min(self.rows_per_chunk(), len(trial.expected))
-        return replace(pairing, why=_LAST_ROW) if dropped and not pairing.why else pairing
+        return replace(pairing, why=LAST_ROW) if dropped and not pairing.why else pairing

@@ -5,24 +5,22 @@ arithmetic, and adds a stored row before and after each chunk; text embeddings f
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
 from vlmconv.conversion.workarounds import Workaround
 from vlmconv.families.shared.towers.whisper import WhisperConverter, whisper_names
+from vlmconv.families.voxtral import AVERAGING, MARKER_ROWS, VOXTRAL
 from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
 from vlmconv.mmproj.metadata import u32
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, full
 from vlmconv.text import printable
 
 UNAVERAGED = Workaround(
     VOXTRAL_UNAVERAGED, "wrote the projector type of GLM-ASR, under which llama.cpp keeps all of Voxtral's frames"
-)
-AVERAGED = (
-    "llama.cpp's own Voxtral graph averages each pair of frames, which the model does not, so the text model gets "
-    "half as many audio tokens as in training"
 )
 
 _TEXT_TABLE = "embed_tokens.weight"
@@ -30,34 +28,25 @@ _TEXT_TABLE = "embed_tokens.weight"
 _FRAME_TOKENS = {"[BEGIN_AUDIO]": 25, "\n": 1010}
 
 
-@register(
-    "VoxtralForConditionalGeneration",
-    model_types=["voxtral"],
-    examples=["mistralai/Voxtral-Mini-3B-2507", "mistralai/Voxtral-Small-24B-2507"],
-)
+@register(VOXTRAL)
 class Voxtral(WhisperConverter):
-    family = "Voxtral"
     projector = "glma"
-    differences: tuple[str, ...] = (
-        "llama.cpp adds a newline after each 30 s of sound, and repeats [BEGIN_AUDIO] before each; Voxtral's "
-        "processor writes [BEGIN_AUDIO] once",
-    )
     names = whisper_names("audio_tower") | Names(
         "multi_modal_projector", "mm.a.mlp", {"linear_1": "1", "linear_2": "2"}
     )
 
-    def prepare(self, config: Config) -> None:
-        self.frame = [] if self.job.runtime == "plain" else self._frame()
-        if self.frame:
-            self.names = self.names | Names("audio_tower", "mm.a", {"layer_norm": "norm_pre"})
-        else:
-            self.projector, self.differences = "voxtral", (AVERAGED,)
+    def choose_names(self, config: Config) -> Names:
+        return self.names | Names("audio_tower", "mm.a", {"layer_norm": "norm_pre"}) if self.frame else self.names
+
+    def choose_projector(self, config: Config) -> str:
+        return self.projector if self.frame else "voxtral"
 
     def hparams(self, config: Config) -> Audio:
-        section = config.section("audio_config")
+        self.warn_of(MARKER_ROWS if self.frame else AVERAGING)
+        section = self.tower
         section.require("max_source_positions", POSITIONS)
         config.require("projector_hidden_act", *GELUS)
-        audio = self.tower(section, output_width=text_width(config))
+        audio = self.audio(output_width=text_width(config))
         # One setting serves as the FFN's width and as that of a stack of frames.
         stack, rest = divmod(audio.ffn, audio.width)
         if rest:
@@ -74,8 +63,11 @@ class Voxtral(WhisperConverter):
             tensors[f"{layer}.bias"] = full(tensors[f"{layer}.weight"].shape[:1], 0)
         self.apply(UNAVERAGED)
 
-    def _frame(self) -> list[Tensor]:
-        """The embeddings of the tokens around a chunk; none if the checkpoint lacks them."""
+    @cached_property
+    def frame(self) -> list[Tensor]:
+        """The embeddings of the tokens around a chunk; none if they are lacking, or not wanted."""
+        if self.job.runtime == "plain":
+            return []
         checkpoint = self.job.checkpoint
         found = {token: checkpoint.token_id(token) for token in _FRAME_TOKENS}
         ids = [_FRAME_TOKENS[token] if number is None else number for token, number in found.items()]

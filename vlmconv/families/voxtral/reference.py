@@ -8,27 +8,14 @@ import numpy as np
 import torch
 
 from vlmconv.families.shared.references.whisper import FRAMES, SECONDS, MelReference
+from vlmconv.families.voxtral import AVERAGING, MARKER_ROWS, VOXTRAL
+from vlmconv.registry import register
 from vlmconv.running.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
-from vlmconv.verification.results import KnownDifference
-
-FRAMING = KnownDifference(
-    "marker rows",
-    "llama.cpp puts two rows of the file around those of each 30 s: vlmconv stores the text embeddings of "
-    "[BEGIN_AUDIO] and of a newline there. They are not compared.",
-    "Leave [BEGIN_AUDIO] out of the prompt.",
-)
-AVERAGING = KnownDifference(
-    "averaged frames",
-    "llama.cpp averages each pair of the encoder's frames, and the model does not, so the comparison is with the "
-    "model with that step put in. Unchanged, it gives twice as many rows, and none of them is the same.",
-    "`vlmconv convert` avoids the averaging, given the whole checkpoint and no --runtime plain.",
-)
 
 
+@register(VOXTRAL)
 class Voxtral(MelReference):
-    architectures = ("VoxtralForConditionalGeneration", "VoxtralModel")
-    model_types = ("voxtral",)
     model_class = "VoxtralModel"
     parts = ("audio_tower", "multi_modal_projector")
     extraction = {"padding": True, "truncation": False, "pad_to_multiple_of": SECONDS * 16_000}
@@ -42,13 +29,13 @@ class Voxtral(MelReference):
 
     @cached_property
     def _averaged(self) -> Reference:
-        return AveragedVoxtral(self.checkpoint)
+        return AveragedVoxtral(self.checkpoint, self.declaration)
 
     def pair(self, trial: Trial) -> Pairing | None:
         chunks, rows = len(trial.inputs["input_features"]), len(trial.actual.rows)
         if rows != len(trial.expected) + 2 * chunks:
             return None
-        return Pairing(np.arange(rows).reshape(chunks, -1)[:, 1:-1].ravel(), range(len(trial.expected)), FRAMING)
+        return Pairing(np.arange(rows).reshape(chunks, -1)[:, 1:-1].ravel(), range(len(trial.expected)), MARKER_ROWS)
 
 
 class AveragedVoxtral(Voxtral):

@@ -25,7 +25,10 @@ class Undescribed(Graph):
 
 
 def graph_class(projector: str, modality: str) -> type[Graph]:
-    import_all("vlmconv.mmproj.graphs")
+    """A converter has usually imported its graph, or the module is named for the type; else all are looked at."""
+    for prefix in (re.sub(r"\W", "_", projector), ""):
+        if (projector, modality) not in GRAPHS:
+            import_all("vlmconv.mmproj.graphs", prefix)
     return GRAPHS.get((projector, modality), Undescribed)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vlmconv.mmproj.graphs.pytorch import TorchGraph
+from vlmconv.registry import Part
 from vlmconv.running.encoding import Taps
 
 G = TypeVar("G", bound=TorchGraph)
@@ -20,6 +21,9 @@ M = TypeVar("M", bound=nn.Module)
 class Network(Generic[G]):
     """One encoder, in float32 on one device. Its graph has been checked, so all required tensors are there and fit."""
 
+    registered_as: ClassVar[Part] = "network"
+    #: The projector types that it runs.
+    projectors: ClassVar[tuple[str, ...]]
     #: What it takes: "vision", "audio" or "video".
     modality: ClassVar[str] = "vision"
 

@@ -9,28 +9,20 @@ import numpy as np
 import torch
 
 from vlmconv.errors import FormatError, RunError, UsageError
-from vlmconv.families.kanana.network import KananaNetwork
-from vlmconv.families.llava.network import VideoNetwork
-from vlmconv.families.minicpmv.network import MiniCPMAudioNetwork
-from vlmconv.families.mllama.network import MllamaNetwork
-from vlmconv.families.qwen_vl.network import QwenVLNetwork
 from vlmconv.mmproj.conformance import check_graph
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.graphs.pytorch import TorchGraph
 from vlmconv.mmproj.reader import GgufFile
+from vlmconv.registry import classes_of, known_models
 from vlmconv.running.encoding import Encoding, Taps
 from vlmconv.running.media import Image, Media, Sound
 from vlmconv.running.pytorch.network import Network
 from vlmconv.text import printable, quoted
 
-NETWORKS: dict[str, type[Network[Any]]] = {
-    "qwen_vl": QwenVLNetwork,
-    "kanana_v": KananaNetwork,
-    "mllama": MllamaNetwork,
-    "video_llava": VideoNetwork,
-    "llava_next_video": VideoNetwork,
-    "minicpmo_audio": MiniCPMAudioNetwork,
-}
+
+def networks() -> dict[str, type[Network[Any]]]:
+    classes = (cls for model in known_models(plugins=False) for cls in classes_of(model, "network"))
+    return {projector: cls for cls in classes for projector in cls.projectors}
 
 
 class TorchRunner:
@@ -40,7 +32,7 @@ class TorchRunner:
 
     def __init__(self, file: GgufFile, device: object = None) -> None:
         self._path, self._graph, self._lock = file.path, _checked_graph(file), threading.Lock()
-        network = NETWORKS[self._graph.projector]
+        network = networks()[self._graph.projector]
         self.modalities: tuple[str, ...] = (network.modality,)
         self.sample_rate = self._graph.sample_rate
         try:
@@ -95,8 +87,8 @@ class TorchRunner:
 
 def _checked_graph(file: GgufFile) -> TorchGraph:
     graph, *others = graphs_of(file.metadata, file.tensors)
-    if others or not isinstance(graph, TorchGraph) or graph.projector not in NETWORKS:
-        raise FormatError(f"{file.path} must hold one encoder, of type {' or '.join(NETWORKS)}, to run in PyTorch")
+    if others or not isinstance(graph, TorchGraph) or graph.projector not in networks():
+        raise FormatError(f"{file.path} must hold one encoder, of type {' or '.join(networks())}, to run in PyTorch")
     if faults := check_graph(graph).faults:
         raise FormatError(f"cannot run {file.path}: {faults[0]}. `vlmconv inspect` lists all faults")
     return graph

@@ -15,13 +15,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
+from vlmconv.declaration import Difference, Model
+from vlmconv.registry import Part
 from vlmconv.running.encoding import Encoding
 from vlmconv.running.media import Image, Media, Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Floats, Tensor
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.loading import load_weights, restore_buffers
-from vlmconv.verification.results import KnownDifference
 
 Inputs = Mapping[str, Any]
 
@@ -46,15 +47,13 @@ class Pairing:
 
     actual: ArrayLike
     expected: ArrayLike
-    why: KnownDifference | tuple[KnownDifference, ...] | None = None
+    why: Difference | tuple[Difference, ...] | None = None
 
 
 class Reference:
     """One encoder of one family. The model is built on the meta device, and only `parts` are ever loaded."""
 
-    #: Values of the config's `architectures`, and of its `model_type`, which counts less.
-    architectures: ClassVar[Sequence[str]] = ()
-    model_types: ClassVar[Sequence[str]] = ()
+    registered_as: ClassVar[Part] = "reference"
     modality: ClassVar[str] = "vision"
     #: Names in `transformers`: the model, and its Pillow image processor or its feature extractor.
     model_class: ClassVar[str] = ""
@@ -68,16 +67,13 @@ class Reference:
     #: The runtime's name for the outputs of `blocks()`.
     block_tap: ClassVar[str] = "layer_out"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, declaration: Model | None = None) -> None:
+        self.checkpoint, self.declaration = checkpoint, declaration
 
     @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        """How surely this class is meant; 0 for not at all. The highest claim wins, and a base class wins a tie."""
-        listed = config.get("architectures")
-        if isinstance(listed, list) and any(name in cls.architectures for name in listed):
-            return 2
-        return int(config.get("model_type") in cls.model_types)
+    def accepts(cls, checkpoint: Checkpoint) -> bool:
+        """Whether it is for this layout of its model. Among those that accept, the one registered last is taken."""
+        return True
 
     @property
     def name(self) -> str:
@@ -115,7 +111,13 @@ class Reference:
 
     def processor_settings(self) -> dict[str, Any]:
         document = self.checkpoint.processor("audio" if self.modality == "audio" else "image")
-        return {key: value for key, value in plain_settings(document.data).items() if value is not None}
+        settings = {key: value for key, value in plain_settings(document.data).items() if value is not None}
+        published = self.declaration.published_processor if self.declaration and self.modality == "vision" else {}
+        for key, value in published.items():
+            section, _, inner = key.rpartition(".")
+            if isinstance(place := settings.setdefault(section, {}) if section else settings, dict):
+                place.setdefault(inner, list(value) if isinstance(value, tuple) else value)
+        return settings
 
     @cached_property
     def processor(self) -> Any:
@@ -164,7 +166,7 @@ class Reference:
         """Which rows are to be equal, or None for all of them in order."""
         return None
 
-    def differences(self, trial: Trial) -> Iterable[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterable[Difference]:
         """Known differences of the runtime that spoil the paired rows of this very input."""
         return ()
 
@@ -216,9 +218,15 @@ def rows_of(output: Any) -> Floats:
     return rows
 
 
-def letterboxing(advice: str = "Resize the image to a square first.") -> KnownDifference:
-    explanation = "llama.cpp keeps the image's proportions and pads it, where the model's processor stretches or crops."
-    return KnownDifference("letterboxing", explanation, advice)
+def is_named(checkpoint: Checkpoint, prefix: str, model_type: str) -> bool:
+    """Whether the config's first architecture starts so; without one, whether it has this model type."""
+    config = checkpoint.config().data
+    names = config.get("architectures")
+    return (
+        str(names[0]).startswith(prefix)
+        if names and isinstance(names, list)
+        else config.get("model_type") == model_type
+    )
 
 
 class _Renamed(Mapping[str, Tensor]):

@@ -4,24 +4,19 @@ import importlib
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
 
+from vlmconv.declaration import Difference
+from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
 from vlmconv.running.media import Image, Media
-from vlmconv.verification.references.base import Inputs, Reference, Trial, letterboxing
+from vlmconv.verification.references.base import Inputs, Reference, Trial, transformers_class
 from vlmconv.verification.references.geometry import Boxes, grid
-from vlmconv.verification.results import KnownDifference
 
 #: The columns and rows of cells of the default input. It is wider than high, and no multiple of an attention window.
 _CELLS = (7, 5)
-
-THIN_IMAGE = KnownDifference(
-    "thin image",
-    "llama.cpp widens a side of less than half a cell, where the model's processor rescales the whole image.",
-    "Enlarge the image first.",
-)
 
 
 class DynamicSize(Reference):
@@ -30,8 +25,12 @@ class DynamicSize(Reference):
         settings = super().processor_settings()
         if isinstance(size := settings.get("size"), dict):
             edges = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
-            older = {edge: size[name] for name, edge in edges.items() if size.get(name)}
-            settings["size"] = older | {edge: size[edge] for edge in edges.values() if size.get(edge)}
+            stated = self.checkpoint.processor("image").data.get("size") or {}
+            usual = transformers_class(self.processor_class).size
+            settings["size"] = {
+                edge: stated.get(edge) or size.get(older) or size.get(edge) or usual[edge]
+                for older, edge in edges.items()
+            }
         return settings
 
     @property
@@ -63,36 +62,41 @@ class DynamicSize(Reference):
     def boxes(self, trial: Trial) -> Boxes:
         return grid(*self.cells(trial.inputs))
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         if 2 * min(trial.media.size) <= self.cell:
             yield THIN_IMAGE
 
-    def letterboxing(self, trial: Trial) -> Iterator[KnownDifference]:
+    def letterboxing(self, trial: Trial) -> Iterator[Difference]:
         """For a runtime that keeps proportions, and rounds the canvas in its own way."""
         size = self.resized(trial.inputs)
         canvas, sides = np.array(size, np.float32), np.array(trial.media.size, np.float32)
         margin = (np.ceil(sides * (canvas / sides).min()) < canvas).any()
         if margin or (size != trial.media.size and len(trial.actual.rows) != len(trial.expected)):
-            yield letterboxing("Resize the image to {}x{} first.".format(*size))
+            yield LETTERBOXING.detailed(cure="Resize the image to {}x{} first.".format(*size))
 
 
 class Visual(DynamicSize):
-    """A model whose module `visual` holds tower and merger. `model_class` names that module, which is built alone."""
+    """A model whose module `visual` holds tower and merger. That module is built alone."""
 
     parts = ("visual",)
-
-    @classmethod
-    def claim(cls, config: Mapping[str, Any]) -> int:
-        return super().claim(config) if _tower_settings(config) is not None else 0
+    #: The class of that module, by the package of transformers that has it, which is named for the model type.
+    towers: ClassVar[Mapping[str, str]]
 
     def settings(self) -> dict[str, Any]:
-        return dict(_tower_settings(super().settings()))
+        return dict(_model_settings(super().settings())["vision_config"])
+
+    @property
+    def name(self) -> str:
+        return f"transformers' {self.tower_class.__name__}"
 
     @property
     def tower_class(self) -> Any:
-        """Not every such class is exported, so it comes from the module of the first model type."""
-        package = self.model_types[0]
-        return getattr(importlib.import_module(f"transformers.models.{package}.modeling_{package}"), self.model_class)
+        """Not every such class is exported."""
+        stated = str(_model_settings(self.checkpoint.config().data).get("model_type"))
+        package = stated if stated in self.towers else next(iter(self.towers))
+        return getattr(
+            importlib.import_module(f"transformers.models.{package}.modeling_{package}"), self.towers[package]
+        )
 
     @cached_property
     def config(self) -> Any:
@@ -108,6 +112,6 @@ class Visual(DynamicSize):
         return list(self.model.visual.blocks)
 
 
-def _tower_settings(config: Mapping[str, Any]) -> Any:
-    thinker = config.get("thinker_config")
-    return (thinker if isinstance(thinker, Mapping) else config).get("vision_config")
+def _model_settings(config: Mapping[str, Any]) -> Any:
+    """An Omni model and a retriever each wrap the model that has the tower."""
+    return config.get("thinker_config") or config.get("vlm_config") or config

@@ -6,19 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from vlmconv.declaration import Difference
+from vlmconv.families.shared.differences import SILENCE
 from vlmconv.running.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
-from vlmconv.verification.results import KnownDifference
 
 SECONDS = 30
 FRAMES = 3000
-
-SILENCE = KnownDifference(
-    "silence padding",
-    "llama.cpp pads a sound with silence to a multiple of 30 s, attends to the padding and keeps its rows; the model "
-    "leaves padding out. Only whole chunks of 30 s can be equal.",
-    "The model still answers, from more tokens than it was trained on.",
-)
 
 
 class MelReference(Reference):
@@ -60,6 +54,6 @@ class ChunkedReference(MelReference):
         """How many of a chunk's rows the runtime has."""
         return self.rows_per_chunk()
 
-    def differences(self, trial: Trial) -> Iterator[KnownDifference]:
+    def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.seconds < SECONDS:
             yield SILENCE

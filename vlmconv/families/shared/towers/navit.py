@@ -6,6 +6,7 @@ from typing import Any
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
+from vlmconv.families.shared.differences import EXTRA_SLICE
 from vlmconv.mmproj.graphs.geometry import MAX_TILES
 from vlmconv.mmproj.graphs.slicing import POSITION_SIDE
 from vlmconv.mmproj.metadata import Value, u32
@@ -21,9 +22,9 @@ class SlicedSiglip(Converter[Vision]):
     def sliced_vision(self, tower: Config, keys: Mapping[str, Value], **given: Any) -> Vision:
         """As `Vision.from_config`, but `image_size` is the side of a slice: the tower's only sizes its table."""
         processor = self.processor
-        most = 1 if processor.get("slice_mode") is False else processor.integer("max_slice_nums", maximum=MAX_TILES)
+        most = processor.integer("max_slice_nums", maximum=MAX_TILES) if processor.switch("slice_mode", True) else 1
         if most == 1:
-            self.findings.warn("this model's processor does not slice images, but llama.cpp adds a slice to large ones")
+            self.warn_of(EXTRA_SLICE)
         side = processor.integer("scale_resolution")
         vision = Vision.from_config(
             tower, processor, image_size=side, keys={**keys, "max_slice_nums": u32(most)}, **given

@@ -1,5 +1,6 @@
 """Patch embeddings that the model applies as a matrix to patches whose colour channel varies fastest."""
 
+from vlmconv.conversion.hparams import Vision
 from vlmconv.tensor import Tensor
 
 
@@ -10,6 +11,7 @@ def channels_first(tensor: Tensor, patch: int) -> Tensor:
     return tensor.map_rows(lambda rows: rows.reshape(len(rows), -1, 3).swapaxes(1, 2), "with channels first")
 
 
-def patch_kernel(matrix: Tensor, patch: int) -> Tensor:
+def patch_kernel(matrix: Tensor, vision: Vision) -> Tensor:
     """The convolution kernel that computes the same."""
+    patch = vision.patch_size
     return channels_first(matrix, patch).reshape(-1, 3, patch, patch)

@@ -29,7 +29,7 @@ def limit_keys(limits: Limits, names: Iterable[str] = PIXEL_KEYS) -> dict[str, V
 def video_keys(job: Job, defaults: Limits, all_frames: bool) -> dict[str, Value]:
     """What `tokens` needs to count a video as in training. The runtime reads none of it."""
     processor = Config(job.checkpoint.processor("video"), job.reading).with_defaults(size_defaults(*defaults))
-    if processor.get("cap_pixels_per_frame"):
+    if processor.switch("cap_pixels_per_frame", False):
         return {}
     limits = pixel_limits(processor, size_only=all_frames)
     return {**limit_keys(limits, TRAINED_VIDEO_KEYS), WHOLE_VIDEO_KEY: boolean(all_frames)}

@@ -32,6 +32,11 @@ def qwen_names(root: str, fused: bool = False) -> Names:
     })  # fmt: skip
 
 
+def thinker(config: Config) -> Config:
+    """The section that describes the encoders and the text model: a thinker, a retriever's model, or the whole."""
+    return config.section("thinker_config", "vlm_config", "")
+
+
 def qwen2_sizes(tower: Config) -> dict[str, float]:
     """The fields of `Vision` that Qwen2-VL's config names in its own way or leaves out."""
     width = tower.integer("embed_dim")

@@ -1,11 +1,10 @@
 """The Whisper encoder, and Qwen's variants of it, which keep its blocks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, depth
 from vlmconv.conversion.names import Names
@@ -32,10 +31,6 @@ LARGE_DEFAULTS = {
 #: What a silence is, and how the runtime computes a spectrogram. No key changes it.
 _SPECTROGRAM = {"sampling_rate": MelGraph.sample_rate, "n_fft": WINDOW, "hop_length": HOP, "padding_value": 0}
 
-SILENCE_PADDING = (
-    "llama.cpp pads every sound with silence to a multiple of 30 s, attends to the padding and passes its tokens on; "
-    "the model leaves padding out"
-)
 
 _BLOCK = {
     "self_attn_layer_norm": "ln1",
@@ -60,12 +55,12 @@ def whisper_names(root: str) -> Names:
 
 class WhisperConverter(Converter[Audio]):
     encoder = "audio"
-    #: What the model's own code takes for keys that the encoder's config lacks.
+    tower_sections: ClassVar[Sequence[str]] = ("audio_config",)
     tower_defaults: ClassVar[Mapping[str, Any]] = LARGE_DEFAULTS
 
-    def tower(self, section: Config, **given: Any) -> Audio:
-        """The settings in the encoder's `section`, under Whisper's names or transformers' usual ones."""
-        tower = section.with_defaults(self.tower_defaults)
+    def audio(self, **given: Any) -> Audio:
+        """The tower's settings, under Whisper's names or transformers' usual ones."""
+        tower = self.tower
         tower.require("activation_function", *GELUS)
         mel_bins = tower.integer("num_mel_bins", maximum=MAX_MEL_BINS)
         for key, value in _SPECTROGRAM.items():

@@ -8,30 +8,21 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.registry import register
+from vlmconv.families.paligemma import PALIGEMMA
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
 from vlmconv.mmproj.graphs.janus_pro import LINEAR_PROJECTOR
 from vlmconv.mmproj.metadata import boolean
+from vlmconv.registry import register
 from vlmconv.tensor import Tensor, compute, full
 
 
-@register(
-    "PaliGemmaForConditionalGeneration",
-    "ColPaliForRetrieval",
-    model_types=["paligemma", "colpali"],
-    examples=["google/paligemma-3b-pt-224", "google/paligemma2-3b-mix-448", "vidore/colpali-v1.2-hf"],
-)
+@register(PALIGEMMA)
 class PaliGemma(Converter[Vision]):
-    family = "PaliGemma"
     projector = "janus_pro"
     layouts = "transformers, ColPali"
     resample = 3
+    square_input = True
     processor_defaults = SIGLIP_PIXELS
-    differences = (
-        "PaliGemma reads image and prompt as one bidirectional prefix, which llama.cpp's stock programs cannot do; "
-        "decode both in one non-causal batch through libllama",
-        "llama.cpp pads an image that is not square with grey, but the model's processor stretches it",
-    )
     names = siglip_names("vision_tower") | Names("multi_modal_projector", "mm", {"linear": "1"})
 
     def hparams(self, config: Config) -> Vision:

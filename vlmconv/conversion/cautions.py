@@ -1,0 +1,73 @@
+"""The warnings for a sound draft: where the runtime will differ from the model, and what nothing has checked."""
+
+import re
+from collections.abc import Iterator
+
+from vlmconv.conversion.converter import AnyConverter
+from vlmconv.conversion.hparams import Hparams, Vision
+from vlmconv.declaration import Affects, Difference
+from vlmconv.mmproj.conformance import unread_keys
+from vlmconv.mmproj.graphs import Graph
+from vlmconv.registry import built_in_models, has_reference
+from vlmconv.text import quoted, some
+
+#: These two can meet any family, so no model declares them.
+OTHER_FILTER = Difference(
+    "resize filter",
+    "llama.cpp resizes with a filter that the projector type fixes",
+    only_if="the processor names another",
+)
+OTHER_SIZE = Difference(
+    "processor size",
+    "llama.cpp resizes straight to the tower's image_size",
+    only_if="the processor resizes or crops to another size",
+)
+
+_FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")
+_SIZE_KEYS = ("size", "size.shortest_edge", "size.height", "size.width", "crop_size.height", "crop_size.width")
+_BLOCK_TENSOR = re.compile(r"[va]\.blk\.\d+\.(attn_(q|k|v|qkv|out|[qk]_norm)|ffn_(up|gate|down|norm)|l[ns][12])\.\w+")
+
+
+def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> None:
+    for difference in converter.declaration.differences:
+        usual = not difference.only_if and difference.affects is not Affects.RARE_INPUTS
+        if usual and difference.encoder == converter.encoder:
+            converter.warn_of(difference)
+    for difference in _processor_differences(converter, hparams):
+        converter.warn_of(difference)
+    for warning in (*converter.differences, *_unchecked(converter, graph)):
+        converter.findings.warn(warning)
+    if not graph.in_llama_cpp:
+        converter.findings.warn("llama.cpp cannot load this file; `vlmconv encode` and vlmconv.load_encoder run it")
+
+
+def _processor_differences(converter: AnyConverter, hparams: Hparams) -> Iterator[Difference]:
+    processor = converter.processor
+    if converter.resample is not None and processor.has("resample"):
+        stated = processor.integer("resample", minimum=0, maximum=len(_FILTERS) - 1)
+        if stated != converter.resample:
+            filters = f"the {_FILTERS[converter.resample]} filter, but this model's processor uses {_FILTERS[stated]}"
+            yield OTHER_FILTER.detailed(explanation=f"llama.cpp resizes with {filters}")
+    if converter.square_input and isinstance(hparams, Vision):
+        sizes = {key: size for key in _SIZE_KEYS if isinstance(size := processor.get(key), int | float)}
+        if others := [f"{key} {size}" for key, size in sizes.items() if size != hparams.image_size]:
+            explanation = f"{OTHER_SIZE.explanation}, {hparams.image_size}, but this model's processor has"
+            yield OTHER_SIZE.detailed(explanation=f"{explanation} {some(others)}")
+
+
+def _unchecked(converter: AnyConverter, graph: Graph) -> Iterator[str]:
+    """A plugin gets the checks of a built-in family only as far as it supplies a graph and a reference."""
+    if converter.declaration in built_in_models():
+        return
+    if not graph.complete:
+        yield (
+            f"the plugin for {converter.family} has no graph for projector type {quoted(graph.projector)}, so the "
+            "file's keys, tensor names and shapes are unchecked, and llama.cpp passes over those that it does not know"
+        )
+        in_blocks = {re.sub(r"\d+", "0", name, count=1) for name in graph.tensors if ".blk." in name}
+        if unusual := sorted(name for name in in_blocks if not _BLOCK_TENSOR.fullmatch(name)):
+            yield f"llama.cpp's usual block has no {some(unusual)}; check the spelling"
+    elif keys := unread_keys(graph):
+        yield f"the graph of projector type {quoted(graph.projector)} does not read {some(keys)}"
+    if not has_reference(converter.declaration):
+        yield f"the plugin for {converter.family} has no reference, so its files are unchecked against the model"

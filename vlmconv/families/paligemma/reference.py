@@ -1,0 +1,31 @@
+"""PaliGemma: a SigLIP tower on an image that is stretched to a square."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from vlmconv.declaration import Difference
+from vlmconv.families.paligemma import GREY_BARS, PALIGEMMA
+from vlmconv.registry import register
+from vlmconv.verification.references.base import Inputs, Reference, Trial
+
+
+@register(PALIGEMMA)
+class PaliGemma(Reference):
+    model_class = "PaliGemmaModel"
+    processor_class = "SiglipImageProcessorPil"
+    parts = ("vision_tower", "multi_modal_projector")
+    optional = r"\.head\."
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        return dict(settings.get("vlm_config", settings))
+
+    def forward(self, inputs: Inputs) -> Any:
+        """On the scale of the stored token embeddings, since llama.cpp's Gemma scales up all rows alike."""
+        rows = self.model.get_image_features(inputs["pixel_values"]).pooler_output
+        return rows / math.sqrt(self.config.text_config.hidden_size)
+
+    def differences(self, trial: Trial) -> Iterator[Difference]:
+        if trial.media.size[0] != trial.media.size[1]:
+            yield GREY_BARS
