@@ -33,6 +33,15 @@ def b9222():
 
 
 @pytest.fixture(scope="session")
+def stand_ins():
+    """The same, with each model's tensors in a `tensors.json`."""
+    folder = os.environ.get("VLMCONV_STAND_INS")
+    if not folder:
+        pytest.skip("set VLMCONV_STAND_INS to a folder of real configs and tensor shapes")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def smolvlm():
     """The folder of the trained SmolVLM-256M, in the hub's cache. Tests that use it carry the `hub` marker."""
     from huggingface_hub import snapshot_download

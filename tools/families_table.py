@@ -1,17 +1,23 @@
-"""Prints the table of families: the registry's facts, with each one's error measured on the tests' checkpoints.
+"""Prints the tables of families and of their known differences, with each error measured on the tests' checkpoints.
 
 python -m tools.families_table [--write]
 """
 
 import argparse
+import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import vlmconv
 from tests.families.harness import Workbench, all_cases
 from tools.generated_docs import fill_in, markdown_table
+from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
+from vlmconv.conversion.converter import PEER_ONLY
+from vlmconv.declaration import Difference
+from vlmconv.registry import built_in_models
 
-HEADER = ("Family", "Encoder", "Projector type", "Layouts", "Compared with", "Error", "Known differences of llama.cpp")
+HEADER = ("Family", "Encoder", "Projector type", "Compared with", "Error")
 
 
 def measure() -> dict[tuple[str, str], list[float]]:
@@ -20,6 +26,8 @@ def measure() -> dict[tuple[str, str], list[float]]:
     for case in (case for cases in all_cases().values() for case in cases if not case.variant):
         with tempfile.TemporaryDirectory() as folder:
             bench = Workbench(case, folder)
+            if not bench.references:
+                continue
             file = bench.file("f16")
             families = {encoder.modality: encoder.family for encoder in vlmconv.inspect(file).encoders}
             for check in bench.checks(file, case.inputs, defaults=case.defaults_match):
@@ -28,28 +36,49 @@ def measure() -> dict[tuple[str, str], list[float]]:
     return errors
 
 
-def row(family: vlmconv.Family, error: str) -> tuple[str, ...]:
+def pages(error: Callable[[vlmconv.Family], str]) -> dict[str, str]:
+    """The generated part of each page."""
+    rows = [_row(family, error) for family in vlmconv.models()]
+    return {"docs/families.md": markdown_table(HEADER, rows), "docs/differences.md": "\n\n".join(_differences())}
+
+
+def _row(family: vlmconv.Family, error: Callable[[vlmconv.Family], str]) -> tuple[str, ...]:
     return (
-        family.name,
+        f"[{family.name}](differences.md#{_anchor(family.name)})" if family.differences else family.name,
         f"`--only {family.encoder}`" if family.on_request else family.encoder,
         f"`{family.projector}`" + ("" if family.runs_in_llama_cpp else " (PyTorch only)"),
-        family.layouts,
         family.reference,
-        error,
-        "<br>".join(text.replace("`", "").replace("<", "&lt;") for text in family.differences),
+        "none" if family.reference == PEER_ONLY else error(family),
     )
+
+
+def _differences() -> Iterator[str]:
+    sections = {model.name: model.differences for model in sorted(built_in_models(), key=lambda m: m.name.lower())}
+    for name, differences in {"Any family": (OTHER_FILTER, OTHER_SIZE), **sections}.items():
+        if differences:
+            yield f"## {name}"
+            yield "\n".join(map(_item, differences))
+
+
+def _item(known: Difference) -> str:
+    condition = f", if {known.only_if}" if known.only_if else ""
+    text = re.sub(r"(?<!`)(<[^<>`]+>)(?!`)", r"`\1`", f"{known.explanation}. {known.advice}".strip())
+    return f"- **{known.name}** ({known.affects.value}{condition}): {text}"
+
+
+def _anchor(heading: str) -> str:
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--write", action="store_true", help="put it into docs/families.md")
+    parser.add_argument("--write", action="store_true", help="put them into the docs")
     args = parser.parse_args()
     errors = measure()
-    rows = [row(family, f"{max(errors[family.name, family.encoder]):.1e}") for family in vlmconv.models()]
-    table = markdown_table(HEADER, rows)
-    print(table)
-    if args.write:
-        fill_in("docs/families.md", "tools.families_table", table)
+    for page, text in pages(lambda family: f"{max(errors[family.name, family.encoder]):.1e}").items():
+        print(text)
+        if args.write:
+            fill_in(page, "tools.families_table", text)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What the tests of dynamic-size families share."""
 
 import numpy as np
-import pytest
 
 import vlmconv
 from tests.families.harness import video
@@ -16,32 +15,6 @@ def with_tower(tiny, **changes):
 
 def named(tiny, architecture, model_type):
     return tiny.but({"architectures": [architecture], "model_type": model_type})
-
-
-def assert_refused(source, settings, message):
-    with pytest.raises(vlmconv.VlmconvError, match=message):
-        vlmconv.plan(source, set=settings)
-
-
-def assert_defaults(defaults, config_class):
-    import transformers
-
-    config = getattr(transformers, config_class)()
-    tower = getattr(config, "thinker_config", config).vision_config
-    assert {key: np.ravel(getattr(tower, key)).tolist() for key in defaults} == {
-        key: np.ravel(value).tolist() for key, value in defaults.items()
-    }
-
-
-def assert_processor_defaults(converter, processor_class):
-    import transformers
-
-    processor = getattr(transformers, processor_class)
-    assert converter.processor_defaults == {
-        "image_mean": tuple(processor.image_mean),
-        "image_std": tuple(processor.image_std),
-        **{f"size.{key}": value for key, value in processor.size.items()},
-    }
 
 
 def assert_video_counts(file, trained, presized=False):

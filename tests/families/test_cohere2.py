@@ -3,11 +3,9 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-import pytest
 import transformers
 
-import vlmconv
-from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image, prefixed, renamed
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, as_saved, image, prefixed, renamed
 from vlmconv.families.cohere2.convert import DEFAULTS
 
 COHERE = Tiny({
@@ -44,6 +42,13 @@ CASES = [
 
 class TestCohere2(FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(COHERE, {"downsample_factor": 1}, "downsample_factor"),
+        Refused(COHERE, {"downsample_factor": 4}, "groups of 4"),
+        Refused(COHERE, {"max_patches": 300}, "max_patches"),
+        Refused(COHERE, {"vision_config.model_type": "clip_vision_model"}, "model_type"),
+    ]
+    defaults = [("Cohere2VisionConfig", DEFAULTS)]
 
     def test_reference_takes_the_grid_that_transformers_takes(self, benches):
         """The processor's module needs torchvision, so only its two functions for the grid are run."""
@@ -55,22 +60,3 @@ class TestCohere2(FamilyChecks):
         reference = benches(CASES[0]).references["vision"]
         for width, height in np.random.default_rng(0).integers(10, 250, (200, 2)).tolist():
             assert reference.tile_grid(width, height) == scope[wanted[1]]((height, width), (42, 42), 1, 5)
-
-
-def test_defaults_are_those_of_transformers():
-    config = transformers.Cohere2VisionConfig()
-    assert {key: getattr(config, key) for key in DEFAULTS} == DEFAULTS
-
-
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ({"downsample_factor": 1}, "downsample_factor"),
-        ({"downsample_factor": 4}, "groups of 4"),
-        ({"max_patches": 300}, "max_patches"),
-        ({"vision_config.model_type": "clip_vision_model"}, "model_type"),
-    ],
-)
-def test_refuses_what_the_runtime_cannot_compute(tmp_path, settings, named):
-    with pytest.raises(vlmconv.VlmconvError, match=named):
-        vlmconv.plan(COHERE(tmp_path), set=settings)

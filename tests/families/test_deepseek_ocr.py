@@ -3,14 +3,12 @@ time here, in proportion to the number of heads."""
 
 from dataclasses import replace
 
-import pytest
 import torch
-import transformers
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, image, prefixed
 from tests.families.harness.checkpoints import write_files
-from tests.families.harness.published import write_weightless
+from tests.families.harness.published import weightless, write_weightless
 from vlmconv.families.deepseek_ocr import convert as deepseek_ocr
 from vlmconv.families.deepseek_ocr import convert_ocr2 as deepseek_ocr2
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_DEFAULTS
@@ -97,6 +95,27 @@ CASES = [
 class TestDeepSeekOCR(FamilyChecks):
     cases = CASES
     published = (Published("DeepSeek-OCR", [as_published]), Published("DeepSeek-OCR-resave-fp32", [as_published]))
+    refusals = [
+        Refused(weightless(OCR), {"projector_config.projector_type": "mlp_gelu"}),
+        Refused(weightless(OCR), {"vision_config.width.sam_vit_b.global_attn_indexes": [0]}),
+        Refused(weightless(UNLIMITED), {f"{SAM}.layer_norm_eps": 1e-5, f"{SAM}.use_rel_pos": False}),
+        Refused(weightless(UNLIMITED), {f"{SAM}.image_size": 512, f"{SAM}.patch_size": 8}),
+        Refused(weightless(UNLIMITED), {f"{ENCODER}.hidden_act": "gelu", f"{ENCODER}.layer_norm_eps": 1e-6}),
+        Refused(weightless(UNLIMITED), {"tile_size": 768, "size.height": 1280, "crop_to_patches": False}),
+        Refused(weightless(UNLIMITED), {"background_color": [0, 0, 0], "max_patches": 300}),
+        Refused(weightless(OCR2), {f"{ENCODER}.rope_parameters.rope_theta": None, f"{ENCODER}.hidden_act": "gelu"}),
+        Refused(
+            weightless(OCR2), {f"{ENCODER}.rope_parameters.rope_type": "yarn", f"{ENCODER}.use_sliding_window": True}
+        ),
+        Refused(weightless(UNLIMITED.but({f"{SAM}.num_hidden_layers": 2})), message="without global attention"),
+    ]
+    defaults = [
+        ("UnlimitedOcrConfig.vision_config.sam_config", SAM_DEFAULTS),
+        ("DeepseekOcr2Config.vision_config.sam_config", SAM_DEFAULTS),
+        ("UnlimitedOcrConfig.vision_config.encoder_config", deepseek_ocr.ENCODER_DEFAULTS),
+        ("DeepseekOcr2Config.vision_config.encoder_config", deepseek_ocr2.ENCODER_DEFAULTS),
+        ("DeepseekOcr2ImageProcessorPil", deepseek_ocr2.DeepSeekOCR2.processor_defaults),
+    ]
 
 
 def test_the_second_model_plans_at_its_real_size(tmp_path):
@@ -107,44 +126,3 @@ def test_the_second_model_plans_at_its_real_size(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     keys = ("block_count", "feed_forward_length", "attention.head_count", "attention.head_count_kv")
     assert [plan.metadata[f"clip.vision.{key}"].value for key in keys] == [24, 4864, 14, 2]
-
-
-@pytest.mark.parametrize(
-    ("model", "file", "changes"),
-    [
-        (OCR, "config.json", {"projector_config.projector_type": "mlp_gelu"}),
-        (OCR, "config.json", {"vision_config.width.sam_vit_b.global_attn_indexes": [0]}),
-        (UNLIMITED, "config.json", {f"{SAM}.layer_norm_eps": 1e-5, f"{SAM}.use_rel_pos": False}),
-        (UNLIMITED, "config.json", {f"{SAM}.image_size": 512, f"{SAM}.patch_size": 8}),
-        (UNLIMITED, "config.json", {f"{ENCODER}.hidden_act": "gelu", f"{ENCODER}.layer_norm_eps": 1e-6}),
-        (UNLIMITED, PROCESSOR, {"tile_size": 768, "size.height": 1280, "crop_to_patches": False}),
-        (UNLIMITED, PROCESSOR, {"background_color": [0, 0, 0], "max_patches": 300}),
-        (OCR2, "config.json", {f"{ENCODER}.rope_parameters.rope_theta": None, f"{ENCODER}.hidden_act": "gelu"}),
-        (OCR2, "config.json", {f"{ENCODER}.rope_parameters.rope_type": "yarn", f"{ENCODER}.use_sliding_window": True}),
-    ],
-)
-def test_what_the_runtime_fixes_is_refused(tmp_path, model, file, changes):
-    write_weightless(write_files(tmp_path, model.files))
-    with pytest.raises(vlmconv.VlmconvError) as refusal:
-        vlmconv.plan(write_files(tmp_path, model.but(changes, file).files))
-    assert [key for key in changes if f"{key} is " not in str(refusal.value)] == []
-
-
-def test_a_sam_without_global_attention_is_refused(tmp_path):
-    write_weightless(write_files(tmp_path, UNLIMITED.but({f"{SAM}.num_hidden_layers": 2}).files))
-    with pytest.raises(vlmconv.VlmconvError, match="without global attention"):
-        vlmconv.plan(tmp_path)
-
-
-def test_defaults_are_those_of_transformers():
-    first, second = transformers.UnlimitedOcrConfig().vision_config, transformers.DeepseekOcr2Config().vision_config
-    qwen2 = dict(deepseek_ocr2.ENCODER_DEFAULTS)
-    assert qwen2.pop("rope_parameters.rope_theta") == second.encoder_config.rope_parameters["rope_theta"]
-    for theirs, ours in [
-        (first.sam_config, SAM_DEFAULTS),
-        (second.sam_config, SAM_DEFAULTS),
-        (first.encoder_config, deepseek_ocr.ENCODER_DEFAULTS),
-        (second.encoder_config, qwen2),
-        (transformers.DeepseekOcr2ImageProcessorPil(), deepseek_ocr2.DeepSeekOCR2.processor_defaults),
-    ]:
-        assert {key: getattr(theirs, key) for key in ours} == ours

@@ -1,7 +1,18 @@
 import pytest
 
-import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed, renamed, without
+from tests.families.harness import (
+    Case,
+    FamilyChecks,
+    Published,
+    Refused,
+    Tiny,
+    as_saved,
+    image,
+    prefixed,
+    renamed,
+    without,
+)
+from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import read_mmproj
 
 TOWER = {
@@ -40,6 +51,12 @@ PAN_AND_SCAN = {
     "pan_and_scan_min_ratio_to_activate": 1.2,
 }
 
+
+def graph_of(path):
+    file = read_mmproj(path)
+    return graphs_of(file.metadata, file.tensors)[0]
+
+
 googles = renamed({r"^vision_tower\.": "vision_tower.vision_model."})
 
 CASES = [
@@ -58,6 +75,7 @@ CASES = [
         PALIGEMMA.laid_out(googles),
         inputs=[image(77, 77)],
         differs=[("letterboxing", image(90, 41))],
+        shows={"bidirectional prefix": lambda bench: not graph_of(bench.file()).non_causal},
         layouts={"saved": PALIGEMMA.laid_out(as_saved), "colpali": PALIGEMMA.laid_out(prefixed("vlm."), files=COLPALI)},
     ),
     Case("paligemma-silu", PALIGEMMA.but({"vision_config.hidden_act": "silu"}), variant=True),
@@ -74,6 +92,14 @@ class TestGemma3(FamilyChecks):
         Published("paligemma-3b-pt-224", borrow="colpali-v1.2-hf"),
         Published("colpali-v1.2-hf"),
     ]
+    refusals = [
+        Refused(GEMMA3.but({"mm_tokens_per_image": 64}), message="only 36 patches"),
+        Refused(GEMMA3.but({"vision_config.image_size": 56}), message="cannot be pooled"),
+        Refused(GEMMA3.laid_out(without("soft_emb_norm")), message="mm_soft_emb_norm.weight is missing"),
+        Refused(PALIGEMMA.but({"text_config.model_type": "gemma3_text"}), message="gemma and gemma2"),
+        Refused(PALIGEMMA.but({"projection_dim": 128}), message="the settings imply"),
+        Refused(PALIGEMMA.laid_out(without("post_layernorm")), message="post_layernorm.weight is missing"),
+    ]
 
     @pytest.mark.parametrize(
         ("name", "precise"),
@@ -89,22 +115,3 @@ class TestGemma3(FamilyChecks):
         bench = benches(Case("faint", FAINT))
         (check,) = bench.checks(bench.file("f16"))
         assert check.passed
-
-    def test_paligemma_warns_of_its_prefix(self, benches):
-        assert any("bidirectional prefix" in line for line in vlmconv.plan(benches(NAMED["paligemma"]).source).warnings)
-
-
-@pytest.mark.parametrize(
-    ("tiny", "problem"),
-    [
-        (GEMMA3.but({"mm_tokens_per_image": 64}), "only 36 patches"),
-        (GEMMA3.but({"vision_config.image_size": 56}), "cannot be pooled"),
-        (GEMMA3.laid_out(without("soft_emb_norm")), "mm_soft_emb_norm.weight is missing"),
-        (PALIGEMMA.but({"text_config.model_type": "gemma3_text"}), "gemma and gemma2"),
-        (PALIGEMMA.but({"projection_dim": 128}), "the settings imply"),
-        (PALIGEMMA.laid_out(without("post_layernorm")), "post_layernorm.weight is missing"),
-    ],
-)
-def test_refusals(tiny, problem, tmp_path):
-    with pytest.raises(vlmconv.VlmconvError, match=problem):
-        vlmconv.plan(tiny(tmp_path))

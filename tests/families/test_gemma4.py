@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
-import transformers
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, audio, image, prefixed, without
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, as_saved, audio, image, prefixed, without
 from vlmconv.families.gemma4 import convert as gemma4
 from vlmconv.families.gemma4 import convert_unified as gemma4_unified
 from vlmconv.mmproj.reader import read_mmproj
@@ -92,6 +91,26 @@ CASES = [
 
 class TestGemma4(FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(CASES[0], {"vision_config.hidden_activation": "silu"}),
+        Refused(CASES[0], {"vision_config.rope_parameters.rope_theta": 10_000}),
+        Refused(CASES[0], {"pooling_kernel_size": 2}),
+        Refused(CASES[0], {"audio_config.attention_context_right": 2}),
+        Refused(CASES[0], {"audio_config.attention_logit_cap": 30}),
+        Refused(CASES[0], {"audio_config.rms_norm_eps": 1e-5}),
+        Refused(CASES[0], {"preemphasis": 0.97}),
+        Refused(CASES[0], {"per_bin_mean": [0.5]}),
+        Refused(CASES[4], {"vision_config.model_patch_size": 16}),
+        Refused(CASES[4], {"audio_config.audio_embed_dim": 320}),
+        Refused(GEMMA4.laid_out(without("input_max")), message="input_max is missing"),
+    ]
+    defaults = [
+        ("Gemma4VisionConfig", gemma4.VISION_DEFAULTS),
+        ("Gemma4AudioConfig", gemma4.AUDIO_DEFAULTS | gemma4.FIXED_AUDIO),
+        ("Gemma4AudioFeatureExtractor", gemma4.FIXED_FEATURES | gemma4.Gemma4Audio.processor_defaults),
+        ("Gemma4ImageProcessorPil", gemma4.Gemma4Vision.processor_defaults),
+        ("Gemma4UnifiedVisionConfig", gemma4_unified.VISION_DEFAULTS),
+    ]
 
     @pytest.mark.parametrize("seconds", [0.011, 0.04, 0.0401, 30, 30.005, 30.05, 60])
     def test_sound_tokens_at_the_edges(self, benches, seconds):
@@ -120,30 +139,6 @@ class TestGemma4(FamilyChecks):
         metadata = read_mmproj(tmp_path / "plain.gguf").metadata
         assert [metadata[f"clip.vision.image_{key}"].plain() for key in ("mean", "std")] == [[0, 0, 0], [1, 1, 1]]
 
-    @pytest.mark.parametrize(
-        ("index", "key", "value"),
-        [
-            (0, "vision_config.hidden_activation", "silu"),
-            (0, "vision_config.rope_parameters.rope_theta", 10_000),
-            (0, "pooling_kernel_size", 2),
-            (0, "audio_config.attention_context_right", 2),
-            (0, "audio_config.attention_logit_cap", 30),
-            (0, "audio_config.rms_norm_eps", 1e-5),
-            (0, "preemphasis", 0.97),
-            (0, "per_bin_mean", [0.5]),
-            (4, "vision_config.model_patch_size", 16),
-            (4, "audio_config.audio_embed_dim", 320),
-        ],
-    )
-    def test_refusals(self, benches, index, key, value):
-        with pytest.raises(vlmconv.VlmconvError, match=f"{key} is"):
-            vlmconv.plan(benches(CASES[index]).source, set={key: value})
-
-
-def test_lost_bounds_are_an_error(tmp_path):
-    with pytest.raises(vlmconv.VlmconvError, match="input_max is missing"):
-        vlmconv.plan(GEMMA4.laid_out(without("input_max"))(tmp_path))
-
 
 def test_an_mlx_save_is_refused(tmp_path):
     def channels_last(tensors):
@@ -151,19 +146,3 @@ def test_an_mlx_save_is_refused(tmp_path):
 
     with pytest.raises(vlmconv.VlmconvError, match="MLX"):
         vlmconv.plan(GEMMA4.laid_out(channels_last)(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("name", "defaults"),
-    [
-        ("Gemma4VisionConfig", gemma4.VISION_DEFAULTS),
-        ("Gemma4AudioConfig", gemma4.AUDIO_DEFAULTS | gemma4.FIXED_AUDIO),
-        ("Gemma4AudioFeatureExtractor", gemma4.FIXED_FEATURES | gemma4.Gemma4Audio.processor_defaults),
-        ("Gemma4ImageProcessorPil", gemma4.Gemma4Vision.processor_defaults),
-        ("Gemma4UnifiedVisionConfig", gemma4_unified.VISION_DEFAULTS),
-    ],
-)
-def test_defaults_are_those_of_transformers(name, defaults):
-    made = getattr(transformers, name)()
-    for key, value in defaults.items():
-        assert np.array_equal(getattr(made, key), value), key

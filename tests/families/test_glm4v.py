@@ -1,16 +1,12 @@
-import pytest
-
+import vlmconv
 from tests.families.dynamic import (
     PIXELS,
-    assert_defaults,
-    assert_processor_defaults,
-    assert_refused,
     assert_video_counts,
     named,
     whole_video_count,
     with_tower,
 )
-from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed
 from vlmconv.families.glm4v import convert as glm4v
 
 GLM = Tiny({
@@ -33,6 +29,7 @@ INPUTS = [image(112, 112), image(84, 252), image(145, 145)]
 SWAP = ("v.blk.0.ffn_up.weight", "v.blk.0.ffn_gate.weight")
 
 DENSE = Case("glm-4v", GLM, inputs=INPUTS, swap=SWAP,
+             shows={"video frames": lambda bench: vlmconv.tokens(bench.file(), video="84x84:4").inputs[0].differs},
              differs=[("letterboxing", image(125, 200)), ("token limits", image(56, 56))])  # fmt: skip
 READER = Case("glm-ocr", OCR, inputs=INPUTS, swap=("v.blk.0.attn_q_norm.weight", "v.blk.1.attn_q_norm.weight"))
 CASES = [
@@ -49,27 +46,18 @@ CASES = [
 
 class TestGlm(FamilyChecks):
     cases = CASES
-
-    @pytest.mark.parametrize(
-        ("base", "settings", "message"),
-        [
-            (DENSE, {"vision_config.attention_bias": True}, "qkv.bias is missing"),
-            (DENSE, {"vision_config.image_size": 140}, "10x10 positions"),
-            (DENSE, {"vision_config.spatial_merge_size": 1}, "spatial_merge_size is 1"),
-            (READER, {"vision_config.attention_bias": False}, "the config rules it out"),
-        ],
-    )
-    def test_refusals(self, benches, base, settings, message):
-        assert_refused(benches(base).source, settings, message)
+    refusals = [
+        Refused(DENSE, {"vision_config.attention_bias": True}, "qkv.bias is missing"),
+        Refused(DENSE, {"vision_config.image_size": 140}, "10x10 positions"),
+        Refused(DENSE, {"vision_config.spatial_merge_size": 1}, "spatial_merge_size is 1"),
+        Refused(READER, {"vision_config.attention_bias": False}, "the config rules it out"),
+    ]
+    defaults = [
+        ("Glm4vConfig.vision_config", glm4v.GLM4V_DEFAULTS),
+        ("Glm4vMoeConfig.vision_config", glm4v.GLM4V_DEFAULTS),
+        ("GlmOcrConfig.vision_config", glm4v.OCR_DEFAULTS),
+        ("Glm4vImageProcessorPil", glm4v.Glm4v.processor_defaults),
+    ]
 
     def test_video_counts(self, benches):
         assert_video_counts(benches(DENSE).file(), whole_video_count(28, 20_000, 150_000))
-
-
-@pytest.mark.parametrize(
-    ("converter", "config_class"),
-    [(glm4v.Glm4v, "Glm4vConfig"), (glm4v.Glm4v, "Glm4vMoeConfig"), (glm4v.GlmOcr, "GlmOcrConfig")],
-)
-def test_defaults_are_those_of_transformers(converter, config_class):
-    assert_defaults(converter.tower_defaults, config_class)
-    assert_processor_defaults(converter, "Glm4vImageProcessorPil")

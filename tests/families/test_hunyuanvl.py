@@ -1,8 +1,7 @@
-import pytest
 import torch
 
-from tests.families.dynamic import PIXELS, assert_defaults, assert_processor_defaults, assert_refused
-from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image
+from tests.families.dynamic import PIXELS
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, as_saved, image
 from vlmconv.families.hunyuanvl import convert as hunyuanvl
 
 HUNYUAN = Tiny({
@@ -23,25 +22,27 @@ PLAIN = Case(
     HUNYUAN.laid_out(as_saved),
     inputs=[image(160, 160), image(64, 288)],
     layouts={"in memory": HUNYUAN},
-    differs=[("resize filter", image(125, 200)), ("position sampling", image(192, 192))],
+    differs=[
+        ("resize filter", image(125, 200)),
+        ("position sampling", image(192, 192)),
+        ("table stretch", image(64, 96)),
+    ],
 )
 CASES = [PLAIN]
 
 
 class TestHunyuan(FamilyChecks):
     cases = CASES
-
-    @pytest.mark.parametrize(
-        ("key", "value", "message"),
-        [
-            ("hidden_act", "silu", "hidden_act is 'silu'"),
-            ("interpolate_mode", "bicubic", "interpolate_mode is 'bicubic'"),
-            ("spatial_merge_size", 3, "spatial_merge_size is 3"),
-            ("max_image_size", 160, "10x10 positions"),
-        ],
-    )
-    def test_refusals(self, benches, key, value, message):
-        assert_refused(benches(PLAIN).source, {f"vision_config.{key}": value}, message)
+    refusals = [
+        Refused(PLAIN, {"vision_config.hidden_act": "silu"}, "hidden_act is 'silu'"),
+        Refused(PLAIN, {"vision_config.interpolate_mode": "bicubic"}, "interpolate_mode is 'bicubic'"),
+        Refused(PLAIN, {"vision_config.spatial_merge_size": 3}, "spatial_merge_size is 3"),
+        Refused(PLAIN, {"vision_config.max_image_size": 160}, "10x10 positions"),
+    ]
+    defaults = [
+        ("HunYuanVLConfig.vision_config", hunyuanvl.TOWER_DEFAULTS),
+        ("HunYuanVLImageProcessorPil", hunyuanvl.HunyuanVL.processor_defaults),
+    ]
 
     def test_transformers_samples_positions_a_little_apart(self, benches):
         """The documented difference. If it goes, the reference no longer needs a rule of its own."""
@@ -49,8 +50,3 @@ class TestHunyuan(FamilyChecks):
         arguments = (torch.zeros(1), 10, 14)
         ours, theirs = stem.interpolate_pos_encoding(*arguments), type(stem).interpolate_pos_encoding(stem, *arguments)
         assert 0.01 < (ours - theirs).norm() / theirs.norm() < 0.3
-
-
-def test_defaults_are_those_of_transformers():
-    assert_defaults(hunyuanvl.TOWER_DEFAULTS, "HunYuanVLConfig")
-    assert_processor_defaults(hunyuanvl.HunyuanVL, "HunYuanVLImageProcessorPil")

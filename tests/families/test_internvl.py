@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed, renamed
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, image, prefixed, renamed
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
 from vlmconv.mmproj.reader import read_mmproj
@@ -79,6 +79,8 @@ CASES = [
          variant=True),
     Case("quarter", INTERNVL.but({"downsample_ratio": 0.25}), variant=True),
     Case("select-layer", chat({"select_layer": -2}), inputs=[image(56, 168)], variant=True),
+    Case("least-tiles", chat({"min_dynamic_patch": 2}), differs=[("least tiles", None)], variant=True),
+    Case("no-thumbnail", chat({"use_thumbnail": False}), differs=[("thumbnail", image(112, 56))], variant=True),
     Case("force-image-size", chat({"force_image_size": 84}), variant=True),
 ]  # fmt: skip
 
@@ -91,6 +93,11 @@ class TestInternVL(FamilyChecks):
         Published("InternVL3-2B-edited", [opengvlab]),
         Published("InternVL2_5-8B", [opengvlab], borrow="InternVL2-1B"),
         Published("InternVideo2_5-Chat-8B-resave", [opengvlab], borrow="InternVL2-1B"),
+    ]
+    refusals = [
+        Refused(chat({"ps_version": "v1"}), message="ps_version"),
+        Refused(chat({"vision_config.norm_type": "rms_norm"}), message="norm_type"),
+        Refused(chat({"vision_config.qk_normalization": True}), message="qk_normalization"),
     ]
 
     def test_legacy_moves_only_the_class_row(self, benches, tmp_path):
@@ -121,16 +128,3 @@ def test_a_shortened_6b_tower_is_filled_to_45_blocks(tmp_path):
     plan = vlmconv.plan(write_weightless(tmp_path, [opengvlab]))
     (tmp_path / "model.safetensors").unlink()
     assert sum(tensor.name.endswith("attn_q_norm.weight") for tensor in plan.tensors) == 45
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"ps_version": "v1"}, "ps_version"),
-        ({"vision_config.norm_type": "rms_norm"}, "norm_type"),
-        ({"vision_config.qk_normalization": True}, "qk_normalization"),
-    ],
-)
-def test_refuses_what_the_runtime_cannot_compute(tmp_path, changes, named):
-    with pytest.raises(vlmconv.VlmconvError, match=named):
-        vlmconv.plan(chat(changes)(tmp_path))

@@ -1,9 +1,6 @@
-import pytest
 import torch
-import transformers
 
-import vlmconv
-from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed, renamed
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed, renamed
 from vlmconv.families.janus.convert import TOWER_DEFAULTS
 
 PIXELS = {"image_mean": [0.501, 0.499, 0.5], "image_std": [0.21, 0.26, 0.31], "resample": 3, "min_size": 14}
@@ -61,6 +58,7 @@ CASES = [
         JANUS.laid_out(prefixed("model.")),
         inputs=[image(77, 77), image(120, 75)],
         differs=[("padding", image(100, 59))],
+        shows={"markers": lambda bench: bench.prompt(image(48, 48)) == "#"},
     ),
     Case("no-attention-bias", JANUS.but({"vision_config.attention_bias": False, "vision_config.hidden_act": "silu"}),
          variant=True),
@@ -71,25 +69,13 @@ CASES = [
 
 class TestJanus(FamilyChecks):
     cases = CASES
-
-
-def test_defaults_are_those_of_transformers():
-    config = transformers.JanusVisionConfig()
-    assert {key: getattr(config, key) for key in TOWER_DEFAULTS} == TOWER_DEFAULTS
-
-
-@pytest.mark.parametrize(
-    ("files", "key", "value"),
-    [
-        (JANUS.files, "vision_config.depth", 3),
-        (JANUS.files, "vision_config.use_qk_norm", True),
-        (JANUS.files, "vision_config.attention_bias", False),
-        (DEEPSEEK, "vision_config.cls", "HybridVisionTower"),
-        (DEEPSEEK, "vision_config.params.model_name", "sam_b_downsample"),
-        (DEEPSEEK, "aligner_config.params.projector_type", "linear"),
-        (DEEPSEEK, "aligner_config.params.depth", 3),
-    ],
-)
-def test_refusals(files, key, value, tmp_path):
-    with pytest.raises(vlmconv.VlmconvError, match=f"{key} is"):
-        vlmconv.plan(JANUS.laid_out(files=files)(tmp_path), set={key: value})
+    refusals = [
+        Refused(JANUS, {"vision_config.depth": 3}),
+        Refused(JANUS, {"vision_config.use_qk_norm": True}),
+        Refused(JANUS, {"vision_config.attention_bias": False}),
+        Refused(JANUS.laid_out(files=DEEPSEEK), {"vision_config.cls": "HybridVisionTower"}),
+        Refused(JANUS.laid_out(files=DEEPSEEK), {"vision_config.params.model_name": "sam_b_downsample"}),
+        Refused(JANUS.laid_out(files=DEEPSEEK), {"aligner_config.params.projector_type": "linear"}),
+        Refused(JANUS.laid_out(files=DEEPSEEK), {"aligner_config.params.depth": 3}),
+    ]
+    defaults = [("JanusVisionConfig", TOWER_DEFAULTS)]

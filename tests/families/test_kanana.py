@@ -1,8 +1,7 @@
-import pytest
 import torch
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Tiny, image
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.checks import EXACT, explain
 from tests.families.harness.published import write_weightless
@@ -46,6 +45,15 @@ CASES = [
 
 class TestKanana(RecordedChecks, FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(CASES[0], {"projector_config.depth": 0}, "depth"),
+        Refused(CASES[0], {"projector_config.feature_layer_index": [-1, -2]}, "feature_layer_index"),
+        Refused(CASES[0], {"projector_config.feature_layer_index": 4}, "feature_layer_index"),
+        Refused(CASES[0], {"projector_config.merge_size": 3}, "spatial_merge_size is 2"),
+        Refused(CASES[0], {"projector_config.output_hidden_size": 96}, "text model's width is 160"),
+        Refused(CASES[0], {"projector_config.pos_emb_size": 64}, "64 positions"),
+        Refused(CASES[0], {"projector_config.prenorm": True}, "norm"),
+    ]
 
     def test_the_steps_without_recorded_outputs(self, benches):
         bench = benches(Case("prenorm", with_projector({"prenorm": True})))
@@ -61,20 +69,3 @@ def test_the_published_sizes_plan(tmp_path):
     plan = vlmconv.plan(write_weightless(tmp_path))
     (tmp_path / "model.safetensors").unlink()
     assert plan.metadata["clip.vision.block_count"].value == 32
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"depth": 0}, "depth"),
-        ({"feature_layer_index": [-1, -2]}, "feature_layer_index"),
-        ({"feature_layer_index": 4}, "feature_layer_index"),
-        ({"merge_size": 3}, "spatial_merge_size is 2"),
-        ({"output_hidden_size": 96}, "text model's width is 160"),
-        ({"pos_emb_size": 64}, "64 positions"),
-        ({"prenorm": True}, "norm"),
-    ],
-)
-def test_refusals(tmp_path, changes, message):
-    with pytest.raises(vlmconv.VlmconvError, match=message):
-        vlmconv.plan(KANANA.laid_out(files=with_projector(changes).files)(tmp_path))

@@ -1,10 +1,7 @@
 import numpy as np
-import pytest
-import transformers
 
 import vlmconv
-from tests.families.dynamic import assert_refused
-from tests.families.harness import Case, FamilyChecks, Tiny, as_saved, image, renamed
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, as_saved, image, renamed
 from tests.families.processor_rules import functions_of
 from vlmconv.families.kimi.convert import TOWER_DEFAULTS
 
@@ -54,17 +51,29 @@ CASES = [
             "in memory": KIMI.laid_out(files=SAVED),
         },
         swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"),
-    )
-]
+        shows={"markers": lambda bench: "<|media_content|>" not in bench.prompt(image(56, 56))},
+    ),
+    Case("side-limit", KIMI.but({"media_proc_cfg.patch_limit_on_one_side": 12}, "preprocessor_config.json"),
+         differs=[("side limit", image(140, 28))], variant=True),
+]  # fmt: skip
 
 
 class TestKimi(FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(CASES[0], {"vision_config.projector_ln_eps": 1e-6}),
+        Refused(CASES[0], {"vision_config.mm_projector_type": "patchmergerv2"}),
+        Refused(CASES[0], {"vision_config.merge_kernel_size": [2, 4]}),
+        Refused(CASES[0], {"vision_config.rope_parameters.rope_theta": 100}),
+        Refused(CASES[0], {"media_proc_cfg.fixed_output_tokens": 64}),
+    ]
+    defaults = [("Kimi_K25VisionConfig", TOWER_DEFAULTS)]
 
-    def test_the_fixture_has_moonshots_names(self, bench, case):
-        assert "vision_tower.encoder.blocks.0.wqkv.weight" in case.write.tensors()
+    def test_the_fixture_has_moonshots_names(self):
+        assert "vision_tower.encoder.blocks.0.wqkv.weight" in CASES[0].write.tensors()
 
-    def test_counts_follow_transformers_rule(self, bench, case):
+    def test_counts_follow_transformers_rule(self, benches):
+        bench = benches(CASES[0])
         resize = functions_of("kimi_k25").navit_resize
         sizes = np.exp(np.random.default_rng(0).uniform(1, 9, (150, 2))).astype(int).tolist()
         costs = vlmconv.tokens(bench.file("f16"), image=sizes).inputs
@@ -72,21 +81,3 @@ class TestKimi(FamilyChecks):
             resized, padded = resize(height, width, 7, 2, 300, 512)
             assert bench.references["vision"].resized(width, height) == resized[::-1]
             assert (cost.resized, cost.training_tokens) == (padded[::-1], padded[0] * padded[1] // 14**2)
-
-    @pytest.mark.parametrize(
-        ("key", "value"),
-        [
-            ("vision_config.projector_ln_eps", 1e-6),
-            ("vision_config.mm_projector_type", "patchmergerv2"),
-            ("vision_config.merge_kernel_size", [2, 4]),
-            ("vision_config.rope_parameters.rope_theta", 100),
-            ("media_proc_cfg.fixed_output_tokens", 64),
-        ],
-    )
-    def test_refuses_what_the_runtime_fixes(self, benches, key, value):
-        assert_refused(benches(CASES[0]).source, {key: value}, f"{key} is ")
-
-
-def test_defaults_are_those_of_transformers():
-    config = transformers.Kimi_K25VisionConfig()
-    assert {key: getattr(config, key) for key in TOWER_DEFAULTS} == TOWER_DEFAULTS

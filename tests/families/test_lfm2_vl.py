@@ -1,8 +1,7 @@
 import pytest
-import transformers
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed, renamed
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed, renamed
 from vlmconv.families.lfm2_vl.convert import MODEL_DEFAULTS
 
 LFM2 = Tiny({
@@ -53,6 +52,15 @@ CASES = [
 
 class TestLfm2VL(FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(CASES[0], {"projector_hidden_act": "silu"}, "projector_hidden_act is"),
+        Refused(CASES[0], {"projector_bias": False}, "projector_bias is"),
+        Refused(CASES[0], {"projector_use_layernorm": False}, "the config rules it out"),
+        Refused(CASES[0], {"resample": 0}, "resample is"),
+        Refused(CASES[0], {"tile_size": 60}, "cannot be cut into cells"),
+        Refused(CASES[0], {"min_tiles": 8}, "is above"),
+    ]
+    defaults = [("Lfm2VlConfig", MODEL_DEFAULTS)]
 
     @pytest.mark.parametrize(("index", "warning"), [(3, "without a thumbnail"), (4, "--image-max-tokens 100")])
     def test_the_processors_own_settings_are_counted_and_warned_of(self, benches, index, warning):
@@ -60,23 +68,3 @@ class TestLfm2VL(FamilyChecks):
         assert any(warning in line for line in vlmconv.plan(bench.source).warnings)
         (cost,) = vlmconv.tokens(bench.file("f16"), image=(1101, 461)).inputs
         assert cost.tokens > cost.training_tokens == bench.references["vision"].count(image(1101, 461))
-
-    @pytest.mark.parametrize(
-        ("key", "value", "problem"),
-        [
-            ("projector_hidden_act", "silu", "projector_hidden_act is"),
-            ("projector_bias", False, "projector_bias is"),
-            ("projector_use_layernorm", False, "the config rules it out"),
-            ("resample", 0, "resample is"),
-            ("tile_size", 60, "cannot be cut into cells"),
-            ("min_tiles", 8, "is above"),
-        ],
-    )
-    def test_refusals(self, benches, key, value, problem):
-        with pytest.raises(vlmconv.VlmconvError, match=problem):
-            vlmconv.plan(benches(CASES[0]).source, set={key: value})
-
-
-def test_defaults_are_those_of_transformers():
-    config = transformers.Lfm2VlConfig()
-    assert {key: getattr(config, key) for key in MODEL_DEFAULTS} == MODEL_DEFAULTS

@@ -1,13 +1,10 @@
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 import torch
-import transformers
 
 import vlmconv
-from tests.families.dynamic import assert_refused
-from tests.families.harness import Case, FamilyChecks, Tiny, image
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image
 from tests.families.processor_rules import functions_of
 from vlmconv.families.llama4.convert import TOWER_DEFAULTS
 
@@ -32,7 +29,8 @@ CASES = [
         "llama4",
         LLAMA4,
         inputs=[image(96, 144), image(144, 48)],
-        differs=[("tile choice", image(75, 125)), ("token order", image(48, 48))],
+        differs=[("tile choice", image(75, 125)), ("token order", image(48, 48)), ("overview filter", image(96, 48))],
+        shows={"tile separators": lambda bench: "separator" not in bench.prompt(image(96, 96))},
         layouts={"float32": LLAMA4.laid_out(dtype=torch.float32)},
     ),
     Case(
@@ -47,6 +45,12 @@ CASES = [
 
 class TestLlama4(FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(CASES[0], {"vision_config.rope_theta": 500}),
+        Refused(CASES[0], {"vision_config.pixel_shuffle_ratio": 0.4}),
+        Refused(CASES[0], {"size.width": 96}),
+    ]
+    defaults = [("Llama4VisionConfig", TOWER_DEFAULTS)]
 
     def test_training_counts_follow_transformers_rule(self, bench, case):
         rules = functions_of("llama4")
@@ -57,15 +61,3 @@ class TestLlama4(FamilyChecks):
             rows, columns = (rules.get_best_fit((height, width), canvases, case.variant) // 48).tolist()
             assert bench.references["vision"].choose_grid(width, height) == (columns, rows)
             assert cost.training_tokens == 9 * (columns * rows + (columns * rows > 1))
-
-    @pytest.mark.parametrize(
-        ("key", "value"),
-        [("vision_config.rope_theta", 500), ("vision_config.pixel_shuffle_ratio", 0.4), ("size.width", 96)],
-    )
-    def test_refuses_what_the_runtime_fixes(self, benches, key, value):
-        assert_refused(benches(CASES[0]).source, {key: value}, f"{key} is ")
-
-
-def test_defaults_are_those_of_transformers():
-    config = transformers.Llama4VisionConfig()
-    assert {key: getattr(config, key) for key in TOWER_DEFAULTS} == TOWER_DEFAULTS

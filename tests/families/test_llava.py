@@ -2,11 +2,22 @@ import json
 
 import numpy as np
 import pytest
-import transformers
 from safetensors.torch import save_file
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, Workbench, as_saved, image, prefixed, renamed
+from tests.families.harness import (
+    Case,
+    FamilyChecks,
+    Published,
+    Refused,
+    Tiny,
+    Workbench,
+    as_saved,
+    image,
+    prefixed,
+    renamed,
+    video,
+)
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.checks import EXACT, explain
 from tests.families.harness.published import write_weightless
@@ -78,6 +89,13 @@ def original(tiny, settings=(), tower=WHOLE_CLIP, prefix="vision_model.", holds_
     return write
 
 
+def takes_frames_as_images(bench):
+    clip = video(42, 42, 2)
+    with Mtmd(bench.file()) as runtime:
+        return runtime.count(clip) == 2 * runtime.count(image(42, 42)) != bench.references["video"].count(clip)
+
+
+ROUNDED = image(50, 70)
 EXACT_CLIP = {"exact_clip": True}
 
 CASES = [
@@ -98,7 +116,7 @@ CASES = [
         "next",
         NEXT.laid_out(as_saved),
         inputs=[image(101, 53), image(50, 131), image(30, 37)],
-        differs=[("class-token shift", image(84, 42)), ("tile order", image(84, 42))],
+        differs=[("class-token shift", image(84, 42)), ("tile order", image(84, 42)), ("tile rounding", ROUNDED)],
         layouts={"original": original(NEXT, ANYRES, holds_tower=True)},
     ),
     Case("next-exact", NEXT, inputs=[image(101, 53)], options=EXACT_CLIP, variant=True),
@@ -111,7 +129,11 @@ CASES = [
     Case("repeated-layer", LLAVA.but({"vision_feature_layer": [2, 1, -2], "vision_config.hidden_act": "gelu"}),
          variant=True),
     Case("square-ffn", LLAVA.but({"vision_config.intermediate_size": 64}), variant=True),
-    Case("next-video", NEXT_VIDEO.laid_out(as_saved)),
+    Case("plain", LLAVA, options={"runtime": "plain"}, differs=[("class token", None)], variant=True),
+    Case("markers", original(LLAVA, {"mm_use_im_start_end": True}), variant=True,
+         shows={"markers": lambda bench: bench.prompt(image(42, 42)) == "#"}),
+    Case("next-video", NEXT_VIDEO.laid_out(as_saved),
+         shows={"video frames": takes_frames_as_images}),
     Case("video-llava", VIDEO.laid_out(as_saved)),
 ]  # fmt: skip
 
@@ -125,6 +147,26 @@ class TestLlava(FamilyChecks):
         Published("LLaVA-NeXT-Video-7B-32K-bnb-4bit"),
         Published("Video-LLaVA-7B-hf"),
     ]
+    refusals = [
+        Refused(LLAVA.but({"vision_feature_select_strategy": "full"}), message="select_strategy"),
+        Refused(SIGLIP.but({"vision_feature_select_strategy": None}), message="select_strategy"),
+        Refused(LLAVA.but({"projector_hidden_act": "silu"}), message="projector_hidden_act"),
+        Refused(LLAVA.but({"vision_feature_layer": 4}), message="vision_feature_layer"),
+        Refused(LLAVA.but({"vision_feature_layer": 0}), message="vision_feature_layer"),
+        Refused(LLAVA, {"vision_feature_layer": [2, 1]}, "2 feature layers"),
+        Refused(LLAVA, {"multimodal_projector_bias": False}, "rules it out"),
+        Refused(LLAVA, {"vision_config.model_type": "dinov2"}, "no encoder of a kind"),
+        Refused(LLAVA, message="--runtime plain", options=EXACT_CLIP | {"runtime": "plain"}),
+        Refused(
+            LLAVA.but({"vision_config.num_attention_heads": 8}), message="heads of 11 channels", options=EXACT_CLIP
+        ),
+        Refused(NEXT, {"image_grid_pinpoints": [[42, 50]]}, "whole number of tiles"),
+        Refused(NEXT, {"image_grid_pinpoints": [42, 84]}, "list of pairs"),
+        Refused(original(LLAVA, {"mm_projector_type": "linear"}), message="mm_projector_type"),
+        Refused(original(LLAVA, {"mm_vision_select_feature": "cls_patch"}), message="mm_vision_select_feature"),
+        Refused(original(NEXT, ANYRES | {"image_aspect_ratio": "anyres_max_9"}), message="image_aspect_ratio"),
+    ]
+    defaults = [("LlavaNextConfig", llava.DEFAULTS | {"image_grid_pinpoints": llava.PINPOINTS})]
 
     def test_default_file_names_the_shift_and_warns_once(self, benches):
         bench = benches(CASES[0])
@@ -194,34 +236,3 @@ def test_published_original_plans(published, tmp_path):
     vlmconv.plan(write_weightless(source, [own], names=names))
     for folder in (tower, source):
         (folder / "model.safetensors").unlink()
-
-
-def test_defaults_are_those_of_transformers():
-    config = transformers.LlavaNextConfig()
-    assert {key: getattr(config, key) for key in llava.DEFAULTS} == llava.DEFAULTS
-    assert config.image_grid_pinpoints == [list(pair) for pair in llava.PINPOINTS]
-
-
-@pytest.mark.parametrize(
-    ("write", "options", "named"),
-    [
-        (LLAVA.but({"vision_feature_select_strategy": "full"}), {}, "select_strategy"),
-        (SIGLIP.but({"vision_feature_select_strategy": None}), {}, "select_strategy"),
-        (LLAVA.but({"projector_hidden_act": "silu"}), {}, "projector_hidden_act"),
-        (LLAVA.but({"vision_feature_layer": 4}), {}, "vision_feature_layer"),
-        (LLAVA.but({"vision_feature_layer": 0}), {}, "vision_feature_layer"),
-        (LLAVA, {"set": {"vision_feature_layer": [2, 1]}}, "2 feature layers"),
-        (LLAVA, {"set": {"multimodal_projector_bias": False}}, "rules it out"),
-        (LLAVA, {"set": {"vision_config.model_type": "dinov2"}}, "no encoder of a kind"),
-        (LLAVA, EXACT_CLIP | {"runtime": "plain"}, "--runtime plain"),
-        (LLAVA.but({"vision_config.num_attention_heads": 8}), EXACT_CLIP, "heads of 11 channels"),
-        (NEXT, {"set": {"image_grid_pinpoints": [[42, 50]]}}, "whole number of tiles"),
-        (NEXT, {"set": {"image_grid_pinpoints": [42, 84]}}, "list of pairs"),
-        (original(LLAVA, {"mm_projector_type": "linear"}), {}, "mm_projector_type"),
-        (original(LLAVA, {"mm_vision_select_feature": "cls_patch"}), {}, "mm_vision_select_feature"),
-        (original(NEXT, ANYRES | {"image_aspect_ratio": "anyres_max_9"}), {}, "image_aspect_ratio"),
-    ],
-)
-def test_refuses_what_the_runtime_cannot_compute(tmp_path, write, options, named):
-    with pytest.raises(vlmconv.VlmconvError, match=named):
-        vlmconv.plan(write(tmp_path), **options)

@@ -1,8 +1,7 @@
 import pytest
-from transformers import LlavaNextVideoConfig
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, prefixed
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, prefixed
 from vlmconv.families.llava.convert_video import VIDEO_DEFAULTS
 from vlmconv.running.media import Video
 
@@ -66,6 +65,17 @@ class TestLlavaVideo(FamilyChecks):
         Published(name, options=ONLY)
         for name in ("Video-LLaVA-7B-hf", "LLaVA-NeXT-Video-7B-hf", "LLaVA-NeXT-Video-7B-32K-bnb-4bit")
     ]
+    refusals = [
+        Refused(CASES[1], "crop_size=32", "frames of 40x40"),
+        Refused(CASES[1], "do_center_crop=false", "frames of 40x40"),
+        Refused(CASES[1], "size.shortest_edge=32", "from 40"),
+        Refused(CASES[1], "spatial_pool_mode=bilinear", "average or max or conv"),
+        Refused(CASES[1], "spatial_pool_mode=conv", "vision_resampler.pool.weight is missing"),
+        Refused(CASES[1], "spatial_pool_stride=6", "pool_size is 6"),
+        Refused(CASES[1], "vision_feature_select_strategy=full", "one row for each patch"),
+        Refused(CASES[1], "multimodal_projector_bias=false", "rules it out"),
+    ]
+    defaults = [("LlavaNextVideoConfig", VIDEO_DEFAULTS)]
 
     def test_token_counts(self, bench):
         with vlmconv.load_encoder(bench.file("f16")) as encoder:
@@ -82,25 +92,3 @@ class TestLlavaVideo(FamilyChecks):
             vlmconv.tokens(file, image="40x40")
         with pytest.raises(vlmconv.UsageError, match="no vision encoder, only video"):
             vlmconv.encode(file, image=CLIPS[0].frames[0])
-
-    @pytest.mark.parametrize(
-        ("setting", "message"),
-        [
-            ("crop_size=32", "frames of 40x40"),
-            ("do_center_crop=false", "frames of 40x40"),
-            ("size.shortest_edge=32", "from 40"),
-            ("spatial_pool_mode=bilinear", "average or max or conv"),
-            ("spatial_pool_mode=conv", "vision_resampler.pool.weight is missing"),
-            ("spatial_pool_stride=6", "pool_size is 6"),
-            ("vision_feature_select_strategy=full", "one row for each patch"),
-            ("multimodal_projector_bias=false", "rules it out"),
-        ],
-    )
-    def test_refusals(self, benches, setting, message):
-        with pytest.raises(vlmconv.PlanError, match=message):
-            vlmconv.plan(benches(CASES[1]).source, set=setting, **ONLY)
-
-
-def test_defaults_are_those_of_transformers():
-    config = LlavaNextVideoConfig()
-    assert {key: getattr(config, key) for key in VIDEO_DEFAULTS} == VIDEO_DEFAULTS

@@ -2,12 +2,10 @@ import json
 
 import pytest
 import torch
-import transformers
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, image, prefixed, without
-from tests.families.harness.checkpoints import write_files
-from tests.families.harness.published import write_weightless
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, image, prefixed, without
+from tests.families.harness.published import weightless
 from vlmconv.families.minicpmv4_6.convert import MODEL_DEFAULTS, MiniCPMV46
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS
 
@@ -84,7 +82,9 @@ CASES = [
     Case("4.6-4x-plain", V46.but(FOUR), options={"runtime": "plain"}, differs=[("view size", image(75, 125))],
          variant=True),
     Case("4.6-unsliced", V46.but({"slice_mode": False}, PROCESSOR), inputs=[image(90, 31)],
-         differs=[("slice choice", image(75, 125))], variant=True),
+         differs=[("extra slice", image(75, 125))], variant=True),
+    Case("4.6-unnumbered", V46.but({"use_image_id": False}, PROCESSOR), variant=True,
+         shows={"image numbers": lambda bench: "<image_id>" in bench.prompt(image(64, 64))}),
     Case("4.7", V47.laid_out(prefixed("model."), files=BARE_47.files | TOKENIZER),
          inputs=[image(90, 31), image(150, 131)], layouts={"ids in the config": V47}),
 ]  # fmt: skip
@@ -93,19 +93,40 @@ CASES = [
 class TestMiniCPMV(FamilyChecks):
     cases = CASES
     published = (Published("MiniCPM-V-2_6"), Published("MiniCPM-V-4"))
-
-
-def weightless(folder, model, files=None):
-    """The model's tensors without values, beside `files` if those differ from its own."""
-    write_weightless(write_files(folder, model.files), model.layouts, model.extra)
-    return write_files(folder, files or {})
+    refusals = [
+        Refused(weightless(V26), {"version": None}, "--set version="),
+        Refused(weightless(V26), {"version": 2.0}, "runs only MiniCPM-V 2.5, 2.6, 4.0, 4.5"),
+        Refused(weightless(V26), {"scale_emb": 12}, "scale_emb is 12"),
+        Refused(weightless(V26), {"query_num": 8}, "resampler.query"),
+        Refused(weightless(V26), {"vision_config.layer_norm_eps": 1e-5}, "one epsilon"),
+        Refused(weightless(V26), {"vision_config.image_size": 140}, "70 patches a side"),
+        Refused(weightless(V26.but({"hidden_size": 160})), message="heads of 128"),
+        Refused(weightless(V26.laid_out(without("post_layernorm"))), message="post_layernorm.weight is missing"),
+        Refused(weightless(V46), {"merger_times": 2}, "merger_times is 2"),
+        Refused(weightless(V46), {"merge_kernel_size": [4, 1]}, "merge_kernel_size"),
+        Refused(weightless(V46), {"vision_config.window_kernel_size": [3, 3]}, "window_kernel_size"),
+        Refused(weightless(V46), {"insert_layer_id": 3}, "after block 3"),
+        Refused(
+            weightless(V46.but(FOUR, PROCESSOR).but({"downsample_mode": "16x"})),
+            message="choose with --set downsample_mode",
+        ),
+        Refused(weightless(V47), {"newline_id": None}, "--set newline_id="),
+        Refused(weightless(V47), {"slice_end_id": 12}, "rows 12 to 13"),
+    ]
+    defaults = [
+        ("MiniCPMV4_6Config", MODEL_DEFAULTS),
+        ("MiniCPMV4_7Config", MODEL_DEFAULTS),
+        ("MiniCPMV4_6Config.vision_config", SIGLIP_DEFAULTS),
+        ("MiniCPMV4_7Config.vision_config", SIGLIP_DEFAULTS),
+        ("MiniCPMV4_6ImageProcessorPil", MiniCPMV46.processor_defaults),
+    ]
 
 
 def test_published_4_5_plans(published, tmp_path):
     """Its config is published only inside an inventory, and without the processor's file."""
     (entry,) = json.loads((published / "MiniCPM-V-4_5/release_inventory_entry.json").read_text()).values()
     files = {"config.json": entry["config"], PROCESSOR: (published / "MiniCPM-V-4" / PROCESSOR).read_text()}
-    plan = vlmconv.plan(weightless(tmp_path, Tiny(files)))
+    plan = vlmconv.plan(weightless(Tiny(files))(tmp_path))
     (tmp_path / "model.safetensors").unlink()
     assert plan.metadata["clip.minicpmv_version"].value == 6
 
@@ -116,41 +137,8 @@ def test_published_4_5_plans(published, tmp_path):
      (OMNI, "4.5", 100045)],
 )  # fmt: skip
 def test_the_version_comes_from_the_config(tmp_path, model, version, number):
-    plan = vlmconv.plan(weightless(tmp_path, model.but({"version": version})))
+    plan = vlmconv.plan(weightless(model.but({"version": version}))(tmp_path))
     assert plan.metadata["clip.minicpmv_version"].value == number
-
-
-@pytest.mark.parametrize(
-    ("model", "changes", "message"),
-    [
-        (V26, {"version": None}, "--set version="),
-        (V26, {"version": 2.0}, "runs only MiniCPM-V 2.5, 2.6, 4.0, 4.5"),
-        (V26, {"scale_emb": 12}, "scale_emb is 12"),
-        (V26, {"query_num": 8}, "resampler.query"),
-        (V26, {"vision_config.layer_norm_eps": 1e-5}, "one epsilon"),
-        (V26, {"vision_config.image_size": 140}, "70 patches a side"),
-        (V26.but({"hidden_size": 160}), {}, "heads of 128"),
-        (V26.laid_out(without("post_layernorm")), {}, "post_layernorm.weight is missing"),
-        (V46, {"merger_times": 2}, "merger_times is 2"),
-        (V46, {"merge_kernel_size": [4, 1]}, "merge_kernel_size"),
-        (V46, {"vision_config.window_kernel_size": [3, 3]}, "window_kernel_size"),
-        (V46, {"insert_layer_id": 3}, "after block 3"),
-        (V46.but(FOUR, PROCESSOR), {"downsample_mode": "16x"}, "choose with --set downsample_mode"),
-        (V47, {"newline_id": None}, "--set newline_id="),
-        (V47, {"slice_end_id": 12}, "rows 12 to 13"),
-    ],
-)
-def test_refusals(tmp_path, model, changes, message):
-    with pytest.raises(vlmconv.VlmconvError, match=message):
-        vlmconv.plan(weightless(tmp_path, model, model.but(changes).files))
-
-
-@pytest.mark.parametrize("name", ["MiniCPMV4_6Config", "MiniCPMV4_7Config"])
-def test_defaults_are_those_of_transformers(name):
-    config, processor = getattr(transformers, name)(), transformers.MiniCPMV4_6ImageProcessorPil()
-    sides = [(config, MODEL_DEFAULTS), (config.vision_config, SIGLIP_DEFAULTS)]
-    for theirs, ours in [*sides, (processor, MiniCPMV46.processor_defaults)]:
-        assert {key: getattr(theirs, key) for key in ours} == ours
 
 
 def test_a_prompt_numbers_its_images(tmp_path):

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
-from transformers.models.mllama.configuration_mllama import MllamaVisionConfig
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, image, prefixed
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, image, prefixed
 from tests.support import edited
 from vlmconv.families.mllama.convert import TOWER_DEFAULTS
 from vlmconv.mmproj.reader import read_mmproj
@@ -65,6 +64,15 @@ class TestMllama(FamilyChecks):
         Published("Llama-3.2-11B-Vision-merged-tf5.1"),
         Published("Llama-3.2-11B-Vision-lora-llamafactory", borrow="Llama-3.2-11B-Vision-Instruct"),
     ]
+    refusals = [
+        Refused(CASES[0], "max_image_tiles=2", "takes 4 tiles"),
+        Refused(CASES[0], 'size={"height": 56, "width": 56}', "side of 42"),
+        Refused(CASES[0], "vision_config.intermediate_layers_indices=[0, 3]", "3 blocks"),
+        Refused(CASES[0], "vision_config.intermediate_layers_indices=[0]", "mm.0.weight"),
+        Refused(CASES[0], "vision_config.num_global_layers=3", "global_transformer.layers.2"),
+        Refused(CASES[0], "vision_config.hidden_act=mish", "compute only"),
+    ]
+    defaults = [("MllamaVisionConfig", TOWER_DEFAULTS)]
 
     def test_gates_are_stored_as_factors(self, benches):
         stored, source = read_mmproj(benches(CASES[0]).file()).tensors, MLLAMA.tensors()
@@ -79,23 +87,3 @@ class TestMllama(FamilyChecks):
         file = edited(benches(CASES[0]).file(), tmp_path / "bad.gguf", names={first: second, second: first})
         with pytest.raises(vlmconv.FormatError, match="add up to 1"):
             vlmconv.load_encoder(file)
-
-    @pytest.mark.parametrize(
-        ("setting", "message"),
-        [
-            ("max_image_tiles=2", "takes 4 tiles"),
-            ('size={"height": 56, "width": 56}', "side of 42"),
-            ("vision_config.intermediate_layers_indices=[0, 3]", "3 blocks"),
-            ("vision_config.intermediate_layers_indices=[0]", "mm.0.weight"),
-            ("vision_config.num_global_layers=3", "global_transformer.layers.2"),
-            ("vision_config.hidden_act=mish", "compute only"),
-        ],
-    )
-    def test_refusals(self, benches, setting, message):
-        with pytest.raises(vlmconv.PlanError, match=message):
-            vlmconv.plan(benches(CASES[0]).source, set=setting)
-
-
-def test_defaults_are_those_of_transformers():
-    config = MllamaVisionConfig()
-    assert {key: getattr(config, key) for key in TOWER_DEFAULTS} == TOWER_DEFAULTS

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.families.dynamic import assert_refused
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, audio, edited, prefixed, renamed
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, audio, edited, prefixed, renamed
 from tests.families.sounds import EXTRACTOR, QWEN3_ENCODER, WHISPER, assert_sound_counts
 from tests.families.test_qwen import LIMITS, PIXELS, THINKER3, THINKER25, in_thinker
 from vlmconv.mmproj.metadata import string
@@ -34,7 +33,7 @@ OMNI25 = joint(
     "Qwen2_5OmniModel",
     "qwen2_5_omni",
     inputs=[audio(33.33)],
-    differs=[("silence padding", audio(4.3))],
+    differs=[("silence padding", audio(4.3)), ("audio window", audio(30))],
 )
 OMNI3 = joint(
     "qwen3-omni",
@@ -56,6 +55,9 @@ class TestOmni(FamilyChecks):
             "Ke-Omni-R-3B-thinker-only", borrow="Qwen2.5-Omni-3B", files={"preprocessor_config.json": PIXELS | LIMITS}
         ),
     )
+    refusals = [
+        Refused(OMNI3, {"thinker_config.audio_config.n_window": 100}),
+    ]
 
     @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
     def test_both_encoders_verify_from_one_file(self, bench, case, outtype):
@@ -104,6 +106,3 @@ class TestOmni(FamilyChecks):
         file, settings = tmp_path / "narrow.gguf", {"thinker_config.vision_config.deepstack_visual_indexes": []}
         vlmconv.convert(benches(OMNI3).source, outfile=file, set=settings)
         assert [encoder.row_width for encoder in vlmconv.inspect(file).encoders] == [160, 160]
-
-    def test_refuses_another_window(self, benches):
-        assert_refused(benches(OMNI3).source, {"thinker_config.audio_config.n_window": 100}, "n_window is 100")

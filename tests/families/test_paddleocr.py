@@ -1,7 +1,5 @@
-import pytest
-
-from tests.families.dynamic import PIXELS, assert_defaults, assert_processor_defaults, assert_refused
-from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed, renamed
+from tests.families.dynamic import PIXELS
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed, renamed
 from vlmconv.families.paddleocr import convert as paddleocr
 
 LIMITS = {"min_pixels": 5000, "max_pixels": 60_000}
@@ -38,14 +36,12 @@ CASES = [
 
 class TestPaddleOcr(FamilyChecks):
     cases = CASES
-
-    @pytest.mark.parametrize(
-        ("key", "value"), [("hidden_act", "silu"), ("spatial_merge_size", 4), ("rope_parameters.rope_theta", 100)]
-    )
-    def test_refusals(self, bench, key, value):
-        assert_refused(bench.source, {f"vision_config.{key}": value}, f"{key} is .?{value}")
-
-
-def test_defaults_are_those_of_transformers():
-    assert_defaults(paddleocr.TOWER_DEFAULTS, "PaddleOCRVLConfig")
-    assert_processor_defaults(paddleocr.PaddleOcrVL, "PaddleOCRVLImageProcessorPil")
+    refusals = [
+        Refused(CASES[0], {"vision_config.hidden_act": "silu"}),
+        Refused(CASES[0], {"vision_config.spatial_merge_size": 4}),
+        Refused(CASES[0], {"vision_config.rope_parameters.rope_theta": 100}),
+    ]
+    defaults = [
+        ("PaddleOCRVLConfig.vision_config", paddleocr.TOWER_DEFAULTS),
+        ("PaddleOCRVLImageProcessorPil", paddleocr.PaddleOcrVL.processor_defaults),
+    ]

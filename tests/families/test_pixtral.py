@@ -1,8 +1,16 @@
-import pytest
-import transformers
-
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, as_saved, edited, image, prefixed, renamed
+from tests.families.harness import (
+    Case,
+    FamilyChecks,
+    Published,
+    Refused,
+    Tiny,
+    as_saved,
+    edited,
+    image,
+    prefixed,
+    renamed,
+)
 from tests.families.harness.checkpoints import write_files
 from vlmconv.api.plan import draft_source
 from vlmconv.families.pixtral import convert as pixtral
@@ -92,6 +100,7 @@ CASES = [
         LIGHTON.laid_out(prefixed("model.")),
         inputs=[image(112, 70), image(75, 50)],
         differs=[("letterboxing", image(75, 125))],
+        shows={"markers": lambda bench: bench.prompt(image(112, 70)) == "<|im_start|>#<|im_end|>"},
         layouts={
             "saved": LIGHTON.but(
                 {"architectures": ["LightOnOcrForConditionalGeneration"], "model_type": "lighton_ocr"}
@@ -114,6 +123,25 @@ class TestPixtral(FamilyChecks):
         Published("Mistral-Small-3.1-24B-Instruct", **PUBLISHED),
         Published("Mistral-Small-3.2-24B-Instruct", borrow="Mistral-Small-3.1-24B-Instruct", **PUBLISHED),
     ]
+    refusals = [
+        Refused(PIXTRAL, {"vision_config.rope_theta": 1e6}, "rope_theta"),
+        Refused(PIXTRAL, {"vision_config.rope_parameters.rope_theta": 1e6}, "rope_theta"),
+        Refused(PIXTRAL, {"vision_feature_select_strategy": "default"}, "select_strategy"),
+        Refused(PIXTRAL, {"vision_feature_layer": [-2, -1]}, "one layer"),
+        Refused(PIXTRAL, {"projector_hidden_act": "silu"}, "projector_hidden_act"),
+        Refused(PIXTRAL, {"multimodal_projector_bias": False}, "rules it out"),
+        Refused(PIXTRAL, {"vision_config.image_break_token_id": 20}, "rows 20 to 21"),
+        Refused(MISTRAL3, {"text_config.rms_norm_eps": 1e-2}, "rms_norm_eps"),
+        Refused(MISTRAL3.but({"added_tokens_decoder": None}, "tokenizer_config.json"), message=r"IMG_BREAK.*--set"),
+        Refused(Tiny(MISTRAL3.files), message="embed_tokens"),
+        Refused(mistral(MISTRAL3, MERGING | {"add_pre_mm_projector_layer_norm": False}, TEKKEN), message="add_pre_mm"),
+        Refused(LIGHTON, {"vision_feature_layer": -2}, "vision_feature_layer"),
+    ]
+    defaults = [
+        ("PixtralVisionConfig", pixtral.TOWER_DEFAULTS),
+        ("LlavaConfig", pixtral.LLAVA_DEFAULTS),
+        ("Mistral3Config", pixtral.MISTRAL3_DEFAULTS),
+    ]
 
     def test_only_the_break_row_of_the_text_table_is_read(self, benches):
         draft, _ = draft_source(benches(CASES[0]).source, {})
@@ -129,38 +157,3 @@ class TestPixtral(FamilyChecks):
             for size in ((20, 23), (203, 91), (900, 611)):
                 (cost,) = vlmconv.tokens(file, image=size).inputs
                 assert (cost.tokens, cost.training_tokens) == (runtime.count(image(*size)), None)
-
-
-@pytest.mark.parametrize(
-    ("defaults", "name"),
-    [
-        (pixtral.TOWER_DEFAULTS, "PixtralVisionConfig"),
-        (pixtral.LLAVA_DEFAULTS, "LlavaConfig"),
-        (pixtral.MISTRAL3_DEFAULTS, "Mistral3Config"),
-    ],
-)
-def test_defaults_are_those_of_transformers(defaults, name):
-    config = getattr(transformers, name)()
-    assert {key: getattr(config, key) for key in defaults} == defaults
-
-
-@pytest.mark.parametrize(
-    ("write", "settings", "named"),
-    [
-        (PIXTRAL, {"vision_config.rope_theta": 1e6}, "rope_theta"),
-        (PIXTRAL, {"vision_config.rope_parameters.rope_theta": 1e6}, "rope_theta"),
-        (PIXTRAL, {"vision_feature_select_strategy": "default"}, "select_strategy"),
-        (PIXTRAL, {"vision_feature_layer": [-2, -1]}, "one layer"),
-        (PIXTRAL, {"projector_hidden_act": "silu"}, "projector_hidden_act"),
-        (PIXTRAL, {"multimodal_projector_bias": False}, "rules it out"),
-        (PIXTRAL, {"vision_config.image_break_token_id": 20}, "rows 20 to 21"),
-        (MISTRAL3, {"text_config.rms_norm_eps": 1e-2}, "rms_norm_eps"),
-        (MISTRAL3.but({"added_tokens_decoder": None}, "tokenizer_config.json"), {}, r"IMG_BREAK.*--set"),
-        (Tiny(MISTRAL3.files), {}, "embed_tokens"),
-        (mistral(MISTRAL3, MERGING | {"add_pre_mm_projector_layer_norm": False}, TEKKEN), {}, "add_pre_mm"),
-        (LIGHTON, {"vision_feature_layer": -2}, "vision_feature_layer"),
-    ],
-)
-def test_refuses_what_would_give_a_wrong_file(tmp_path, write, settings, named):
-    with pytest.raises(vlmconv.VlmconvError, match=named):
-        vlmconv.plan(write(tmp_path), set=settings)

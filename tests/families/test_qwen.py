@@ -5,15 +5,12 @@ import torch
 import vlmconv
 from tests.families.dynamic import (
     PIXELS,
-    assert_defaults,
-    assert_processor_defaults,
-    assert_refused,
     assert_video_counts,
     named,
     whole_video_count,
     with_tower,
 )
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, edited, image, prefixed, video, without
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, edited, image, prefixed, video, without
 from vlmconv.families.qwen import convert as qwen
 from vlmconv.mmproj.graphs.dynamic import processor_size, runtime_size
 from vlmconv.mmproj.metadata import string, u32
@@ -47,6 +44,16 @@ def as_transformers_5(tiny):
     return tiny.laid_out(prefixed("model."), files=files)
 
 
+def in_retriever(tiny):
+    """ColQwen2, which puts a head of its own after the text model."""
+    config = {
+        "architectures": ["ColQwen2ForRetrieval"],
+        "model_type": "colqwen2",
+        "vlm_config": tiny.files["config.json"],
+    }
+    return tiny.laid_out(prefixed("vlm."), files=tiny.files | {"config.json": config})
+
+
 FLAT = {"hidden_size": 160}
 QWEN2 = model(
     "Qwen2VLForConditionalGeneration", "qwen2_vl", {"embed_dim": 64, "mlp_ratio": 3, "hidden_size": 160}, LIMITS, FLAT
@@ -68,9 +75,11 @@ THINKER3 = named(QWEN3, "Qwen3OmniMoeThinkerForConditionalGeneration", "qwen3_om
 ODD = [image(75, 125), image(333, 500), image(41, 30), image(70, 154)]
 VISION = {"only": "vision"}
 
-FIRST = Case("qwen2-vl", QWEN2, inputs=ODD, layouts={"transformers 5": as_transformers_5(QWEN2)},
+FIRST = Case("qwen2-vl", QWEN2, inputs=ODD,
+             layouts={"transformers 5": as_transformers_5(QWEN2), "retriever": in_retriever(QWEN2)},
              differs=[("thin image", image(300, 10))])  # fmt: skip
-SECOND = Case("qwen2.5-vl", QWEN25, inputs=ODD, layouts={"transformers 5": as_transformers_5(QWEN25)})
+SECOND = Case("qwen2.5-vl", QWEN25, inputs=ODD,
+              layouts={"transformers 5": as_transformers_5(QWEN25), "retriever": in_retriever(QWEN25)})  # fmt: skip
 THIRD = Case("qwen3-vl", QWEN3.laid_out(prefixed("model.")), inputs=[image(128, 128), *ODD], swap=(
     "v.deepstack.1.fc1.weight", "v.deepstack.2.fc1.weight"))  # fmt: skip
 CASES = [
@@ -107,6 +116,11 @@ _LENDERS = {
     ],
     "Qwen3-VL-4B-Instruct": ["Qwen3-VL-2B-Instruct", "Qwen3-VL-4B-Thinking-FP8"],
 }
+_CONFIGS = {
+    qwen.Qwen2VL: ["Qwen2VL"], qwen.Qwen25VL: ["Qwen2_5_VL"], qwen.Qwen25Omni: ["Qwen2_5OmniThinker"],
+    qwen.Qwen3VL: ["Qwen3VL", "Qwen3VLMoe"], qwen.Qwen35: ["Qwen3_5", "Qwen3_5Moe", "Qwen4Exp"],
+    qwen.Qwen4: ["Qwen4", "Qwen4Moe"], qwen.Qwen3Omni: ["Qwen3OmniMoeThinker"],
+}  # fmt: skip
 
 
 class TestQwen(FamilyChecks):
@@ -117,30 +131,37 @@ class TestQwen(FamilyChecks):
         Published("Qwen2.5-Omni-7B", options=VISION),
         Published("Ke-Omni-R-3B-thinker-only", borrow="Qwen2.5-Omni-3B", files=_PROCESSOR, options=VISION),
     ]
-
-    @pytest.mark.parametrize(
-        ("base", "settings", "message"),
-        [
-            (FIRST, {"vision_config.temporal_patch_size": 1}, "temporal_patch_size is 1"),
-            (FIRST, {"vision_config.spatial_merge_size": 4}, "spatial_merge_size is 4"),
-            (FIRST, {"vision_config.rope_parameters.rope_theta": 500}, "rope_theta is 500"),
-            (FIRST, {"vision_config.num_heads": 32}, "multiple of 4"),
-            (FIRST, {"vision_config.hidden_act": "relu"}, "hidden_act is 'relu'"),
-            (FIRST, {"hidden_size": 96}, "the text model's width is 96"),
-            (FIRST, {"min_pixels": 70_000}, "is above the most"),
-            (FIRST, {"patch_size": 16}, "patches have a side of 14"),
-            (SECOND, {"vision_config.fullatt_block_indexes": [1]}, "every n-th block"),
-            (SECOND, {"vision_config.fullatt_block_indexes": [1, 2, 3]}, "every n-th block"),
-            (SECOND, {"vision_config.window_size": 56}, "always 112 pixels"),
-            (THIRD, {"vision_config.deepstack_visual_indexes": [1, 3]}, "one of the 3 blocks"),
-            (THIRD, {"vision_config.deepstack_visual_indexes": [1, 1]}, "one of the 3 blocks"),
-            (THIRD, {"vision_config.deepstack_visual_indexes": [1]}, "no rule for tensor"),
-            (THIRD, {"vision_config.deepstack_visual_indexes": [2, 1, 0]}, r"merger_list\.2\S* is missing"),
-            (THIRD, {"vision_config.num_position_embeddings": 81}, "9x9 positions"),
-        ],
-    )
-    def test_refusals(self, benches, base, settings, message):
-        assert_refused(benches(base).source, settings, message)
+    refusals = [
+        Refused(FIRST, {"vision_config.temporal_patch_size": 1}, "temporal_patch_size is 1"),
+        Refused(FIRST, {"vision_config.spatial_merge_size": 4}, "spatial_merge_size is 4"),
+        Refused(FIRST, {"vision_config.rope_parameters.rope_theta": 500}, "rope_theta is 500"),
+        Refused(FIRST, {"vision_config.num_heads": 32}, "multiple of 4"),
+        Refused(FIRST, {"vision_config.hidden_act": "relu"}, "hidden_act is 'relu'"),
+        Refused(FIRST, {"hidden_size": 96}, "the text model's width is 96"),
+        Refused(FIRST, {"min_pixels": 70_000}, "is above the most"),
+        Refused(FIRST, {"patch_size": 16}, "patches have a side of 14"),
+        Refused(SECOND, {"vision_config.fullatt_block_indexes": [1]}, "every n-th block"),
+        Refused(SECOND, {"vision_config.fullatt_block_indexes": [1, 2, 3]}, "every n-th block"),
+        Refused(SECOND, {"vision_config.window_size": 56}, "always 112 pixels"),
+        Refused(THIRD, {"vision_config.deepstack_visual_indexes": [1, 3]}, "one of the 3 blocks"),
+        Refused(THIRD, {"vision_config.deepstack_visual_indexes": [1, 1]}, "one of the 3 blocks"),
+        Refused(THIRD, {"vision_config.deepstack_visual_indexes": [1]}, "no rule for tensor"),
+        Refused(THIRD, {"vision_config.deepstack_visual_indexes": [2, 1, 0]}, r"merger_list\.2\S* is missing"),
+        Refused(THIRD, {"vision_config.num_position_embeddings": 81}, "9x9 positions"),
+        Refused(SECOND, {"vision_config.fullatt_block_indexes": [0, 1, 2, 3]}, "an n above 1"),
+        Refused(
+            SECOND, {"vision_config.out_hidden_size": None}, "out_hidden_size is absent, so it has the default 3584"
+        ),
+        Refused(QWEN2.laid_out(without("patch_embed")), message="visual.patch_embed.proj.weight is missing"),
+    ]
+    defaults = [
+        ("Qwen2VLImageProcessorPil", qwen.Qwen2VL.processor_defaults),
+        *(
+            (f"{stem}Config.vision_config", converter.tower_defaults)
+            for converter, stems in _CONFIGS.items()
+            for stem in stems
+        ),
+    ]
 
     @pytest.mark.parametrize("base", [FIRST, SECOND, THIRD], ids=lambda case: case.name)
     def test_epsilon_is_the_towers(self, benches, base, tmp_path):
@@ -207,31 +228,6 @@ def test_qwen3_omni_can_give_up_deepstack(tmp_path):
     vlmconv.convert(source, outfile=file, set=settings)
     assert not any(name.startswith("v.deepstack") for name in read_mmproj(file).tensors)
     assert vlmconv.verify(file, source, set=settings).checks[0].passed
-
-
-def test_a_missing_patch_kernel_is_named(tmp_path):
-    assert_refused(QWEN2.laid_out(without("patch_embed"))(tmp_path), {}, "visual.patch_embed.proj.weight is missing")
-
-
-@pytest.mark.parametrize(
-    ("converter", "config_class"),
-    [
-        (qwen.Qwen2VL, "Qwen2VLConfig"),
-        (qwen.Qwen25VL, "Qwen2_5_VLConfig"),
-        (qwen.Qwen25Omni, "Qwen2_5OmniThinkerConfig"),
-        (qwen.Qwen3VL, "Qwen3VLConfig"),
-        (qwen.Qwen3VL, "Qwen3VLMoeConfig"),
-        (qwen.Qwen35, "Qwen3_5Config"),
-        (qwen.Qwen35, "Qwen3_5MoeConfig"),
-        (qwen.Qwen35, "Qwen4ExpConfig"),
-        (qwen.Qwen4, "Qwen4Config"),
-        (qwen.Qwen4, "Qwen4MoeConfig"),
-        (qwen.Qwen3Omni, "Qwen3OmniMoeThinkerConfig"),
-    ],
-)
-def test_defaults_are_those_of_transformers(converter, config_class):
-    assert_defaults(converter.tower_defaults, config_class)
-    assert_processor_defaults(converter, "Qwen2VLImageProcessorPil")
 
 
 def test_the_processors_rule_is_that_of_transformers():

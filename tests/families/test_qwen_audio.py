@@ -1,9 +1,5 @@
-import pytest
-import transformers
-
 import vlmconv
-from tests.families.dynamic import assert_refused
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, audio, edited, prefixed, renamed
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, audio, edited, prefixed, renamed
 from tests.families.sounds import EXTRACTOR, QWEN3_ENCODER, WHISPER, assert_sound_counts, text_config
 from vlmconv.families.qwen import convert_audio as qwen_audio
 from vlmconv.families.ultravox import convert as ultravox
@@ -47,6 +43,23 @@ QWEN2_AUDIO_CASE, ASR_CASE = CASES
 class TestQwenAudio(FamilyChecks):
     cases = CASES
     published = (Published("Qwen2-Audio-7B-Instruct"),)
+    refusals = [
+        Refused(QWEN2_AUDIO_CASE, {"audio_config.activation_function": "relu"}),
+        Refused(QWEN2_AUDIO_CASE, {"audio_config.max_source_positions": 3000}),
+        Refused(QWEN2_AUDIO_CASE, {"sampling_rate": 24000}),
+        Refused(QWEN2_AUDIO_CASE, {"hop_length": 320}),
+        Refused(QWEN2_AUDIO_CASE, {"n_fft": 512}),
+        Refused(QWEN2_AUDIO_CASE, {"feature_size": 80}),
+        Refused(ASR_CASE, {"thinker_config.audio_config.n_window_infer": 400}),
+    ]
+    defaults = [
+        ("Qwen2AudioEncoderConfig", qwen_audio.Qwen2Audio.tower_defaults),
+        ("Qwen2_5OmniAudioEncoderConfig", qwen_audio.Qwen25OmniAudio.tower_defaults),
+        ("Qwen3OmniMoeAudioEncoderConfig", qwen_audio.Qwen3OmniAudio.tower_defaults),
+        ("Qwen3ASREncoderConfig", qwen_audio.Qwen3ASR.tower_defaults),
+        ("VoxtralEncoderConfig", voxtral.Voxtral.tower_defaults),
+        ("WhisperConfig", ultravox.Ultravox.tower_defaults),
+    ]
 
     def test_counts_of_very_short_sounds(self, benches):
         assert_sound_counts(benches(ASR_CASE), [0.005, 0.1, 0.51, 1.0])
@@ -59,34 +72,3 @@ class TestQwenAudio(FamilyChecks):
 
         faults = str(vlmconv.inspect(edited(benches(QWEN2_AUDIO_CASE).file(), tmp_path / "bad.gguf", spoil)).faults)
         assert all(part in faults for part in ("attn_k.bias", "has 100 rows", "a.conv1d.1.bias"))
-
-    @pytest.mark.parametrize(
-        ("chosen", "key", "value"),
-        [
-            (QWEN2_AUDIO_CASE, "audio_config.activation_function", "relu"),
-            (QWEN2_AUDIO_CASE, "audio_config.max_source_positions", 3000),
-            (QWEN2_AUDIO_CASE, "sampling_rate", 24000),
-            (QWEN2_AUDIO_CASE, "hop_length", 320),
-            (QWEN2_AUDIO_CASE, "n_fft", 512),
-            (QWEN2_AUDIO_CASE, "feature_size", 80),
-            (ASR_CASE, "thinker_config.audio_config.n_window_infer", 400),
-        ],
-    )
-    def test_refuses_what_the_runtime_fixes(self, benches, chosen, key, value):
-        assert_refused(benches(chosen).source, {key: value}, f"{key} is ")
-
-
-@pytest.mark.parametrize(
-    ("converter", "config_class"),
-    [
-        (qwen_audio.Qwen2Audio, "Qwen2AudioEncoderConfig"),
-        (qwen_audio.Qwen25OmniAudio, "Qwen2_5OmniAudioEncoderConfig"),
-        (qwen_audio.Qwen3OmniAudio, "Qwen3OmniMoeAudioEncoderConfig"),
-        (qwen_audio.Qwen3ASR, "Qwen3ASREncoderConfig"),
-        (voxtral.Voxtral, "VoxtralEncoderConfig"),
-        (ultravox.Ultravox, "WhisperConfig"),
-    ],
-)
-def test_defaults_are_those_of_transformers(converter, config_class):
-    config = getattr(transformers, config_class)()
-    assert converter.tower_defaults == {key: getattr(config, key) for key in converter.tower_defaults}

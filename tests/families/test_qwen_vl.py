@@ -1,7 +1,4 @@
-import pytest
-
-import vlmconv
-from tests.families.harness import Case, FamilyChecks, Published, Tiny, image, prefixed
+from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, image, prefixed
 from tests.families.harness.recorded import RecordedChecks
 
 # The model fixes the position table at 16 patches a side, the epsilon, and the resampler's heads at a width of 128.
@@ -28,17 +25,9 @@ CASES = [
 class TestQwenVL(RecordedChecks, FamilyChecks):
     cases = CASES
     published = (Published("Qwen-VL-Chat"),)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"hidden_size": 128}, "text model's width is 128"),
-        ({"visual.n_queries": 16}, "query|pos_embed"),
-        ({"visual.mlp_ratio": 2}, "mlp|ffn"),
-        ({"visual": None}, "QWenLMHeadModel|vision"),
-    ],
-)
-def test_refusals(tmp_path, changes, message):
-    with pytest.raises(vlmconv.VlmconvError, match=message):
-        vlmconv.plan(QWEN_VL.laid_out(files=QWEN_VL.but(changes).files)(tmp_path))
+    refusals = [
+        Refused(CASES[0], {"hidden_size": 128}, "text model's width is 128"),
+        Refused(CASES[0], {"visual.n_queries": 16}, "query|pos_embed"),
+        Refused(CASES[0], {"visual.mlp_ratio": 2}, "mlp|ffn"),
+        Refused(CASES[0], {"visual": None}, "QWenLMHeadModel|vision"),
+    ]

@@ -1,17 +1,50 @@
+import re
+
+import pytest
+
 import vlmconv
 from tests.families.harness import Workbench, all_cases
 from tests.support import ROOT
+from tools.families_table import pages
+from vlmconv.conversion.converter import PEER_ONLY
+from vlmconv.registry import built_in_models, classes_of
 
 
-def test_every_family_has_a_case_that_takes_all_checks(tmp_path):
-    covered = set()
-    for number, case in enumerate(case for cases in all_cases().values() for case in cases if not case.variant):
-        plan = vlmconv.plan(Workbench(case, tmp_path / str(number)).source, **case.options)
-        covered |= {(plan.family, case.options.get("only", modality)) for modality in plan.projectors}
+@pytest.fixture(scope="module")
+def plans(tmp_path_factory):
+    cases = [case for cases in all_cases().values() for case in cases if not case.variant or case.differs or case.shows]
+    benches = [Workbench(case, tmp_path_factory.mktemp("case")) for case in cases]
+    return [(bench.case, vlmconv.plan(bench.source, **bench.case.options)) for bench in benches]
+
+
+def test_every_family_has_a_case_that_takes_all_checks(plans):
+    full = [(case, plan) for case, plan in plans if not case.variant]
+    covered = {(plan.family, case.options.get("only", kind)) for case, plan in full for kind in plan.projectors}
     assert {(family.name, family.encoder) for family in vlmconv.models()} == covered
 
 
-def test_the_table_in_the_docs_is_current():
-    table = (ROOT / "docs/families.md").read_text("utf-8")
-    for family in vlmconv.models():
-        assert any(row.startswith(f"| {family.name} |") and f"`{family.projector}`" in row for row in table.split("\n"))
+def test_every_difference_has_a_case_that_shows_it(plans):
+    """One that several families share needs one case among them."""
+    models = {model.name: model for model in built_in_models()}
+    shown = set()
+    for case, plan in plans:
+        names = {*case.shows, *(name for name, _ in case.differs)}
+        shown |= {known for known in models[plan.family].differences if known.name in names}
+    unshown = [
+        (model.name, known.name) for model in models.values() for known in model.differences if known not in shown
+    ]
+    assert unshown == []
+
+
+def test_only_a_family_with_a_reference_claims_one():
+    for model in built_in_models():
+        checked = {cls.modality for cls in classes_of(model, "reference")}
+        for converter in classes_of(model, "convert"):
+            assert (converter.reference == PEER_ONLY) == (converter.encoder not in checked), converter
+
+
+def test_the_tables_in_the_docs_are_current():
+    """The errors are the only cells that vary between CPUs; the tests of each family hold them to their limit."""
+    for page, text in pages(lambda family: "ERROR").items():
+        written = (ROOT / page).read_text("utf-8").split("<!-- tools.families_table -->\n")[1].split("\n<!--")[0]
+        assert re.sub(r"\| \d\.\de-\d\d \|", "| ERROR |", written) == text, "run python -m tools.families_table --write"

@@ -1,8 +1,5 @@
-import pytest
-
 import vlmconv
-from tests.families.dynamic import assert_refused
-from tests.families.harness import Case, FamilyChecks, Tiny, audio, renamed, without
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio, renamed, without
 from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, WHISPER, text_config
 
 ENCODER = {**WHISPER, "model_type": "whisper", "d_model": STACKING_WIDTH}
@@ -35,6 +32,13 @@ CASES = [
 
 class TestUltravox(FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(CASES[0], {"projector_ln_mid": False}),
+        Refused(CASES[0], {"projector_act": "gelu"}),
+        Refused(CASES[0], {"projector_type": "transformer"}),
+        Refused(CASES[0], {"audio_latency_block_size": 100}),
+        Refused(CASES[0], {"audio_config.model_type": "wav2vec2"}),
+    ]
 
     def test_the_encoder_may_lie_in_a_whisper_checkpoint(self, benches, tmp_path):
         named = {"config.json": {**PROJECTOR, "audio_model_id": "openai/whisper-large-v3-turbo"}}
@@ -46,16 +50,3 @@ class TestUltravox(FamilyChecks):
         vlmconv.convert(source, base=base, outfile=file, outtype="f16")
         assert file.read_bytes() == benches(CASES[0]).file("f16").read_bytes()
         assert vlmconv.verify(file, source, base=base).checks[0].passed
-
-    @pytest.mark.parametrize(
-        ("key", "value"),
-        [
-            ("projector_ln_mid", False),
-            ("projector_act", "gelu"),
-            ("projector_type", "transformer"),
-            ("audio_latency_block_size", 100),
-            ("audio_config.model_type", "wav2vec2"),
-        ],
-    )
-    def test_refuses_what_the_runtime_lacks(self, benches, key, value):
-        assert_refused(benches(CASES[0]).source, {key: value}, f"{key} is ")

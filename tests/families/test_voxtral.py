@@ -6,8 +6,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import vlmconv
-from tests.families.dynamic import assert_refused
-from tests.families.harness import Case, FamilyChecks, Tiny, audio, prefixed, without
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio, prefixed, without
 from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, text_config
 from vlmconv.running.libmtmd import Mtmd
 
@@ -55,10 +54,11 @@ CASES = [
 
 class TestVoxtral(FamilyChecks):
     cases = CASES
-
-    def test_refusals(self, bench, case):
-        assert_refused(bench.source, {"projector_hidden_act": "silu"}, "projector_hidden_act is")
-        assert_refused(bench.source, {"audio_config.intermediate_size": 650}, "whole number of frames")
+    refusals = [
+        Refused(CASES[0], {"projector_hidden_act": "silu"}),
+        Refused(CASES[0], {"audio_config.intermediate_size": 650}, "whole number of frames"),
+        Refused(NARROW, message="makes 188 rows of a chunk, but it expects 187", options={"runtime": "plain"}),
+    ]
 
     def test_every_row_of_the_unchanged_model_is_compared(self, benches):
         bench = benches(CASES[0])
@@ -111,8 +111,3 @@ def test_a_projector_bias_is_refused(runtime, tmp_path):
     biased = replace(VOXTRAL, extra={**VOXTRAL.extra, "multi_modal_projector.linear_2.bias": (128,)})
     with pytest.raises(vlmconv.PlanError, match=r"linear_2\.bias"):
         vlmconv.plan(biased(tmp_path), runtime=runtime)
-
-
-def test_a_width_that_would_abort_the_runtime_is_refused(tmp_path):
-    with pytest.raises(vlmconv.VlmconvError, match="makes 188 rows of a chunk, but it expects 187"):
-        vlmconv.plan(NARROW(tmp_path), runtime="plain")

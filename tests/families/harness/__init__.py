@@ -2,13 +2,16 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.families.harness.checks", "tests.families.harness.token_counts")
+pytest.register_assert_rewrite(
+    "tests.families.harness.checks", "tests.families.harness.settings", "tests.families.harness.token_counts"
+)
 
 from tests.families.harness.cases import Case, Workbench, all_cases  # noqa: E402
 from tests.families.harness.checkpoints import Tiny, as_saved, prefixed, renamed, without  # noqa: E402
 from tests.families.harness.checks import FamilyChecks  # noqa: E402
 from tests.families.harness.editing import edited  # noqa: E402
 from tests.families.harness.published import Published  # noqa: E402
+from tests.families.harness.settings import Refused  # noqa: E402
 from vlmconv.running.media import Image, Sound, Video  # noqa: E402
 
 image, audio, video = Image.generate, Sound.generate, Video.generate
@@ -17,6 +20,7 @@ __all__ = [
     "Case",
     "FamilyChecks",
     "Published",
+    "Refused",
     "Tiny",
     "Workbench",
     "all_cases",

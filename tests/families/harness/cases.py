@@ -25,6 +25,8 @@ class Case:
     #: Pairs of a known difference's name and an input on which `verify` must name it. None stands for the default
     #: inputs, which then need not pass.
     differs: Sequence = ()
+    #: For a difference that `verify` does not see, by its name: a function of the workbench that is true if it shows.
+    shows: Mapping[str, Callable] = field(default_factory=dict, kw_only=True)
     #: Other ways to store the same weights, by name. Each must give the same bytes, and pass.
     layouts: Mapping[str, Callable[[Path], object]] = field(default_factory=dict)
     #: Keyword arguments of `vlmconv.convert`.
@@ -60,6 +62,11 @@ class Workbench:
         if not path.exists():
             vlmconv.convert(self.source, outfile=path, outtype=outtype, **self.case.options)
         return path
+
+    def prompt(self, media):
+        """The text that the runtime puts around an input's rows, with `#` for each run of them."""
+        with closing(open_runner(read_mmproj(self.file()))) as runner:
+            return "".join(part if isinstance(part, str) else "#" for part in runner.layout(media))
 
     def checks(self, file, inputs=(), defaults=True):
         """The check of each encoder on its default input, and then that of each of `inputs`."""

@@ -14,8 +14,10 @@ import pytest
 import vlmconv
 from tests.families.harness.cases import Workbench
 from tests.families.harness.editing import edited, swap
+from tests.families.harness.settings import check_defaults, check_each_key
 from tests.families.harness.token_counts import compare_counts
 from vlmconv.api.options import SourceOptions
+from vlmconv.declaration import Affects
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.policy import OUTTYPES
 
@@ -34,7 +36,9 @@ _TAKEN_BY = {
     "test_low_bit_types_run": _full,
     "test_swapping_two_tensors_fails": _full,
     "test_token_counts": _full,
+    "test_absent_and_mistyped_keys": _full,
     "test_known_differences_are_named": lambda case: case.differs,
+    "test_other_differences_show": lambda case: case.shows,
     "test_other_layouts_give_the_same_file": lambda case: case.layouts,
 }
 
@@ -42,6 +46,10 @@ _TAKEN_BY = {
 class FamilyChecks:
     cases = ()
     published = ()
+    #: `Refused` entries.
+    refusals = ()
+    #: Pairs of a place in transformers, such as "Qwen2VLConfig.vision_config", and the table that must equal it.
+    defaults = ()
 
     def __init_subclass__(cls):
         """Leave out the checks that nothing takes, which pytest would report as skipped."""
@@ -50,11 +58,19 @@ class FamilyChecks:
                 setattr(cls, name, None)
         if not cls.published:
             cls.test_published_model_plans = None
+        if not cls.refusals:
+            cls.test_refusal = None
+        if not cls.defaults:
+            cls.test_defaults_are_those_of_transformers = None
 
     def pytest_generate_tests(self, metafunc):
         if "case" in metafunc.fixturenames:
             cases = list(filter(_TAKEN_BY.get(metafunc.function.__name__), self.cases))
             metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+        if "refused" in metafunc.fixturenames:
+            metafunc.parametrize("refused", self.refusals)
+        if "place" in metafunc.fixturenames:
+            metafunc.parametrize(("place", "table"), self.defaults, ids=[place for place, _ in self.defaults])
         if "model" in metafunc.fixturenames:
             metafunc.parametrize("model", self.published, ids=[model.name for model in self.published])
 
@@ -94,13 +110,13 @@ class FamilyChecks:
     @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
     def test_coarser_types_pass_their_limits(self, bench, outtype):
         for check in bench.checks(bench.file(outtype)):
-            assert check.passed or check.diagnosis.where == "runtime", explain(check)
+            assert check.passed, explain(check)
 
     @pytest.mark.parametrize("outtype", [name for name in OUTTYPES if name.startswith(("q4", "q5", "q6"))])
     def test_low_bit_types_run(self, bench, outtype):
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
         for check in bench.checks(bench.file(outtype)):
-            assert check.passed or check.diagnosis.where == "runtime" or check.mean_cosine > 0.8, explain(check)
+            assert check.passed or check.mean_cosine > 0.8, explain(check)
 
     def test_swapping_two_tensors_fails(self, bench, case, tmp_path):
         file = bench.file("f32")
@@ -117,7 +133,26 @@ class FamilyChecks:
             checks = bench.checks(bench.file("f32"), [media] if media else [], defaults=not media)
             named = [check for check in checks if name in [known.name for known in check.known_differences]]
             assert named, "\n".join(map(explain, checks))
-            assert all(check.passed or check.diagnosis.where == "runtime" for check in named), explain(named[0])
+            for check in named:
+                declared = {known.name: known for known in bench.references[check.modality].declaration.differences}
+                assert {known.name for known in check.known_differences} <= declared.keys()
+                assert check.passed or any(known.name in check.diagnosis.message for known in check.known_differences)
+            _assert_warned(bench, declared[name])
+
+    def test_other_differences_show(self, bench, case):
+        declared = {known.name: known for known in next(iter(bench.references.values())).declaration.differences}
+        for name, shows in case.shows.items():
+            assert shows(bench), name
+            _assert_warned(bench, declared[name])
+
+    def test_refusal(self, benches, refused, tmp_path):
+        refused.check(benches, tmp_path)
+
+    def test_defaults_are_those_of_transformers(self, place, table):
+        check_defaults(place, table)
+
+    def test_absent_and_mistyped_keys(self, bench, tmp_path):
+        check_each_key(bench, tmp_path)
 
     def test_other_layouts_give_the_same_file(self, bench, case, tmp_path):
         for name, write in case.layouts.items():
@@ -158,6 +193,11 @@ def explain(check):
         f"{check.input}, {check.stored_type}: error {check.relative_error}, tokens {check.tokens} and "
         f"{check.reference_tokens}; {stages}. {check.diagnosis.message if check.diagnosis else ''}"
     )
+
+
+def _assert_warned(bench, difference):
+    warnings = vlmconv.plan(bench.source, **bench.case.options).warnings
+    assert any(difference.explanation in line for line in warnings) == (difference.affects is not Affects.RARE_INPUTS)
 
 
 def _digest(path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,12 +38,36 @@ class Published:
         return write_weightless(folder, self.layouts, self.extra, names)
 
 
+def weightless(tiny):
+    """Writes a `Tiny` without values, which is enough to plan it."""
+    return lambda folder: write_weightless(write_files(folder, tiny.files), tiny.layouts, tiny.extra)
+
+
 def write_weightless(folder, layouts=(), extra=(), names=None):
     """Add a sparse safetensors file to the configs in `folder`. A listed name that no encoder has gets one value."""
     shapes = {name: tuple(tensor.shape) for name, tensor in lay_out(skeleton(folder), layouts).items()} | dict(extra)
     if names:
         known = {canonical(name): shape for name, shape in shapes.items()}
         shapes = {name: known.get(canonical(name), (1,)) for name in names}
+    return _write_sparse(folder, shapes)
+
+
+def write_stand_in(source, folder):
+    """`source` holds real configs and a `tensors.json` of shapes, in whose names `{0..26}` stands for those numbers."""
+    listing = json.loads((source / "tensors.json").read_text())
+    write_files(folder, {path.name: path.read_bytes() for path in source.glob("*config.json")})
+    if tokens := listing.get("tokens"):
+        added = {number: {"content": text} for text, number in tokens.items()}
+        write_files(folder, {"tokenizer_config.json": {"added_tokens_decoder": added}})
+    shapes = {}
+    for name, shape in listing["tensors"].items():
+        before, first, last, after = re.fullmatch(r"(.*?)(?:\{(\d+)\.\.(\d+)\}(.*))?", name).groups()
+        names = [f"{before}{number}{after}" for number in range(int(first), int(last) + 1)] if first else [name]
+        shapes |= dict.fromkeys(names, shape)
+    return _write_sparse(folder, shapes)
+
+
+def _write_sparse(folder, shapes):
     header, size = {}, 0
     for name, shape in shapes.items():
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size := size + 2 * math.prod(shape)]}
