@@ -1,5 +1,6 @@
 """`plan`: all that a conversion will write, from headers and configs alone."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -38,7 +39,7 @@ def prepare(
     policy = policy_of(options)
     draft, job = draft_source(source, options, pins)
     metadata = options.get("metadata")
-    others = () if metadata is None or isinstance(metadata, Mapping) else (Path(metadata),)
+    others = () if metadata is None or isinstance(metadata, Mapping) else (Path(os.path.expanduser(metadata)),)
     prepared = prepare_policy(draft, policy, progress, threads, precedent)
     return Recipe(job.checkpoint.label, prepared, job.reading.findings, job.checkpoint, job.reading.found, others)
 

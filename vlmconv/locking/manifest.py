@@ -99,7 +99,7 @@ class Manifest:
 
 def read_manifest(location: Location | None) -> Manifest:
     """Read a manifest, the one in a folder, or the nearest one from the current folder upwards."""
-    path = _find() if location is None else Path(location).expanduser()
+    path = _find() if location is None else Path(os.path.expanduser(location))
     path = path / MANIFEST if path.is_dir() else path
     data = read_toml(path, "Correct it and run the command again")
     _check_keys(data, {"targets": _TABLE}, str(path))
