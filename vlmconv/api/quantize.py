@@ -41,7 +41,7 @@ def quantize(
     """
     start = time.perf_counter()
     check_options(options, PolicyOptions.__optional_keys__)
-    policy, mmproj = policy_of(options), read_mmproj(file)
+    policy, mmproj = policy_of(options), read_mmproj(file, watched=True)
     findings = _examine(mmproj)
     if findings.problems:
         raise PlanError(str(Path(file)), findings.problems)

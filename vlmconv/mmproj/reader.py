@@ -38,7 +38,7 @@ class GgufTensor(Tensor):
     """A tensor in a GGUF file. Block types read as float32."""
 
     def __init__(
-        self, path: Path, name: str, shape: tuple[int, ...], type_: TensorType, offset: int, stamp: _Stamp
+        self, path: Path, name: str, shape: tuple[int, ...], type_: TensorType, offset: int, stamp: _Stamp | None
     ) -> None:
         dtype = type_.name.upper()
         super().__init__(shape, dtype if dtype in FLOAT_STORAGE else "F32", name)
@@ -55,7 +55,7 @@ class GgufTensor(Tensor):
             with open(self.path, "rb") as file:
                 file.seek(self.offset + first * self.type.block_bytes)
                 data = file.read((last - first) * self.type.block_bytes)
-                if _stamp(file.fileno()) != self._stamp:
+                if self._stamp and _stamp(file.fileno()) != self._stamp:
                     raise FormatError(f"{self.path} changed while it was being read. Wait until it is written")
         except OSError as error:
             raise _unreadable(self.path, error) from error
@@ -91,15 +91,18 @@ class GgufFile:
         return f"it is truncated: {size_text(needed - self.size)} of tensor data is missing. Fetch or convert it again"
 
 
-def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
-    """The header of any GGUF. Tensor data is neither read nor required to be there."""
+def read_gguf(path: str | os.PathLike[str], *, watched: bool = False) -> GgufFile:
+    """The header of any GGUF. Tensor data is neither read nor required to be there.
+
+    If `watched`, reading a tensor fails once the file has been changed or replaced.
+    """
     path = Path(os.path.expanduser(path))
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{path} is not a file; name a .gguf file")
         with open(path, "rb") as file:
-            stamp = _stamp(file.fileno())
+            stamp = _stamp(file.fileno()) if watched else None
             _check_magic(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Parser(path, data).file(stamp)
@@ -107,9 +110,9 @@ def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
         raise _unreadable(path, error) from error
 
 
-def read_mmproj(path: str | os.PathLike[str], *, whole: bool = True) -> GgufFile:
+def read_mmproj(path: str | os.PathLike[str], *, whole: bool = True, watched: bool = False) -> GgufFile:
     """The header of an mmproj; unless `whole` is false, a truncated file is refused."""
-    file = read_gguf(path)
+    file = read_gguf(path, watched=watched)
     if not file.is_mmproj:
         architecture = file.metadata.get("general.architecture")
         kind = f" (its architecture is {quoted(architecture.value)})" if architecture else ""
@@ -148,7 +151,7 @@ class _Parser:
         self._end = min(len(data), _MAX_HEADER_BYTES)
         self._items = 0
 
-    def file(self, stamp: _Stamp) -> GgufFile:
+    def file(self, stamp: _Stamp | None) -> GgufFile:
         version, tensor_count, key_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise self._damaged(f"its version is {version}, and only little-endian versions 2 and 3 can be read")
