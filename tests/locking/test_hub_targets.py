@@ -39,6 +39,12 @@ def test_another_revision_drops_the_pin(cli, server, tiny, manifest):
     assert cli("lock").status == 0 and server.first not in manifest.with_suffix(".lock").read_text()
 
 
+def test_so_does_another_revision_in_a_pasted_address(cli, server, tiny, manifest):
+    second = move_branch(server, tiny)
+    manifest.write_text(manifest.read_text().replace(REPOSITORY, f"https://huggingface.co/{REPOSITORY}/tree/{second}"))
+    assert cli("lock").status == 0 and server.first not in manifest.with_suffix(".lock").read_text()
+
+
 def test_check_stays_offline_and_says_so(cli, server, manifest):
     server.requests.clear()
     outcome = cli("check")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Shape
 
 _PIECE = 1 << 20
+_REVISED = re.compile(r"@|\.co/.+/(tree|blob|resolve|raw|commit)/")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ def derive(
 ) -> DerivedTarget:
     """Hash the target's bytes, and write them to `path` if one is given. What `locked` has settled stays so."""
     pins = locked.commits if locked and _same_revision(locked, target) else {}
-    recipe = prepare(target.source, target.options, progress, pins, precedent=locked and precedent_of(locked, target))
+    precedent = precedent_of(locked, target) if locked else None
+    recipe = prepare(target.source, target.options, progress, pins, precedent=precedent)
     plan, digests = recipe.produce(
         recipe.plan(), path, digest=True, threads=threads or target.threads, progress=progress
     )
@@ -105,12 +108,12 @@ def weights_digest(derived: DerivedTarget) -> str:
 
 
 def _same_revision(locked: Locked, target: Target) -> bool:
-    """A pin stands for the revision that it was resolved from, which may also follow an id after "@"."""
+    """A pin stands for the revision that it was resolved from, which may also be part of an address."""
 
     def revisions(options: Mapping[str, str]) -> list[str | None]:
         return [
             options.get("revision"),
-            *(text for key in ("source", "base", "lora") if "@" in (text := options.get(key, ""))),
+            *(text for key in ("source", "base", "lora") if _REVISED.search(text := options.get(key, ""))),
         ]
 
     return revisions(locked.options) == revisions(recorded_options(target))
