@@ -3,12 +3,14 @@
 from collections.abc import Callable, Hashable, Mapping
 
 from vlmconv.api.options import SourceOptions, locations, settings
-from vlmconv.config import Config, Document, SettingsLog
-from vlmconv.conversion.choosing import converters_for
-from vlmconv.conversion.names import Names
-from vlmconv.findings import Findings
-from vlmconv.sources import Checkpoint, open_checkpoint
+from vlmconv.config import Document
+from vlmconv.conversion.choosing import name_tables
+from vlmconv.conversion.provenance import LOCAL, read_provenance
+from vlmconv.errors import UsageError
+from vlmconv.mmproj.reader import GgufFile
+from vlmconv.sources import Checkpoint, is_hub_id, open_checkpoint
 from vlmconv.sources import Source as Unopened
+from vlmconv.text import quoted
 
 #: A folder or a hub id; or a state dict or a transformers model in memory.
 Source = Unopened | Checkpoint
@@ -30,10 +32,30 @@ def open_source(source: Source, options: SourceOptions, pins: Mapping[str, str] 
     )
 
 
+def open_recorded(file: GgufFile, options: SourceOptions, trust_remote_code: bool = False) -> Checkpoint:
+    """The hub model that a file says it was made from, at the recorded commits. `options` win over the record."""
+    recorded = read_provenance(file)
+    if recorded is None or recorded.model == LOCAL:
+        raise UsageError(f"{file.path} records no model on the hub; name its checkpoint with --source")
+    if trust_remote_code:
+        raise UsageError(f"--trust-remote-code needs --source. {file.path} says {quoted(recorded.model)}")
+    for name, places in (("source", recorded.model), ("base", recorded.base), ("lora", recorded.lora)):
+        if not options.get(name) and not all(map(is_hub_id, locations(places))):
+            raise UsageError(f"{file.path} was made with a --{name} that is not on the hub; name it again")
+    taken: SourceOptions = {
+        **options,
+        "base": options.get("base") or recorded.base,
+        "lora": options.get("lora") or recorded.lora,
+        "set": {**recorded.settings, **settings(options.get("set"))},
+    }
+    pins = {name: commit for name, commit in recorded.commits.items() if name != recorded.model}
+    taken["revision"] = options.get("revision") or recorded.commits.get(recorded.model)
+    return open_source(recorded.model, taken, pins)
+
+
 def _identities(config: Document) -> Callable[[str], Hashable]:
     """Two names mean one tensor if the family gives both the same place in the file."""
-    converters = converters_for(Config(config, SettingsLog(Findings())))
-    tables = [cls.names for cls in converters if isinstance(getattr(cls, "names", None), Names)]
+    tables = name_tables(config)
 
     def identity(name: str) -> Hashable:
         matches = (table.match(name) for table in tables if name.partition(".")[0] in table.roots)

@@ -58,6 +58,7 @@ class ContentOptions(TypedDict, total=False):
         Location | Mapping[str, object] | None,
         Option("a JSON file of general.* authorship keys", "FILE", form=PATH_OR_TABLE, names="path"),
     ]
+    provenance: Annotated[bool, Option("record the model card's metadata, hub commits and the adapters' digests")]
 
 
 class Options(SourceOptions, PolicyOptions, ContentOptions, total=False):

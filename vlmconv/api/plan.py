@@ -6,19 +6,22 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vlmconv.api.opening import Source, open_source
-from vlmconv.api.options import Options, check_options, family_options, settings
+from vlmconv.api.options import Options, check_options, family_options, locations, settings
 from vlmconv.api.policies import policy_of, prepare_policy
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.config import SettingsLog
-from vlmconv.conversion.authorship import authorship
+from vlmconv.conversion.authorship import authorship, overlaid
 from vlmconv.conversion.choosing import converters_for, select, why_no_converter
 from vlmconv.conversion.converter import Job
 from vlmconv.conversion.drafting import draft_file
+from vlmconv.conversion.provenance import provenance_keys
 from vlmconv.errors import PlanError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.quant.auto import stated_type
 from vlmconv.quant.precedent import Precedent
+from vlmconv.sources import Checkpoint
 from vlmconv.text import quoted, suggestion
 
 
@@ -61,7 +64,16 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
         _report_unused(options, job)
     if findings.problems:
         raise PlanError(checkpoint.label, findings.problems)
+    if options.get("provenance"):
+        extra = overlaid(_origin(job.checkpoint, options, findings), extra)
     return Draft({**draft.metadata, **extra}, draft.tensors, stated_type(checkpoint.config().data)), job
+
+
+def _origin(checkpoint: Checkpoint, options: Options, findings: Findings) -> Metadata:
+    from vlmconv.conversion.model_card import card_metadata
+
+    arguments = options.get("base"), locations(options.get("lora")), settings(options.get("set"))
+    return {**card_metadata(checkpoint, findings), **provenance_keys(checkpoint, *arguments)}
 
 
 def _report_unused(options: Options, job: Job) -> None:

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from vlmconv.api.policies import PreparedPolicy
+from vlmconv.conversion.provenance import has_provenance
 from vlmconv.errors import PlanError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Contents, Entry
@@ -54,6 +55,10 @@ class Recipe:
         outtype, contents = self.policy.assign(findings, overflowed)
         if findings.problems:
             raise PlanError(self.label, findings.problems)
+        if outtype == "mixed" and has_provenance(contents.metadata):
+            # No number stands for a mix. Other files keep that of their commonest type, since locks hold their bytes.
+            keys = {key: value for key, value in contents.metadata.items() if key != "general.file_type"}
+            contents = Contents(keys, contents.entries)
         graphs = graphs_of(contents.metadata, {entry.name: entry.tensor for entry in contents.entries})
         return Plan(
             source=self.label,

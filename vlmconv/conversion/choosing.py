@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 
-from vlmconv.config import Config, SettingsLog
+from vlmconv.config import Config, Document, SettingsLog
 from vlmconv.conversion.converter import AnyConverter
+from vlmconv.conversion.names import Names
 from vlmconv.declaration import ENCODERS, Model
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.findings import Findings
@@ -32,6 +33,12 @@ def converters_for(config: Config) -> list[type[AnyConverter]]:
 def converters_of(checkpoint: Checkpoint) -> list[type[AnyConverter]]:
     """The same, for a caller that has no use for a log of the settings."""
     return converters_for(Config(checkpoint.config(), SettingsLog(Findings())))
+
+
+def name_tables(config: Document) -> list[Names]:
+    """Those of the model's converters that do not depend on a job."""
+    converters = converters_for(Config(config, SettingsLog(Findings())))
+    return [cls.names for cls in converters if isinstance(getattr(cls, "names", None), Names)]
 
 
 def select(converters: list[type[AnyConverter]], only: str | None) -> list[type[AnyConverter]]:
