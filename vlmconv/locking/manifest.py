@@ -22,13 +22,15 @@ from vlmconv.api.outputs import output_path
 from vlmconv.api.policies import policy_of
 from vlmconv.errors import LockError, UsageError
 from vlmconv.locking.tomlfile import read_toml
-from vlmconv.option import Form, Option
+from vlmconv.option import TEXTS, Form, Option
+from vlmconv.quant.policy import LOSSLESS, type_name
 from vlmconv.sources import is_hub_id
 from vlmconv.text import quoted, some, suggestion
 
 MANIFEST = "vlmconv.toml"
 
 _TABLE = Form("a table", lambda value: isinstance(value, dict))
+_TYPES = {"outtype": Form("a type or a list of them", lambda value: bool(value) and TEXTS.fits(value))}
 _SOURCE = Option("the checkpoint", "SOURCE", names="checkpoint")
 _RUN = OUTPUT | BUILDING
 
@@ -56,10 +58,12 @@ class Target:
     force: bool = False
     verify: bool = False
     threads: int | None = None
+    #: The name of its table, if that has several types.
+    group: str | None = None
 
     def output(self, outtype: str) -> Path:
         outfile = os.path.join(self.folder, os.path.expanduser(self.outfile or ""))
-        return output_path(outfile, self.options.get("model_name") or self.name, outtype)
+        return output_path(outfile, self.options.get("model_name") or self.group or self.name, outtype)
 
     @property
     def names_the_hub(self) -> bool:
@@ -88,8 +92,11 @@ class Manifest:
         return self.path.with_suffix(".lock")
 
     def choose(self, names: str | Sequence[str]) -> list[Target]:
-        """The named targets, or all."""
-        names = [names] if isinstance(names, str) else names
+        """The named targets, or all. The name of a table with several types stands for them all."""
+        groups = {
+            name: [key for key, target in self.targets.items() if target.group == name] for name in _listed(names)
+        }
+        names = [each for name, members in groups.items() for each in members or [name]]
         for name in names:
             if name not in self.targets:
                 hint = suggestion(name, self.targets) or f" It has {some(self.targets)}."
@@ -105,8 +112,10 @@ def read_manifest(location: Location | None) -> Manifest:
     _check_keys(data, {"targets": _TABLE}, str(path))
     if not data.get("targets"):
         raise LockError(f'{path} names no target. Add a table such as [targets.tower] with source = "FOLDER"')
-    targets = {name: _target(name, table, path) for name, table in data["targets"].items()}
-    _check_outputs(list(targets.values()), path)
+    listed = [target for name, table in data["targets"].items() for target in _targets(name, table, path)]
+    _check_outputs(listed, path)
+    if len(targets := {target.name: target for target in listed}) < len(listed):
+        raise LockError(f"{path}: a target has the name that another gets for one of its types; rename it")
     return Manifest(path, targets)
 
 
@@ -137,11 +146,16 @@ def _table(value: Any, forms: Mapping[str, Form], where: str) -> dict[str, Any]:
     return table
 
 
-def _target(name: str, value: Any, path: Path) -> Target:
+def _listed(value: str | Sequence[str]) -> Sequence[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def _targets(name: str, value: Any, path: Path) -> list[Target]:
+    """One, or for a list of types, one for each, named `name.type`."""
     where = f"{path}: target {quoted(name)}"
     known = target_options([key.replace("-", "_") for key in value] if isinstance(value, dict) else ())
-    table = _table(value, _forms(known | _RUN) | {"policy": _TABLE}, where)
-    policy = _table(table.pop("policy", {}), _forms(declared(PolicyOptions)), f"{where}: policy")
+    table = _table(value, _forms(known | _RUN) | _TYPES | {"policy": _TABLE}, where)
+    policy = _table(table.pop("policy", {}), _forms(declared(PolicyOptions)) | _TYPES, f"{where}: policy")
     if twice := sorted(policy.keys() & table.keys()):
         raise LockError(f"{where} sets {some(twice)} both in its policy and beside it; keep one")
     if "source" not in table:
@@ -151,6 +165,22 @@ def _target(name: str, value: Any, path: Path) -> Target:
     written = {
         key: _flat(item) if isinstance(item, dict) and key != "tensor_type" else item for key, item in written.items()
     }
+    if not isinstance(written.get("outtype"), list):
+        return [_target(name, written, run, path, where)]
+    types = list(dict.fromkeys(map(type_name, written["outtype"])))
+    if len(types) > 1 and "{ftype}" not in run.get("depfile", "{ftype}"):
+        raise LockError(f"{where} has several types, and each needs its own depfile. Put {{ftype}} into its name")
+    targets = []
+    for type_ in types:
+        own = {**written, "outtype": type_}
+        if type_ in LOSSLESS and not set(types) <= set(LOSSLESS):
+            own.pop("calibrate", None)
+        depfile = {"depfile": run["depfile"].replace("{ftype}", type_)} if "depfile" in run else {}
+        targets.append(_target(f"{name}.{type_}", own, {**run, **depfile, "group": name}, path, where))
+    return targets
+
+
+def _target(name: str, written: Mapping[str, Any], run: Mapping[str, Any], path: Path, where: str) -> Target:
     options = _resolved(written, path.parent)
     source = options.pop("source")
     try:

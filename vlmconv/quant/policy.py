@@ -15,6 +15,7 @@ FILE_TYPES = {
     "f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q6_k": 18, "q5_k_m": 17, "q5_k": 16, "q5_1": 9, "q5_0": 8,
     "q4_k_m": 15, "q4_k": 14, "q4_1": 3, "q4_0": 2,
 }  # fmt: skip
+LOSSLESS = ("f32", "f16", "bf16")
 OUTTYPES = ("auto", *FILE_TYPES)
 #: A mix is a budget, in bits per matrix weight: just under what llama.cpp's mix of that name spends.
 MIXES = {"q4_k_m": 5.25, "q5_k_m": 5.875}
