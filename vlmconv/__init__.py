@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from vlmconv.api.encode import EncodeResult as EncodeResult
     from vlmconv.api.encode import encode as encode
     from vlmconv.api.encode import load_encoder as load_encoder
+    from vlmconv.api.export import ExportResult as ExportResult
+    from vlmconv.api.export import export as export
     from vlmconv.api.inspect import InspectResult as InspectResult
     from vlmconv.api.inspect import inspect as inspect
     from vlmconv.api.models import Family as Family
@@ -59,6 +61,7 @@ _EXPORTS = {
     "api.convert": ("convert", "ConvertResult"),
     "api.diff": ("diff", "DiffResult"),
     "api.encode": ("encode", "load_encoder", "Encoder", "EncodeResult"),
+    "api.export": ("export", "ExportResult"),
     "api.inspect": ("inspect", "InspectResult"),
     "api.models": ("models", "Family"),
     "api.plan": ("plan",),

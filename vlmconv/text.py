@@ -41,6 +41,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def plain_name(name: str, limit: int = 60) -> str:
+    """A model's name as part of a file name."""
+    return re.sub(r"[^\w.+-]+", "-", name).strip("-.")[:limit] or "model"
+
+
 def size_text(size: float) -> str:
     """A byte count in powers of 1000."""
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

@@ -12,7 +12,7 @@ LAYERS = [
     {"quant"},
     {"writing", "conversion"},
     {"running"},
-    {"verification", "calibration"},
+    {"verification", "calibration", "exporting"},
     {"families"},
     {"api"},
     {"locking"},

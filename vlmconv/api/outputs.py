@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vlmconv.api.options import Location
 from vlmconv.errors import OutputError
+from vlmconv.text import plain_name
 
 
 def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
@@ -14,8 +15,7 @@ def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
     given = os.fspath(outfile or ".")
     path = Path(os.path.expanduser(given))
     if given.endswith(("/", os.sep)) or os.path.isdir(path):
-        plain = re.sub(r"[^\w.+-]+", "-", name).strip("-.")[:60] or "model"
-        return path / f"mmproj-{plain}-{outtype}.gguf"
+        return path / f"mmproj-{plain_name(name)}-{outtype}.gguf"
     filled = re.sub(r"\{(ftype|outtype|)\}", outtype, path.name)
     return path.with_name(re.sub(r"\{(FTYPE|OUTTYPE)\}", outtype.upper(), filled))
 

@@ -17,6 +17,7 @@ from vlmconv.text import quoted
 
 COMMANDS = {
     "convert": "write the mmproj of a checkpoint",
+    "export": "write a folder that runs: the mmproj, the text model and a Modelfile",
     "models": "list the families that can be converted",
     "inspect": "describe and check an mmproj, and its fit with a text model",
     "diff": "compare two mmproj files",

@@ -1,0 +1,84 @@
+"""A tiny InternVL with its text model, an adapter on both halves, and a stand-in for llama.cpp's converter."""
+
+import json
+
+import gguf
+import numpy as np
+from safetensors.numpy import save_file
+
+from tests.families.harness.checkpoints import seeded
+from tests.support import BLOCK, Editable
+
+WIDTH, RANK, ALPHA = 160, 4, 6
+TOKENS = ["<s>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "a", "b", "c"]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "<|im_start|>assistant{{ '\\n' }}"
+)
+QUERIES = "language_model.model.layers.0.self_attn.q_proj"
+EMBEDDING = "language_model.model.embed_tokens"
+
+#: It keeps what it was given beside itself, and writes the base's GGUF.
+CONVERTER = """
+import json, pathlib, shutil, sys
+here = pathlib.Path(__file__).parent
+shutil.copytree(sys.argv[1], here / "given", dirs_exist_ok=True)
+(here / "arguments.json").write_text(json.dumps(sys.argv[1:]))
+shutil.copy(here / "text.gguf", sys.argv[sys.argv.index("--outfile") + 1])
+"""
+
+
+def values(name, *shape):
+    return seeded(name, shape).astype(np.float32)
+
+
+def write_text_gguf(path, *, architecture="qwen2", width=WIDTH, blocks=1, template=CHATML, head=False, **options):
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    writer.add_embedding_length(width)
+    writer.add_block_count(blocks)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(TOKENS)
+    writer.add_token_types([gguf.TokenType.CONTROL] * 5 + [gguf.TokenType.NORMAL] * 3)
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(2)
+    if template:
+        writer.add_chat_template(template)
+    writer.add_tensor("token_embd.weight", values("table", len(TOKENS), width))
+    writer.add_tensor("blk.0.attn_q.weight", values("queries", width, width))
+    if head:
+        writer.add_tensor("output.weight", values("table", len(TOKENS), width))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+class FineTune:
+    def __init__(self, folder):
+        self.model = Editable(folder / "tiny")
+        self.model.config["llm_config"] |= {"model_type": "qwen2", "num_hidden_layers": 1}
+        self.model.tensors[f"{EMBEDDING}.weight"] = values("table", len(TOKENS), WIDTH)
+        self.model.tensors[f"{QUERIES}.weight"] = values("queries", WIDTH, WIDTH)
+        self.base = self.model.save()
+        self.text = write_text_gguf(folder / "tiny-Q8_0.gguf")
+        self.adapter, self.checkout = folder / "tuned", folder / "llama.cpp"
+        self.config = {"base_model_name_or_path": str(self.base), "r": RANK, "lora_alpha": ALPHA}
+        self.tensors = {}
+        self.add_lora(QUERIES, WIDTH, WIDTH)
+        self.add_lora(f"{BLOCK}.attn.proj", 64, 64)
+        self.checkout.mkdir()
+        (self.checkout / "convert_hf_to_gguf.py").write_text(CONVERTER)
+        write_text_gguf(self.checkout / "text.gguf")
+
+    def add_lora(self, module, rows, columns):
+        """Returns what the adapter adds to the module's weight."""
+        down, up = values(f"{module} A", RANK, columns), values(f"{module} B", rows, RANK)
+        self.tensors |= {f"base_model.model.{module}.lora_{kind}.weight": v for kind, v in (("A", down), ("B", up))}
+        self.save()
+        return up @ down * (ALPHA / RANK)
+
+    def save(self):
+        self.adapter.mkdir(exist_ok=True)
+        (self.adapter / "adapter_config.json").write_text(json.dumps(self.config))
+        save_file(self.tensors, self.adapter / "adapter_model.safetensors")

@@ -1,0 +1,89 @@
+"""A text model's GGUF, in one file or split, as far as its header tells."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlmconv.errors import FormatError
+from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_gguf
+
+_PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
+
+
+@dataclass(frozen=True)
+class TextModel:
+    #: The first has the metadata.
+    files: tuple[GgufFile, ...]
+    tensors: Mapping[str, GgufTensor]
+
+    @property
+    def path(self) -> Path:
+        return self.files[0].path
+
+    @property
+    def architecture(self) -> str:
+        return str(self.get("general.architecture"))
+
+    def get(self, key: str, type_name: str = "STRING") -> Any:
+        """A key's value, or None if it is absent or of another type."""
+        value = self.files[0].metadata.get(key)
+        return value.value if value and value.type_name == type_name else None
+
+    def number(self, key: str) -> int:
+        """One of the architecture's own sizes, such as `attention.head_count`."""
+        number: int | None = self.get(f"{self.architecture}.{key}", "UINT32")
+        if not number:
+            raise FormatError(f"{self.path} has no number {self.architecture}.{key}. Fetch or convert it again")
+        return number
+
+    def token(self, role: str) -> str:
+        """The text of the "bos" or the "eos" token, or nothing."""
+        tokens, index = self.get("tokenizer.ggml.tokens", "STRING[]") or (), self._token_id(role)
+        return str(tokens[index]) if index is not None and index < len(tokens) else ""
+
+    def special_tokens(self) -> list[str]:
+        tokens = self.get("tokenizer.ggml.tokens", "STRING[]") or ()
+        types = self.get("tokenizer.ggml.token_type", "INT32[]") or ()
+        control, user_defined = 3, 4
+        return [token for token, type_ in zip(tokens, types, strict=False) if type_ in (control, user_defined)]
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether llama.cpp's tokenizer puts the BOS token before every prompt."""
+        stated: bool | None = self.get("tokenizer.ggml.add_bos_token", "BOOL")
+        is_usual = self.get("tokenizer.ggml.model") == "llama" or self.get("tokenizer.ggml.pre") in (
+            "llama-bpe",
+            "tekken",
+        )
+        return is_usual if stated is None else stated
+
+    def _token_id(self, role: str) -> int | None:
+        index: int | None = self.get(f"tokenizer.ggml.{role}_token_id", "UINT32")
+        return index
+
+
+def read_text_model(path: Path) -> TextModel:
+    """`path` may be any part of a split model."""
+    paths = [path]
+    if (part := _PART.search(path.name)) and int(part[2]):
+        numbers = range(1, int(part[2]) + 1)
+        paths = [path.with_name(f"{stem(path.name)}-{number:05}-of-{part[2]}.gguf") for number in numbers]
+    files = tuple(map(read_gguf, paths))
+    for file in files:
+        if file.truncation:
+            raise FormatError(f"cannot read {file.path}: {file.truncation}")
+    model = TextModel(files, {name: tensor for file in files for name, tensor in file.tensors.items()})
+    if "token_embd.weight" not in model.tensors or model.get("general.type") == "adapter":
+        raise FormatError(f"{path} is not a text model: it has no table of token embeddings")
+    if (count := model.get("split.count", "UINT16") or 1) != len(files):
+        raise FormatError(
+            f"{path} is one of {count} parts. Give all of them names that end in -0000N-of-{count:05}.gguf"
+        )
+    return model
+
+
+def stem(name: str) -> str:
+    """A GGUF's name without its part number and extension."""
+    return _PART.sub("", name).removesuffix(".gguf")
