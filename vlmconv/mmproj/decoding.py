@@ -21,7 +21,8 @@ def decode(data: Bytes, type_: TensorType) -> Floats:
 
     try:
         with np.errstate(all="ignore"):
-            values = quants.dequantize(flat.reshape(-1, type_.block_bytes), GGMLQuantizationType(type_.id))
+            # As one row, since gguf loops in Python over every 16 rows.
+            values = quants.dequantize(flat[None], GGMLQuantizationType(type_.id))
     except NotImplementedError:
         raise FormatError(f"tensors of type {type_} cannot be decoded") from None
     return np.asarray(values, np.float32).reshape(-1)
