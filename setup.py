@@ -1,12 +1,15 @@
 """Builds the optional C kernels; everything else is declared in pyproject.toml."""
 
 import sysconfig
+from glob import glob
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 #: One wheel serves every Python from 3.11 on, except the free-threaded ones, which have no stable ABI.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+#: Without traps, which change no value, GCC vectorizes loops that compare floats.
+FLAGS = ["-O3", "-fno-fast-math", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"]
 
 
 class BuildExact(build_ext):
@@ -14,13 +17,14 @@ class BuildExact(build_ext):
 
     def build_extension(self, ext):
         msvc = self.compiler.compiler_type == "msvc"
-        ext.extra_compile_args = ["/O2", "/fp:precise"] if msvc else ["-O3", "-fno-fast-math", "-ffp-contract=off"]
+        ext.extra_compile_args = ["/O2", "/fp:precise"] if msvc else FLAGS
         super().build_extension(ext)
 
 
 kernels = Extension(
     "vlmconv.quant._native",
-    ["vlmconv/quant/_native.c"],
+    sorted(glob("vlmconv/quant/_kernels/*.c")),
+    depends=sorted(glob("vlmconv/quant/_kernels/*.h")),
     optional=True,
     py_limited_api=STABLE_ABI,
     define_macros=[("Py_LIMITED_API", "0x030B0000") if STABLE_ABI else ("Py_GIL_DISABLED", "1")],

@@ -1,4 +1,4 @@
-"""The types that ggml encodes, and rounding with error feedback under its scales."""
+"""The block types, and rounding with error feedback under their scales."""
 
 import os
 import platform
@@ -12,7 +12,7 @@ from vlmconv.calibration.survey import summarize
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import Q4_K
 from vlmconv.quant import blocks, priors
-from vlmconv.quant.encoding import NotFinite, Overflow, encode, encode_blocks
+from vlmconv.quant.encoding import NotFinite, Overflow, encode
 from vlmconv.quant.feedback import Inputs, Rounder, _factorize
 
 each_type = pytest.mark.parametrize("type_", blocks.LAYOUTS, ids=str)
@@ -38,12 +38,13 @@ def residual(data, type_):
 @each_type
 def test_the_error_is_what_the_budget_expects(type_):
     error = np.square(residual(encode(WEIGHTS, "F32", type_), type_)).sum() / np.square(WEIGHTS).sum()
-    assert error == pytest.approx(priors._WEIGHT_ERROR[type_], rel=0.06)
+    # The figures are those of ggml's quantizer, and stay so because they decide the types of locked files.
+    assert 0.9 < error / priors._WEIGHT_ERROR[type_] < 1.03
 
 
 @each_type
 def test_any_codes_decode_as_the_grid_says(type_):
-    data, layout = encode_blocks(WEIGHTS, type_), blocks.LAYOUTS[type_]
+    data, layout = encode(WEIGHTS, "F32", type_).reshape(-1, type_.block_bytes), blocks.LAYOUTS[type_]
     codes = np.random.default_rng(0).integers(layout.lowest, layout.highest + 1, (len(data), type_.block), np.int8)
     origin, step = blocks.grid(data, type_)
     values = decode(blocks.with_codes(data, type_, codes.view(np.uint8)), type_)

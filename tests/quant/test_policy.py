@@ -160,14 +160,3 @@ def test_sizes_as_people_spell_them():
 def test_bad_policies(wide, options, message):
     with pytest.raises(UsageError, match=message):
         vlmconv.plan(wide, **options)
-
-
-def test_a_missing_quantizer_shows_when_planning(wide, monkeypatch):
-    from vlmconv import extras
-    from vlmconv.quant import ggml
-
-    ggml._quantize_chunk.cache_clear()
-    monkeypatch.setattr(extras, "_installed", lambda module: False)
-    assert vlmconv.plan(wide, outtype="q8_0")
-    with pytest.raises(vlmconv.MissingExtraError, match=r"\[quant\]"):
-        vlmconv.plan(wide, outtype="q4_k")

@@ -16,7 +16,7 @@ from vlmconv.mmproj.graphs import roles
 from vlmconv.mmproj.types import Role
 from vlmconv.quant import ggml
 from vlmconv.quant.assigning import assign
-from vlmconv.quant.encoding import needs_ggml
+from vlmconv.quant.encoding import QUANTIZER, is_small
 from vlmconv.quant.policy import Policy
 from vlmconv.quant.precedent import Precedent
 from vlmconv.text import some
@@ -71,13 +71,14 @@ def prepare_policy(
     types = {entry.type for entry in typed(trial, ())[1].entries}
     if trial.problems:
         return PreparedPolicy(typed)
-    provenance = {"quantizer": ggml.version()} if any(map(needs_ggml, types)) else {}
+    provenance = {}
+    if policy.is_budget or any(map(is_small, types)):  # A budget may come to small types in a later plan.
+        provenance["quantizer"] = ggml.version() if precedent and precedent.by_ggml else QUANTIZER
     if policy.calibrate is None:
         return PreparedPolicy(typed, provenance)
     if not policy.is_budget and all(type_.block == 1 for type_ in types):
         raise UsageError("--calibrate helps only block types; add --max-size, or an --outtype such as q5_k")
     calibration = _calibration(draft, policy.calibrate, policy.save_calibration, progress, threads)
-    provenance = {"quantizer": ggml.version()} if policy.is_budget else provenance
     files = tuple(sorted(filter(Path.is_file, [policy.calibrate, *policy.calibrate.rglob("*")])))
     return PreparedPolicy(typed, {**provenance, "calibration": calibration.digest}, files)
 

@@ -17,7 +17,9 @@ from vlmconv.locking.local_files import local_digests
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import Target, target_options
 from vlmconv.mmproj.metadata import Metadata
-from vlmconv.mmproj.types import TensorType
+from vlmconv.mmproj.types import F32, TYPES, TensorType
+from vlmconv.quant import ggml
+from vlmconv.quant.encoding import is_small
 from vlmconv.quant.policy import type_name
 from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Shape
@@ -63,11 +65,17 @@ def derive(
 
 
 def precedent_of(locked: Locked, target: Target) -> Precedent:
-    """The choices that vlmconv made for the lock. They do not carry over to another source."""
-    if locked.options.get("source") != recorded_options(target)["source"]:
-        return Precedent()
+    """The choices that vlmconv made for the lock. What `auto` chose does not carry over to another source."""
+    same_source = locked.options.get("source") == recorded_options(target)["source"]
     was_auto = type_name(locked.options.get("outtype", "auto")) == "auto" and locked.outtype in ("f16", "bf16")
-    return Precedent(outtype=locked.outtype if was_auto else None)
+    return Precedent(outtype=locked.outtype if was_auto and same_source else None, by_ggml=_by_ggml(locked))
+
+
+def _by_ggml(locked: Locked) -> bool:
+    if "quantizer" in locked.tools:
+        return locked.tools["quantizer"].startswith(ggml.PACKAGE)
+    # Version 0.1.0 named no quantizer where only an overflow made a budget take small types.
+    return any(is_small(TYPES.get(line.split()[0], F32)) for line in locked.tensors.values())
 
 
 def metadata_lines(metadata: Metadata) -> dict[str, str]:

@@ -1,10 +1,11 @@
-"""The kernels of `_native.c` in numpy, for an installation without a compiler."""
+"""The encoders of `_kernels` in numpy, for an installation without a compiler."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmconv.mmproj.types import BF16, F16, Q8_0, TensorType
 from vlmconv.tensor import Bytes
 
 _NEARLY_HALF = np.nextafter(np.float32(0.5), np.float32(0))
@@ -16,14 +17,18 @@ def peak(values: NDArray[np.float32]) -> float:
         return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
 
-def narrow(values: NDArray[np.float32], target: str) -> Bytes:
-    """Encode finite values that the type named `target` can hold."""
-    if target == "q8_0":
-        return _q8_0(values.reshape(-1, 32))
-    if target == "bf16":
+def narrow(values: NDArray[np.float32], target: TensorType, importance: NDArray[np.float32]) -> Bytes:
+    """Encode flat, finite values that the type can hold. `importance` is that of each column, or empty."""
+    if target == Q8_0:
+        return _q8_0(values.reshape(-1, 32)).reshape(-1)
+    if target.block > 1:
+        from vlmconv.quant._fallback_search import search
+
+        return search(values, np.resize(importance, values.size) if importance.size else np.ones_like(values), target)
+    if target == BF16:
         bits = values.view(np.uint32)
         return ((bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16).astype(np.uint16).view(np.uint8)
-    return (values.astype(np.float16) if target == "f16" else values).view(np.uint8)
+    return (values.astype(np.float16) if target == F16 else values).view(np.uint8)
 
 
 def _q8_0(blocks: NDArray[np.float32]) -> Bytes:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vlmconv.findings import Findings
@@ -15,10 +16,12 @@ from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import GgufTensor
 from vlmconv.mmproj.rewrites import pad_ffn
 from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
+from vlmconv.quant import ggml
 from vlmconv.quant.auto import auto_type
 from vlmconv.quant.budget import fit_budget
 from vlmconv.quant.conditioning import padded_width, plain_ffns
-from vlmconv.quant.feedback import Rounded
+from vlmconv.quant.encoding import is_small
+from vlmconv.quant.feedback import Rounded, own_scales
 from vlmconv.quant.policy import FILE_TYPES, Policy
 from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Tensor
@@ -42,8 +45,8 @@ def assign(
     precedent: Precedent | None = None,
 ) -> tuple[str, Contents]:
     """The outtype, with `auto` resolved, and the typed contents. `overflowed` names tensors that need a wider type."""
-    role_of = roles(draft.metadata, draft.tensors)
-    outtype = _outtype(draft, policy, role_of, precedent or Precedent(), findings)
+    role_of, precedent = roles(draft.metadata, draft.tensors), precedent or Precedent()
+    outtype = _outtype(draft, policy, role_of, precedent, findings)
     chooser = _Chooser(policy, outtype, role_of, draft.tensors, overflowed, findings)
     tensors = calibration.rewrites.apply(draft.tensors) if calibration else dict(draft.tensors)
     for block in plain_ffns(draft.metadata, tensors):
@@ -58,7 +61,7 @@ def assign(
         free = [name for name in tensors if chooser.is_free(name)]
         contents = fit_budget(contents, free, policy, calibration.errors if calibration else {}, findings)
     chooser.report()
-    entries = [_with_encoder(entry, calibration) for entry in contents.entries]
+    entries = [_with_encoder(entry, calibration, precedent) for entry in contents.entries]
     file_type = outtype if outtype in FILE_TYPES else _commonest(entries)
     metadata["general.file_type"] = u32(FILE_TYPES[file_type])
     for graph in graphs_of(draft.metadata, draft.tensors):
@@ -165,14 +168,17 @@ def _kept(original: GgufTensor, tensor: Tensor) -> TensorType:
     return original.type if tensor is original or original.type.name in TYPES else F16
 
 
-def _with_encoder(entry: Entry, calibration: Calibration | None) -> Entry:
+def _with_encoder(entry: Entry, calibration: Calibration | None, precedent: Precedent) -> Entry:
     """Blocks that are already of their type are copied, as rounding them again would add error."""
     tensor, width = entry.tensor, entry.shape[-1]
     if isinstance(tensor, GgufTensor) and tensor.type == entry.type and entry.type not in (F32, F16, BF16):
         return replace(entry, encoder=lambda first, last: tensor.raw(first * width, last * width))
+    by_ggml = precedent.by_ggml and is_small(entry.type)
     if calibration and entry.type.block > 1 and entry.name in calibration.inputs:
-        rounded = Rounded(tensor, calibration.inputs[entry.name], entry.type)
+        rounded = Rounded(tensor, calibration.inputs[entry.name], entry.type, ggml.quantize if by_ggml else own_scales)
         return replace(entry, tensor=rounded, encoder=rounded.encode)
+    if by_ggml:
+        return replace(entry, encoder=partial(ggml.encode_rows, tensor, entry.type))
     return entry
 
 

@@ -1,4 +1,4 @@
-"""Where each block type keeps its scales and its integer codes, so that codes can be replaced under ggml's scales."""
+"""Where each block type keeps its integer codes, so that they can be replaced under the same scales."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -38,10 +38,6 @@ LAYOUTS = {
     Q5_K: BlockFormat(0, 31, range(4), (_Plane(48, 0, 4, 32), _Plane(16, 4, 1, 32))),
     Q6_K: BlockFormat(0, 63, range(208, 210), (_Plane(0, 0, 4, 64), _Plane(128, 4, 2, 32))),
 }
-
-
-def scales_are_finite(blocks: Bytes, type_: TensorType) -> bool:
-    return bool(np.isfinite(blocks.take(LAYOUTS[type_].scales, axis=1).view(np.float16)).all())
 
 
 def with_codes(blocks: Bytes, type_: TensorType, codes: Bytes) -> Bytes:

@@ -1,4 +1,4 @@
-"""Rows of numbers to the bytes of a tensor type, by the fastest path that this installation has."""
+"""Encodes rows of numbers in a tensor type, and compares such bytes, by the fastest path of this installation."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.mmproj.types import Q8_0, TensorType
-from vlmconv.quant import _fallback, blocks, ggml
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.types import Q8_0, TYPES, TensorType
+from vlmconv.quant import _fallback
 from vlmconv.tensor import FLOAT_STORAGE, Bytes, Floats, widen
 
 try:
@@ -20,11 +21,16 @@ except ImportError:
 else:
     _COMPILED = True
 
-_FORMATS = {"f32": 0, "f16": 1, "bf16": 2, "q8_0": 3}
-# The least magnitude that rounds to infinity; in Q8_0 it is the block's F16 scale that does.
-_LIMITS = {"f32": math.inf, "f16": 65520.0, "bf16": 2.0**128 - 2.0**119, "q8_0": 65520.0 * 127}
-# No smaller type reaches this far. Below it, ggml's arithmetic stays finite, and its scales tell of an overflow.
-_GGML_LIMIT = 1e9
+#: How a lock names the search for scales that the kernels do.
+QUANTIZER = "vlmconv 1"
+
+_FORMATS = {type_: index for index, type_ in enumerate(TYPES.values())}
+# The least magnitude that rounds to infinity; in a block type it is an F16 scale that would.
+_LIMITS = {
+    "f32": math.inf, "f16": 65520.0, "bf16": 2.0**128 - 2.0**119, "q8_0": 65520.0 * 127,
+    "q4_0": 65520.0 * 8, "q4_1": 65520.0, "q5_0": 65520.0 * 16, "q5_1": 65520.0,
+    "q4_k": 65520.0 * 63, "q5_k": 65520.0 * 63, "q6_k": 65520.0 * 127 * 32,
+}  # fmt: skip
 
 
 class NotFinite(Exception):
@@ -43,48 +49,45 @@ def backend() -> str:
     return "avx2" if _native.AVX2 and forced != "portable" else "portable"
 
 
-def encode(values: NDArray[Any], dtype: str, type: TensorType) -> Bytes:
+def is_small(type: TensorType) -> bool:
+    """Whether a type has fewer than 8 bits, so that its bytes depend on how a quantizer searches for scales."""
+    return type.block > 1 and type != Q8_0
+
+
+def encode(values: NDArray[Any], dtype: str, type: TensorType, importance: Floats | None = None) -> Bytes:
     """Encode whole rows, given in the storage form of `dtype`, as a flat array of bytes.
 
+    The scales of a small type favour the columns of greater `importance`, which is positive and about 1 on average.
     The result shares memory with `values` when the type does not change. Raises NotFinite or Overflow.
     """
     if values.dtype != FLOAT_STORAGE[dtype]:
         raise TypeError(f"{dtype} values are not stored as {values.dtype}")
     if values.shape[-1] % type.block:
         raise ValueError(f"rows of {values.shape[-1]} values do not divide into {type.name} blocks")
-    flat = np.ascontiguousarray(values).reshape(-1)
-    if needs_ggml(type):
-        return encode_blocks(widen(flat, dtype).reshape(-1, values.shape[-1]), type).reshape(-1)
-    path = backend()
+    if importance is not None and importance.shape != values.shape[-1:]:
+        raise ValueError(f"rows of {values.shape[-1]} values need as many weights")
+    flat, source, path = np.ascontiguousarray(values).reshape(-1), TYPES[dtype.lower()], backend()
+    weights = np.ascontiguousarray([] if importance is None else importance, np.float32)
     if path == "numpy":
         wide = widen(flat, dtype)
-        _check(_fallback.peak(wide), type)
-        return flat.view(np.uint8) if dtype.lower() == type.name else _fallback.narrow(wide, type.name).reshape(-1)
-    source, target = _FORMATS[dtype.lower()], _FORMATS[type.name]
-    out = np.empty(0 if source == target else flat.size // type.block * type.block_bytes, np.uint8)
-    _check(_native.convert(flat, source, out, target, path == "portable"), type)
-    return flat.view(np.uint8) if source == target else out
+        check_range(_fallback.peak(wide), type)
+        return flat.view(np.uint8) if source == type else _fallback.narrow(wide, type, weights)
+    out = np.empty(0 if source == type else type.nbytes(flat.shape), np.uint8)
+    check_range(_native.convert(flat, _FORMATS[source], out, _FORMATS[type], path == "portable", weights), type)
+    return flat.view(np.uint8) if source == type else out
 
 
-def needs_ggml(type: TensorType) -> bool:
-    """Whether the bytes of this type come from `ggml.version()`."""
-    return type.name not in _FORMATS
-
-
-def encode_blocks(rows: Floats, type: TensorType, importance: Floats | None = None) -> Bytes:
-    """Rows in a block type, shaped (blocks, bytes), with scales that favour the columns of greater `importance`."""
-    if type == Q8_0:
-        return encode(rows, "F32", type).reshape(-1, type.block_bytes)
-    _check(_fallback.peak(rows), type)
-    # Given any importance, even an equal one, ggml searches for better scales than it otherwise does.
-    data = ggml.quantize(rows, type, np.ones(rows.shape[1], np.float32) if importance is None else importance)
-    if not blocks.scales_are_finite(data, type):
-        raise Overflow(f"a block's scale does not fit {type.name}")
-    return data
-
-
-def _check(peak: float, type: TensorType) -> None:
+def check_range(peak: float, type: TensorType, limit: float | None = None) -> None:
     if not math.isfinite(peak):
         raise NotFinite("NaN or infinity")
-    if peak >= _LIMITS.get(type.name, _GGML_LIMIT):
+    if peak >= (limit or _LIMITS[type.name]):
         raise Overflow(f"a value of magnitude {peak:.6g} does not fit {type.name}")
+
+
+def compare(a: Bytes, a_type: TensorType, b: Bytes, b_type: TensorType) -> tuple[float, float]:
+    """The sums of the squares of `a - b` and of `a`, for as many stored values of any two types."""
+    if (path := backend()) != "numpy" and a_type in _FORMATS and b_type in _FORMATS:
+        return _native.compare(a, _FORMATS[a_type], b, _FORMATS[b_type], path == "portable")
+    with np.errstate(all="ignore"):
+        values = decode(a, a_type).astype(np.float64)
+        return float(np.square(values - decode(b, b_type)).sum()), float(np.square(values).sum())

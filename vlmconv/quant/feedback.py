@@ -11,7 +11,7 @@ Sums are in float64: what differs between BLAS libraries is then some twelve ord
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,10 +20,12 @@ from numpy.typing import NDArray
 
 from vlmconv.mmproj.types import TensorType
 from vlmconv.quant import blocks
-from vlmconv.quant.encoding import encode_blocks
+from vlmconv.quant.encoding import encode
 from vlmconv.tensor import Array, Bytes, Floats, Tensor
 
 Doubles = NDArray[np.float64]
+#: Encodes rows in a block type, given each column's importance. Only the scales of its blocks are kept.
+Scaler = Callable[[Floats, TensorType, Floats], Bytes]
 
 #: Added to the diagonal, as a share of it, because unseen inputs correlate differently from those that were measured.
 _DAMPING = 0.1
@@ -61,27 +63,49 @@ class _Panel(NamedTuple):
     within: Doubles
 
 
+def own_scales(rows: Floats, type_: TensorType, importance: Floats) -> Bytes:
+    return encode(rows, "F32", type_, importance)
+
+
 class Rounder:
     """Encodes rows of any matrix that reads `inputs`. Rows are independent, but large batches are much faster."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, scaler: Scaler = own_scales) -> None:
         diagonal, low = inputs.moments()
+        self._scaler = scaler
         self._rank = low.shape[1]
         self._panels = list(_factorize(diagonal, low))[::-1]
         self._importance = (diagonal / diagonal.mean()).astype(np.float32)
 
     def encode(self, rows: Floats, type_: TensorType) -> Bytes:
-        """ggml chooses the scales; the codes under them are chosen here."""
-        data = encode_blocks(rows, type_, self._importance)
-        origin, step = (np.ascontiguousarray(part.reshape(rows.shape).T) for part in blocks.grid(data, type_))
-        weights = np.ascontiguousarray(rows.T)
+        step = max(_BATCH // rows.shape[1], 1)
+        return np.concatenate(
+            [self.encode_in_each(rows[at : at + step], [type_])[0] for at in range(0, len(rows), step)]
+        )
+
+    def encode_in_each(self, rows: Floats, types: Sequence[TensorType]) -> list[Bytes]:
+        """The scaler chooses the scales; the codes under them are chosen here, for all types in one sweep."""
+        scaled = [self._scaler(rows, type_, self._importance).reshape(-1, type_.block_bytes) for type_ in types]
+        origins, steps = zip(*map(blocks.grid, scaled, types), strict=True)
+        weights, origin, step = (_by_columns(each, rows.shape[1]) for each in ([rows] * len(types), origins, steps))
+        ranges = [(blocks.LAYOUTS[type_].lowest, blocks.LAYOUTS[type_].highest) for type_ in types]
+        lowest, highest = np.array(ranges, np.float64).T.repeat(len(rows), axis=1)
         codes = np.empty(weights.shape, np.int8)
-        state = np.zeros((self._rank, len(rows)))
+        state = np.zeros((self._rank, codes.shape[1]))
         for panel in self._panels:
             at = panel.columns
             exact = weights[at].astype(np.float64) - origin[at]
-            codes[at] = _round_panel(panel, exact, step[at].astype(np.float64), state, blocks.LAYOUTS[type_])
-        return blocks.with_codes(data, type_, codes.T.reshape(-1, type_.block).view(np.uint8)).reshape(-1)
+            codes[at] = _round_panel(panel, exact, step[at].astype(np.float64), state, lowest, highest)
+        return [
+            blocks.with_codes(data, type_, own.reshape(-1, type_.block).view(np.uint8)).reshape(-1)
+            for data, type_, own in zip(scaled, types, np.split(np.ascontiguousarray(codes.T), len(types)), strict=True)
+        ]
+
+
+def _by_columns(matrices: Sequence[Floats], width: int) -> Floats:
+    """The rows of all matrices, shaped (columns, rows). A few at a time, so that they stay in the cache."""
+    runs = [run for each in matrices for run in np.split(each.reshape(-1, width), range(32, each.size // width, 32))]
+    return np.concatenate([run.T for run in runs], axis=1, out=np.empty((width, sum(map(len, runs))), np.float32))
 
 
 def _factorize(diagonal: Doubles, low: Doubles) -> Iterator[_Panel]:
@@ -99,14 +123,16 @@ def _factorize(diagonal: Doubles, low: Doubles) -> Iterator[_Panel]:
         yield _Panel(columns, part, gain / pivots[:, None], np.ascontiguousarray((upper / pivots).T))
 
 
-def _round_panel(panel: _Panel, exact: Doubles, step: Doubles, state: Doubles, layout: blocks.BlockFormat) -> Doubles:
+def _round_panel(
+    panel: _Panel, exact: Doubles, step: Doubles, state: Doubles, lowest: Doubles, highest: Doubles
+) -> Doubles:
     """The codes of one panel, shaped (columns, rows). Adds the panel's errors to `state`."""
     inverse = np.divide(1, step, out=np.zeros_like(step), where=step != 0)
     codes, errors = exact + panel.gain @ state, np.empty_like(exact)
     for index, code in enumerate(codes):
         code += panel.within[index, :index] @ errors[:index]
         code *= inverse[index]
-        np.minimum(np.maximum(np.rint(code), layout.lowest), layout.highest, out=code)
+        np.minimum(np.maximum(np.rint(code), lowest), highest, out=code)
         np.subtract(exact[index], code * step[index], out=errors[index])
     state += panel.low.T @ errors
     return codes
@@ -115,16 +141,17 @@ def _round_panel(panel: _Panel, exact: Doubles, step: Doubles, state: Doubles, l
 class Rounded(Tensor):
     """A matrix with the inputs to round it for. It does not stream, so that the writer asks for all rows at once."""
 
-    def __init__(self, matrix: Tensor, inputs: Inputs, type_: TensorType) -> None:
+    def __init__(self, matrix: Tensor, inputs: Inputs, type_: TensorType, scaler: Scaler = own_scales) -> None:
         super().__init__(matrix.shape, matrix.dtype, matrix.origin, [matrix], streams=False)
         self._reads = inputs.padded(matrix.shape[-1])
         self._type = type_
+        self._scaler = scaler
 
     def read(self, start: int, stop: int) -> Array:
         return self.inputs[0].read(start, stop)
 
     def encode(self, first: int, last: int) -> Bytes:
         """The bytes of rows `first` to `last`."""
-        width, rounder = self.shape[-1], Rounder(self._reads)
-        rows, step = self.floats(first * width, last * width).reshape(-1, width), max(_BATCH // width, 1)
-        return np.concatenate([rounder.encode(rows[at : at + step], self._type) for at in range(0, len(rows), step)])
+        width = self.shape[-1]
+        rows = self.floats(first * width, last * width).reshape(-1, width)
+        return Rounder(self._reads, self._scaler).encode(rows, self._type)

@@ -9,3 +9,5 @@ class Precedent:
 
     #: What `auto` came out as.
     outtype: str | None = None
+    #: Whether ggml's quantizer encoded the types below 8 bits, as it did in vlmconv 0.1.0.
+    by_ggml: bool = False
