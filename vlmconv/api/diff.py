@@ -14,8 +14,10 @@ from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.metadata import Value
 from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_mmproj
 from vlmconv.mmproj.rewrites import as_loaded
+from vlmconv.mmproj.types import F32, TensorType
 from vlmconv.quant.conditioning import unpadded
-from vlmconv.tensor import Tensor
+from vlmconv.quant.encoding import compare
+from vlmconv.tensor import Bytes, Tensor
 from vlmconv.text import natural_key
 
 _PIECE = 1 << 19
@@ -116,9 +118,13 @@ def _compare(name: str, a: GgufTensor, b: GgufTensor, values_a: Tensor, values_b
 
 def _relative_error(a: Tensor, b: Tensor, pieces: list[tuple[int, int]]) -> float:
     gap = scale = 0.0
-    with np.errstate(all="ignore"):
-        for piece in pieces:
-            values = a.floats(*piece).astype(np.float64)
-            gap += float(np.square(values - b.floats(*piece)).sum())
-            scale += float(np.square(values).sum())
+    for piece in pieces:
+        sums = compare(*_stored(a, *piece), *_stored(b, *piece))
+        gap, scale = gap + sums[0], scale + sums[1]
     return math.sqrt(gap / scale) if scale else math.inf if gap else 0.0
+
+
+def _stored(tensor: Tensor, start: int, stop: int) -> tuple[Bytes, TensorType]:
+    if isinstance(tensor, GgufTensor):
+        return tensor.raw(start, stop), tensor.type
+    return np.ascontiguousarray(tensor.floats(start, stop)).view(np.uint8), F32
