@@ -36,6 +36,8 @@ class Progress:
     done: int
     total: int
     unit: str = "B"
+    #: An estimate for this step and those that follow it, where work of several steps takes minutes.
+    seconds_left: float | None = None
 
 
 ProgressCallback = Callable[[Progress], None]

@@ -1,5 +1,6 @@
 """Calibration in the real runtime, judged on an image that it never saw."""
 
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,8 @@ from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.helpers import by_name, error
 from vlmconv.calibration import measuring, survey
 from vlmconv.calibration.effects import fit_reach
+from vlmconv.calibration.timeline import Timeline
+from vlmconv.cli.console import Console
 from vlmconv.mmproj.types import Q4_K
 from vlmconv.quant import conditioning
 from vlmconv.quant.calibration import Calibration
@@ -43,6 +46,26 @@ def test_it_lowers_the_error_and_predicts_it(measured, wide, wide_f16, tmp_path)
     assert predicted == pytest.approx(actual, rel=0.3)
     assert not measured.plan.warnings
     assert {"calibrating: vision activations", "calibrating: vision effects"} < {step.step for step in measured.steps}
+
+
+def test_it_tells_the_time_left(measured):
+    steps = [step for step in measured.steps if step.step.startswith("calibrating")]
+    assert steps[0].seconds_left is None
+    assert all(step.seconds_left > 0 and step.done <= step.total for step in steps[1:])
+    assert steps[-1].seconds_left < steps[1].seconds_left / 2
+
+
+def test_the_time_left_spans_the_steps(monkeypatch, capsys):
+    now = [0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    timeline = Timeline(Console().progress)
+    timeline.work = {"first": 2, "second": 8}
+    for now[0], step, done in ((10, "first", 1), (40, "first", 2), (50, "first", 3), (240, "second", 3)):
+        timeline.report(step, done, 4)
+    assert capsys.readouterr().err.splitlines() == [
+        "calibrating: first, 2 of 4; about 6 min left",
+        "calibrating: second, 3 of 4; about 60 s left",
+    ]
 
 
 def test_the_rewrites_are_exact(measured, wide, tmp_path):
@@ -84,7 +107,7 @@ def test_it_is_locked_like_any_input(measured, wide, tmp_path):
     vlmconv.lock(manifest=manifest)
     locked = (tmp_path / "vlmconv.lock").read_text()
     assert Calibration.load(saved).digest in locked
-    assert "llama-cpp-python 0." in locked
+    assert 'quantizer = "vlmconv 1"' in locked
     vlmconv.build(manifest=manifest)
     assert (tmp_path / "small.gguf").read_bytes() == measured.file.read_bytes()
 

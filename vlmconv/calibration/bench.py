@@ -8,7 +8,7 @@ import numpy as np
 
 from vlmconv.calibration.excerpts import Excerpt
 from vlmconv.errors import RunError
-from vlmconv.findings import Findings, Progress, ProgressCallback
+from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.assigning import assign
@@ -25,15 +25,10 @@ _F32_LIMIT = 10**9
 
 
 class Bench:
-    def __init__(self, folder: Path, threads: int | None, progress: ProgressCallback | None) -> None:
+    def __init__(self, folder: Path, threads: int | None) -> None:
         self.folder = folder
         self.threads = threads
         self._path = folder / "model.gguf"
-        self._progress = progress
-
-    def report(self, step: str, done: int, total: int, unit: str = "run") -> None:
-        if self._progress:
-            self._progress(Progress(f"calibrating: {step}", done, total, unit))
 
     def write(self, draft: Draft, overflowed: frozenset[str] = frozenset()) -> None:
         small = sum(tensor.size for tensor in draft.tensors.values()) <= _F32_LIMIT

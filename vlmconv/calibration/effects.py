@@ -6,7 +6,7 @@ in two groups, one for its kind and one for its depth, so that the number of run
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +16,13 @@ from vlmconv.calibration.excerpts import Excerpt
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import Q4_K, TensorType
 from vlmconv.quant.blocks import LAYOUTS
-from vlmconv.quant.feedback import Inputs, Rounded, Rounder
+from vlmconv.quant.feedback import Inputs, Rounder
 from vlmconv.quant.priors import place
 from vlmconv.tensor import Bytes, Floats, Tensor
 
-_DEPTHS = 8
+_DEPTHS = 6
+#: Errors in either reach the output only through their product, and so alike.
+_SAME_KIND = {"attn_k": "attn_q"}
 _SAMPLED_ROWS = 64
 _TRIAL = Q4_K
 
@@ -40,38 +42,41 @@ class RoundedMatrix:
         return decode(self.data, _TRIAL).reshape(-1, _filled(self.shape[-1]))[:, : self.shape[-1]]
 
 
-def try_types(matrix: Tensor, inputs: Inputs, sample: Floats) -> RoundedMatrix:
-    width = _filled(matrix.shape[-1])
-    padded = matrix.reshape(-1, matrix.shape[-1]).pad_last(width)
-    weights, inputs = padded.numpy(), inputs.padded(width)
-    rows = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)]
-    energy = float(np.square(weights).mean() * np.square(inputs.rms).sum()) or 1
+def try_types(matrices: Mapping[str, Tensor], inputs: Inputs, sample: Floats) -> dict[str, RoundedMatrix]:
+    """For matrices that all read `inputs`, of which `sample` holds some."""
+    width = _filled(sample.shape[1])
+    inputs = inputs.padded(width)
     rounder, (diagonal, low) = Rounder(inputs), inputs.moments()
-
-    def weight_error(type_: TensorType) -> float:
-        errors = decode(rounder.encode(rows, type_), type_).reshape(rows.shape) - rows
-        return float((np.square(errors) @ diagonal + np.square(errors @ low).sum(axis=1)).mean() / energy)
-
     sizes = np.abs(np.pad(sample[:: max(len(sample) // 1024, 1)], ((0, 0), (0, width - sample.shape[1]))))
+    steps = {block: sizes.reshape(len(sizes), -1, block).max(axis=2) / 127 for block in (32, 256)}
+    variances = {block: np.square(each).mean(axis=0).repeat(block) / 12 for block, each in steps.items()}
 
-    def input_error(block: int) -> float:
-        steps = sizes.reshape(len(sizes), -1, block).max(axis=2) / 127
-        variance = np.square(steps).mean(axis=0).repeat(block) / 12
-        return float(np.square(weights).mean(axis=0) @ variance / energy)
+    def try_matrix(matrix: Tensor) -> RoundedMatrix:
+        weights = matrix.reshape(-1, matrix.shape[-1]).pad_last(width).numpy()
+        rows, squares = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)], np.square(weights).mean(axis=0)
+        energy = float(squares.mean() * np.square(inputs.rms).sum()) or 1
+        weight_errors = {}
+        for type_, data in zip(LAYOUTS, rounder.encode_in_each(rows, list(LAYOUTS)), strict=True):
+            errors = decode(data, type_).reshape(rows.shape) - rows
+            outputs = np.square(errors) @ diagonal + np.square(errors @ low).sum(axis=1)
+            weight_errors[type_] = float(outputs.mean() / energy)
+        input_errors = {block: float(squares @ variance / energy) for block, variance in variances.items()}
+        return RoundedMatrix(matrix.shape, rounder.encode(weights, _TRIAL), weight_errors, input_errors)
 
-    data = Rounded(padded, inputs, _TRIAL).encode(0, len(weights))
-    return RoundedMatrix(
-        matrix.shape, data, {t: weight_error(t) for t in LAYOUTS}, {b: input_error(b) for b in (32, 256)}
-    )
+    return {name: try_matrix(matrix) for name, matrix in matrices.items()}
 
 
 def measure_effects(
-    bench: Bench, trials: Mapping[str, RoundedMatrix], excerpts: Sequence[Excerpt], label: str
+    bench: Bench,
+    trials: Mapping[str, RoundedMatrix],
+    excerpts: Sequence[Excerpt],
+    exact: Sequence[Floats],
+    report: Callable[[int, int], None],
 ) -> dict[str, dict[TensorType, float]]:
-    """Per matrix and type, its share of the embeddings' squared relative error."""
-    groups, exact, measured = _groups(list(trials)), bench.run(excerpts), []
+    """Per matrix and type, its share of the squared relative error against the `exact` embeddings of `excerpts`."""
+    groups, measured = groups_of(list(trials)), []
     for done, group in enumerate(groups):
-        bench.report(f"{label} effects", done, len(groups), "group")
+        report(done, len(groups))
         with bench.changed(group, lambda name: trials[name].values()):
             measured.append(distance(bench.run(excerpts), exact) ** 2)
     reach = fit_reach({name: trial.weight_errors[_TRIAL] for name, trial in trials.items()}, groups, measured)
@@ -92,13 +97,13 @@ def fit_reach(own: Mapping[str, float], groups: Sequence[Sequence[str]], measure
     return reach
 
 
-def _groups(names: Sequence[str]) -> list[tuple[str, ...]]:
+def groups_of(names: Sequence[str]) -> list[tuple[str, ...]]:
     groups = defaultdict(list)
     for name in names:
         if found := place(name, names):
             tower, kind, index, depth = found
             groups[f"{tower} at {index * _DEPTHS // depth}"].append(name)
-            groups[f"{tower} {kind}"].append(name)
+            groups[f"{tower} {_SAME_KIND.get(kind, kind)}"].append(name)
         else:
             groups[name].append(name)
     return list(dict.fromkeys(map(tuple, groups.values())))

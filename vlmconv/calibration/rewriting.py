@@ -1,6 +1,8 @@
 """Chooses the exact rewrites that make blocks of weights, and of their inputs, more even."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -20,17 +22,28 @@ _LARGEST_FOLD = 32
 _TOLERANCE = 0.01
 
 
-def choose_rewrites(bench: Bench, draft: Draft, readings: Mapping[str, MatrixInputs], excerpt: Excerpt) -> Rewrites:
-    """Those kinds of rewrite that leave the embeddings as they are; a fold does not, where blocks end in their norm."""
+def apply_rewrites(
+    bench: Bench, draft: Draft, readings: Mapping[str, MatrixInputs], excerpt: Excerpt
+) -> tuple[Rewrites, Floats]:
+    """Give the bench those kinds of rewrite that leave the embeddings as they are; return them, and the embeddings.
+
+    A fold changes them, for one, where blocks end in their norm.
+    """
     before = bench.run([excerpt])
     proposals = list(_proposals(Draft(draft.metadata, bench.tensors()), readings))
-    kept = Rewrites()
-    for done, proposal in enumerate(proposals):
-        bench.report("rewrites", done, len(proposals))
-        bench.write(Draft(draft.metadata, (kept | proposal).apply(draft.tensors)))
-        if distance(bench.run([excerpt]), before) < _TOLERANCE:
-            kept |= proposal
-    return kept
+
+    def run_with(rewrites: Rewrites) -> list[Floats]:
+        bench.write(Draft(draft.metadata, rewrites.apply(draft.tensors)))
+        return bench.run([excerpt])
+
+    kept = reduce(or_, proposals)
+    if distance(after := run_with(kept), before) >= _TOLERANCE:
+        kept = Rewrites()
+        for proposal in proposals:
+            if distance(run_with(kept | proposal), before) < _TOLERANCE:
+                kept |= proposal
+        after = run_with(kept)
+    return kept, after[0]
 
 
 def rewritten(rows: Floats, name: str, rewrites: Rewrites, tensors: Tensors) -> Floats:

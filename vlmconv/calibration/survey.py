@@ -1,12 +1,13 @@
 """Records what each matrix reads while the model runs, and sums it up."""
 
-from collections.abc import Iterator, Mapping
-from itertools import islice
+import re
+from collections.abc import Mapping
+from math import ceil
 from pathlib import Path
 
 import numpy as np
 
-from vlmconv.calibration.bench import Bench, embed
+from vlmconv.calibration.bench import embed
 from vlmconv.calibration.excerpts import Excerpt
 from vlmconv.mmproj.types import BF16
 from vlmconv.quant.encoding import encode
@@ -15,31 +16,36 @@ from vlmconv.running.encoding import Taps
 from vlmconv.running.runner import Runtime
 from vlmconv.tensor import Floats, widen
 
-#: The survey ends after this many passes or, once it has made the least number, this many tokens.
-_PASSES, _LEAST_PASSES, _TOKENS = 48, 6, 1 << 16
-_SAMPLE_BYTES = 4e9
+#: The survey makes as many passes as give this many tokens, within these bounds.
+_TOKENS, _LEAST_PASSES, _PASSES = 24 * 1024, 8, 48
+#: Of each matrix's inputs, and of all together.
+_SAMPLE_ROWS, _SAMPLE_BYTES = 12 * 1024, 4e9
 _RANK = 256
+#: So many rows are enough for the rounds that only come near the factors.
+_ROUGH_ROWS = 3000
 #: The next norm shrinks a token with massive values, and its errors with it; so it counts as this many median ones.
 _LONGEST_TOKEN = 3
 
 
 class MatrixInputs:
-    """The rows that enter one or several matrices: the squares of all, and a sample on disk."""
+    """The rows that enter one or several matrices: the squares of all, and a sample of about `size` on disk."""
 
-    def __init__(self, path: Path, width: int, share: float) -> None:
+    def __init__(self, path: Path, width: int, size: float) -> None:
         self._path = path
-        self._share = share
+        self._size = size
         self._random = np.random.default_rng(0)
         self._squares = np.zeros(width)
         self.count = 0
 
     def add(self, rows: Floats) -> None:
-        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-        if (limit := _LONGEST_TOKEN * np.median(lengths)) > 0:
-            rows = rows * (limit / np.maximum(lengths, limit))
-        self._squares += np.square(rows).sum(axis=0)
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+        limit = _LONGEST_TOKEN * np.median(lengths)
+        if (long := lengths > limit).any() and limit > 0:
+            rows = rows.copy()
+            rows[long] *= limit / lengths[long, None]
+        self._squares += np.einsum("ij,ij->j", rows, rows)
         self.count += len(rows)
-        sample = self._random.permutation(len(rows))[: max(round(self._share * len(rows)), 64)]
+        sample = self._random.permutation(len(rows))[: max(round(self._size / _passes(len(rows))), 64)]
         with open(self._path, "ab") as file:
             file.write(encode(rows[sample], "F32", BF16).data)
 
@@ -52,44 +58,61 @@ class MatrixInputs:
         return widen(np.fromfile(self._path, np.uint16), "BF16").reshape(-1, len(self._squares))
 
 
-def survey(
-    bench: Bench, runtime: Runtime, excerpts: Iterator[Excerpt], widths: Mapping[str, int], label: str
-) -> dict[str, MatrixInputs]:
-    """A reading for each of the matrices in `widths` that the inputs pass through."""
-    share = min(0.25, _SAMPLE_BYTES / (2 * _TOKENS * sum(widths.values())))
-    readings: dict[str, MatrixInputs] = {}
-    followers: set[str] = set()
-    latest: list[tuple[MatrixInputs, Floats]] = []
+class Survey:
+    """Gathers a reading for each of the matrices in `widths` that the inputs pass through."""
 
-    def receive(tap: str, values: Floats) -> None:
+    def __init__(self, folder: Path, widths: Mapping[str, int]) -> None:
+        self.readings: dict[str, MatrixInputs] = {}
+        self.done = 0
+        self._folder, self._widths = folder, widths
+        #: Matrices that read what another does.
+        self._followers: set[str] = set()
+        self._latest: list[tuple[MatrixInputs, Floats]] = []
+
+    @property
+    def tokens(self) -> float:
+        """In an average pass so far."""
+        return max((reading.count / self.done for reading in self.readings.values()), default=1)
+
+    @property
+    def passes(self) -> int:
+        """How many are needed, as far as those done tell."""
+        return _passes(self.tokens)
+
+    def add(self, runtime: Runtime, excerpt: Excerpt) -> None:
+        wanted = "|".join(re.escape(name) for name in self._widths if name not in self._followers)
+        embed(runtime, excerpt, Taps(f"into:({wanted})", self._receive))
+        self.done += 1
+
+    def _receive(self, tap: str, values: Floats) -> None:
         name = tap.removeprefix("into:")
-        if name in followers or widths.get(name) != values.shape[-1] or not np.isfinite(values).all():
+        width = self._widths[name]
+        if name in self._followers or width != values.shape[-1] or not np.isfinite(values).all():
             return
-        if name not in readings:
-            if same := next((reading for reading, seen in latest if np.array_equal(seen, values)), None):
-                readings[name] = same
-                followers.add(name)
+        if name not in self.readings:
+            if same := next((reading for reading, seen in self._latest if np.array_equal(seen, values)), None):
+                self.readings[name] = same
+                self._followers.add(name)
                 return
-            readings[name] = MatrixInputs(bench.folder / f"{label}-{len(readings)}", widths[name], share)
-            latest[:] = [*latest[-1:], (readings[name], values)]
-        readings[name].add(values.reshape(-1, widths[name]))
+            size = min(_SAMPLE_ROWS, _SAMPLE_BYTES / (2 * sum(self._widths.values())))
+            self.readings[name] = MatrixInputs(self._folder / f"inputs-{len(self.readings)}", width, size)
+            self._latest = [*self._latest[-1:], (self.readings[name], values)]
+        self.readings[name].add(values.reshape(-1, width))
 
-    for done, excerpt in enumerate(islice(excerpts, _PASSES)):
-        bench.report(f"{label} activations", done, _PASSES)
-        embed(runtime, excerpt, Taps("into:.*", receive))
-        if done + 1 >= _LEAST_PASSES and any(reading.count >= _TOKENS for reading in readings.values()):
-            break
-    return readings
+
+def _passes(tokens: float) -> int:
+    return min(max(ceil(_TOKENS / max(tokens, 1)), _LEAST_PASSES), _PASSES)
 
 
 def summarize(sample: Floats, rms: Floats) -> Inputs:
     """The leading factors of the columns' correlation, by subspace iteration."""
-    rows = sample / (np.maximum(np.sqrt(np.square(sample).mean(axis=0)), rms) * np.float32(len(sample) ** 0.5))
-    size = min(_RANK + 32, *rows.shape)
-    basis = np.random.default_rng(0).standard_normal((rows.shape[1], size), np.float32)
-    for _ in range(3):
-        basis = np.linalg.qr(rows.T @ (rows @ basis))[0]
-    projected = rows @ basis
+    scales = np.maximum(np.sqrt(np.einsum("ij,ij->j", sample, sample)), rms * np.float32(len(sample) ** 0.5))[:, None]
+    size = min(_RANK + 32, *sample.shape)
+    basis = np.random.default_rng(0).standard_normal((sample.shape[1], size), np.float32)
+    stride = max(len(sample) // _ROUGH_ROWS, 1)
+    for rows in (sample[::stride], sample[stride // 2 :: stride], sample):
+        basis = np.linalg.qr(rows.T @ (rows @ (basis / scales)) / scales)[0]
+    projected = sample @ (basis / scales)
     strengths, directions = np.linalg.eigh(projected.T @ projected)
     # What the weakest direction has, all have: it belongs to the diagonal, and much of it is sampling noise.
     strengths = np.maximum(strengths - strengths[max(size - _RANK - 1, 0)], 0)

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import sys
+import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
@@ -13,6 +14,9 @@ from typing import Any
 from vlmconv.errors import OutputError, PlanError
 from vlmconv.findings import Progress
 from vlmconv.text import printable
+
+#: Seconds between two lines of progress in a log.
+_LOG_INTERVAL = 30
 
 
 class _Advice(logging.Handler):
@@ -31,6 +35,7 @@ class Console:
         self.verbose = verbose
         self._bar: Any = None
         self._step = ""
+        self._logged = time.monotonic()
 
     def result(self, data: object, lines: Iterable[str], *, ok: bool = True) -> int:
         """Print `data` as JSON, or else the lines. Returns the exit status: 0, or 1 for a check that failed."""
@@ -81,9 +86,17 @@ class Console:
                 write_output([json.dumps(data, indent=2)])
 
     def progress(self, progress: Progress) -> None:
-        """Draw a bar, on a terminal only."""
-        if self.quiet or not sys.stderr.isatty():
+        """Draw a bar on a terminal. A log gets a line now and then, and only for work that tells its time left."""
+        if self.quiet:
             return
+        left = "" if progress.seconds_left is None else f"about {_duration(progress.seconds_left)} left"
+        if sys.stderr.isatty():
+            self._draw(progress, left)
+        elif left and time.monotonic() - self._logged >= _LOG_INTERVAL:
+            self._logged = time.monotonic()
+            self.message(f"{progress.step}, {progress.done} of {progress.total}; {left}")
+
+    def _draw(self, progress: Progress, left: str) -> None:
         if self._bar is None or progress.step != self._step:
             from tqdm import tqdm
 
@@ -94,11 +107,18 @@ class Console:
             )
         self._bar.total = progress.total
         self._bar.update(progress.done - self._bar.n)
+        if left:  # In place of tqdm's estimate, which knows only this step.
+            self._bar.bar_format = "{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}"
+            self._bar.set_postfix_str(left)
 
     def close(self) -> None:
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.close()
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
 
 
 def write_output(lines: Sequence[str]) -> None:
