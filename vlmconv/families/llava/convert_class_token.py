@@ -15,8 +15,9 @@ from vlmconv.tensor import Tensor
 CLASS_ROW_LAST = Workaround("llava-class-row-last", str(SHIFT), needs_the_fault=True)
 SHIFTED = Workaround(
     SHIFT_BLOCK,
-    "llama.cpp misplaces CLIP's class token. Added a block that puts every token back in its place; it is untried on "
-    "GPUs, and a build without that fault needs --runtime plain instead",
+    "llama.cpp misplaces CLIP's class token. Added a block that puts every token back in its place; a build without "
+    "that fault needs --runtime plain instead. On Vulkan the block gives wrong rows without flash attention: keep that "
+    "on, or set GGML_VK_DISABLE_F16=1. `vlmconv verify --device` tries any GPU",
     needs_the_fault=True,
 )
 

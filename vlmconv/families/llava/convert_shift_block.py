@@ -11,6 +11,10 @@ plain attention:
   much that only the predecessor stays above zero. Large gains turn the softmax into a choice.
 - A block adds to the stream and cannot replace it. So `v.pre_ln` shrinks the stream to nearly nothing, far below the
   norms' epsilon, where the block's own norm is a mere gain. That norm takes over CLIP's first norm.
+
+The scores need float32. They fall with the row's variance, which differs by orders of magnitude between a flat patch
+and a busy one, and even the least must make a hard choice. So the largest lie far beyond F16, in which Vulkan
+multiplies unless flash attention is on.
 """
 
 import math
