@@ -85,7 +85,7 @@ def test_early_files_with_up_and_down_reversed_are_right(smolvlm, tmp_path):
 )
 def test_the_pair(cli, mmproj, tmp_path, model, fault):
     outcome = cli("inspect", mmproj, "--text-model", text_model(tmp_path / "text.gguf", **model))
-    assert outcome.status == (1 if fault else 0) and (fault or "it fits") in outcome.out
+    assert outcome.status == (1 if fault else 0) and (fault or "the widths and markers fit") in outcome.out
 
 
 def test_the_pair_the_wrong_way_round(cli, mmproj, tmp_path):

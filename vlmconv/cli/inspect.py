@@ -39,4 +39,4 @@ def _lines(result: InspectResult, args: argparse.Namespace) -> Iterator[str]:
     yield ""
     yield from (f"fault: {fault}" for fault in result.faults)
     if result.ok:
-        yield "No fault found" + (f"; it fits {args.text_model}" if args.text_model else "")
+        yield "No fault found" + (f"; the widths and markers fit {args.text_model}" if args.text_model else "")
