@@ -56,6 +56,7 @@ class Idefics3(Reference):
 class SmolVLM(Idefics3):
     model_class = "SmolVLMModel"
     processor_class = "SmolVLMImageProcessorPil"
+    chat_processor_class = "Idefics3Processor"  # Equal for images. Its own needs num2words and torchvision, for video.
 
     @classmethod
     def accepts(cls, checkpoint: Checkpoint) -> bool:

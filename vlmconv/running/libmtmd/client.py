@@ -46,7 +46,7 @@ class Mtmd:
         self._file, self._streams = header.path, False
         self._process = Process(self.build, header.path, patience)
         try:
-            ready, _ = self._process.exchange(
+            self._ready, _ = self._process.exchange(
                 {
                     "libraries": list(map(str, self.build.libraries)),
                     "headers": list(map(str, self.build.headers)),
@@ -62,8 +62,8 @@ class Mtmd:
         except BaseException:
             self.close()
             raise
-        self.sample_rate: int = ready["rate"]
-        self.modalities: tuple[str, ...] = ("vision",) * ready["vision"] + ("audio",) * (self.sample_rate > 0)
+        self.sample_rate: int = self._ready["rate"]
+        self.modalities: tuple[str, ...] = ("vision",) * self._ready["vision"] + ("audio",) * (self.sample_rate > 0)
 
     def encode(self, media: Media, taps: Taps | None = None, chunks: Iterable[int] | None = None) -> Encoding:
         """`chunks` chooses among `Encoding.chunks` by index; the rows of the others are left out."""

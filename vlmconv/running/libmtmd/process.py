@@ -20,6 +20,7 @@ from vlmconv.errors import RunError, UsageError
 from vlmconv.running.encoding import Taps
 from vlmconv.running.libmtmd.build import Build
 from vlmconv.text import printable
+from vlmconv.writing.temporary import temporary_folder
 
 #: The child logs this line once the text model is loaded; a failure shows only what follows it.
 LOG_START = "--- mmproj ---"
@@ -36,7 +37,7 @@ class Process:
         resources = ExitStack()
         self.close = weakref.finalize(self, resources.close)
         #: For files that must live as long as the child.
-        self.folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="vlmconv-")))
+        self.folder = resources.enter_context(temporary_folder(Path(tempfile.gettempdir())))
         self._log = self.folder / "log"
         self._child = resources.enter_context(_started(self._log))
 

@@ -58,6 +58,8 @@ class Reference:
     #: Names in `transformers`: the model, and its Pillow image processor or its feature extractor.
     model_class: ClassVar[str] = ""
     processor_class: ClassVar[str] = ""
+    #: What makes a whole prompt for `verify --text-model`, if not the processor that transformers names for the model.
+    chat_processor_class: ClassVar[str] = ""
     #: Paths in the model of the tower, the projector and any lone parameter that they need.
     parts: Sequence[str] = ()
     #: Regular expressions and their replacements, applied in turn, for names that transformers' rules do not know.

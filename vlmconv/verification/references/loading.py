@@ -41,9 +41,18 @@ def restore_buffers(model: nn.Module, parts: Sequence[str]) -> None:
 
 
 def load_weights(
-    model: nn.Module, parts: Sequence[str], checkpoint: Checkpoint, tensors: Mapping[str, Tensor], optional: str
+    model: nn.Module,
+    parts: Sequence[str],
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, Tensor],
+    optional: str,
+    *,
+    resident: bool = False,
 ) -> None:
-    """Load `parts` from `tensors` in float32. All of them must be there, but for names that match `optional`."""
+    """Load `parts` from `tensors` in float32. All of them must be there, but for names that match `optional`.
+
+    `resident` keeps every block loaded, whatever the size.
+    """
     wanted = wanted_tensors(model, parts)
     stored, converted = _Matcher(model, wanted).match(tensors)
     shapes = {name: tuple(value.shape) for found in (stored, converted) for name, value in found.items()}
@@ -59,7 +68,7 @@ def load_weights(
                 f"but the config implies {shape_text(wanted[name].shape)}"
             )
     _assign(model, converted)
-    if 4 * sum(tensor.size for tensor in stored.values()) > RESIDENT_BYTES:
+    if not resident and 4 * sum(tensor.size for tensor in stored.values()) > RESIDENT_BYTES:
         for path, block in _list_members(model):
             own = {name.removeprefix(f"{path}."): stored.pop(name) for name in list(stored) if _within(name, [path])}
             _load_on_use(block, own, checkpoint)

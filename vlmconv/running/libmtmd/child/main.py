@@ -7,6 +7,7 @@ import os
 import sys
 
 from .channel import Channel, Refused, Unusable
+from .chat import Chat
 from .session import Session
 
 
@@ -22,7 +23,7 @@ def main() -> None:
         request, data = channel.receive()
         try:
             if session is None:
-                session = Session(channel, request)
+                session = (Chat if "lora" in request else Session)(channel, request)
                 reply = session.describe()
             else:
                 reply = getattr(session, request["method"])(request, data)

@@ -181,7 +181,7 @@ class Session:
         params.vocab_only = request["vocabulary_only"]
         model = self.library.llama_model_load_from_file(os.fsencode(request["text_model"]), params)
         if not model:
-            raise Refused("could not load the text model")
+            raise Refused(f"could not load the text model {request['text_model']}")
         return int(model)
 
     def _bitmaps(self, request: Request, data: bytes) -> list[int]:

@@ -1,0 +1,132 @@
+"""An mmproj beside a real text model."""
+
+import ctypes as c
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from .channel import Channel, Refused
+from .library import floats
+from .session import Request, Session
+
+_BATCH = 512
+
+
+class Chat(Session):
+    """A prompt's `parts` are lists of tokens, and for each run of rows its length.
+
+    The runs are those of the input that `prompt` last took, whose chunks say where each row lies.
+    """
+
+    def __init__(self, channel: Channel, request: Request) -> None:
+        super().__init__(channel, request)
+        self._threads, self._input, self._chunks = request["threads"], ExitStack(), list[int]()
+        self._lora = request["lora"] and self.library.llama_adapter_lora_init(self.model, os.fsencode(request["lora"]))
+        if request["lora"] and not self._lora:
+            raise Refused(f"could not apply {request['lora']} to the text model")
+
+    def describe(self) -> Request:
+        lib = self.library
+        begin, end = lib.llama_vocab_bos(self.vocabulary), lib.llama_vocab_eos(self.vocabulary)
+        ends = {
+            "begin": self.spell([begin]) if begin >= 0 else "",
+            "end": self.spell([end]) if end >= 0 else "",
+            "adds_begin": lib.llama_vocab_get_add_bos(self.vocabulary),
+            "adds_end": lib.llama_vocab_get_add_eos(self.vocabulary),
+        }
+        return {**super().describe(), "ends": ends}
+
+    def prompt(self, request: Request, data: bytes) -> Request:
+        """Sends the rows of the input in a prompt."""
+        self._input.close()
+        self._chunks, parts = [], []
+        for chunk in self._input.enter_context(self.tokenized(request, data, request["prompt"])):
+            if (tokens := self.tokens_of(chunk)) is None:
+                self._chunks.append(chunk)
+                self.send_rows(chunk)
+            parts.append(self.library.mtmd_input_chunk_get_n_tokens(chunk) if tokens is None else tokens)
+        return {"parts": parts}
+
+    def logits(self, request: Request, rows: bytes) -> Request:
+        """Sends the logits before each token of a given answer."""
+        answer = request["answer"]
+        with self._prompted(request["parts"], rows, len(answer)) as sequence:
+            for token in answer:
+                self.channel.send("array", sequence.logits(), shape=[1, -1])
+                sequence.add_tokens([token])
+        return {}
+
+    def answer(self, request: Request, rows: bytes) -> Request:
+        """The likeliest token at each step."""
+        lib, tokens = self.library, list[int]()
+        sampler = lib.llama_sampler_init_greedy()
+        with self._prompted(request["parts"], rows, request["most"]) as sequence:
+            while len(tokens) < request["most"]:
+                token = lib.llama_sampler_sample(sampler, sequence.context, -1)
+                if lib.llama_vocab_is_eog(self.vocabulary, token):
+                    break
+                tokens.append(token)
+                sequence.add_tokens([token])
+        lib.llama_sampler_free(sampler)
+        return {"text": self.spell(tokens)}
+
+    def text(self, request: Request, _: bytes) -> Request:
+        return {"text": self.spell(request["tokens"])}
+
+    @contextmanager
+    def _prompted(self, parts: list[Any], rows: bytes, room: int) -> Iterator["_Sequence"]:
+        lib = self.library
+        self.start_graph(None)
+        counts = [part for part in parts if isinstance(part, int)]
+        params = lib.llama_context_default_params()
+        # Rows that all see each other must fit into one batch.
+        params.n_batch = params.n_ubatch = batch = max([_BATCH, *counts])
+        params.n_ctx = batch + room + sum(part if isinstance(part, int) else len(part) for part in parts)
+        params.n_threads = params.n_threads_batch = self._threads
+        if not (context := lib.llama_init_from_model(self.model, params)):
+            raise Refused("could not make a context for the text model")
+        try:
+            if self._lora:
+                lib.llama_set_adapters_lora(context, (c.c_void_p * 1)(self._lora), 1, (c.c_float * 1)(1))
+            sequence, chunks, start = _Sequence(self, context), iter(self._chunks), 0
+            for part in parts:
+                if isinstance(part, int):
+                    size = len(rows) // sum(counts) * part
+                    sequence.add_rows(next(chunks), rows[start : start + size], batch)
+                    start += size
+                else:
+                    sequence.add_tokens(part)
+            yield sequence
+        finally:
+            lib.llama_free(context)
+
+
+class _Sequence:
+    def __init__(self, session: Session, context: int) -> None:
+        self.session, self.library, self.context = session, session.library, context
+        self.position = c.c_int32()
+
+    def add_tokens(self, tokens: list[int]) -> None:
+        for start in range(0, len(tokens), _BATCH):
+            some = tokens[start : start + _BATCH]
+            array, first = c.c_int32 * len(some), self.position.value
+            ids, positions = array(*some), array(*range(first, first + len(some)))
+            batch = self.library.llama_batch_get_one(ids, len(some))
+            batch.pos = c.addressof(positions)  # After rows with positions of several axes, its own guess is wrong.
+            self._check(self.library.llama_decode(self.context, batch))
+            self.position.value += len(some)
+
+    def add_rows(self, chunk: int, rows: bytes, batch: int) -> None:
+        where = (self.position.value, 0, batch, c.byref(self.position))
+        decode = self.library.mtmd_helper_decode_image_chunk
+        self._check(decode(self.session.context, self.context, chunk, rows, *where, callback=None, user_data=None))
+
+    def logits(self) -> Any:
+        count = self.library.llama_vocab_n_tokens(self.session.vocabulary)
+        return floats(self.library.llama_get_logits_ith(self.context, -1), count)
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise Refused("could not run the text model")
+        self.session.channel.send("alive")
