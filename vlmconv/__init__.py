@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from vlmconv.api.models import Family as Family
     from vlmconv.api.models import models as models
     from vlmconv.api.plan import plan as plan
+    from vlmconv.api.preprocess import PreprocessedImage as PreprocessedImage
+    from vlmconv.api.preprocess import PreprocessResult as PreprocessResult
+    from vlmconv.api.preprocess import Remainder as Remainder
+    from vlmconv.api.preprocess import preprocess as preprocess
     from vlmconv.api.quantize import quantize as quantize
     from vlmconv.api.recipe import Plan as Plan
     from vlmconv.api.tokens import TokensResult as TokensResult
@@ -65,6 +69,7 @@ _EXPORTS = {
     "api.inspect": ("inspect", "InspectResult"),
     "api.models": ("models", "Family"),
     "api.plan": ("plan",),
+    "api.preprocess": ("preprocess", "PreprocessResult", "PreprocessedImage", "Remainder"),
     "api.recipe": ("Plan",),
     "api.quantize": ("quantize",),
     "api.tokens": ("tokens", "TokensResult"),

@@ -44,7 +44,7 @@ class Difference:
 
     @property
     def advice(self) -> str:
-        command = "Run `vlmconv preprocess FILE IMAGE --output PATH`" if self.preprocess else ""
+        command = "Run `vlmconv preprocess FILE IMAGE --output PATH --source SOURCE`" if self.preprocess else ""
         return " ".join(filter(None, (self.cure, command)))
 
     @property

@@ -9,7 +9,7 @@ LAYERS = [
     {"option", "declaration", "registry"},
     {"sources"},
     {"mmproj"},
-    {"quant"},
+    {"quant", "preprocessing"},
     {"writing", "conversion"},
     {"running"},
     {"verification", "calibration", "exporting"},
@@ -70,3 +70,10 @@ def test_every_public_name_resolves_is_typed_and_is_documented():
         assert getattr(vlmconv, name).__name__ == name
         assert f"{name} as {name}" in source
         assert re.search(rf"`{name}\b", docs), name
+
+
+def test_geometries_share_nothing_with_references_or_converters():
+    own = [pair for pair in imports() if "preprocessing" in pair[0].parts or pair[0].match("families/*/geometry")]
+    assert own and [pair for pair in own if is_reference(pair[1]) or is_converter(pair[1])] == []
+    checkers = [pair for pair in imports() if is_reference(pair[0].parts) and "families" in pair[0].parts]
+    assert [pair for pair in checkers if pair[1][1:2] == ["preprocessing"]] == []

@@ -20,6 +20,7 @@ HUNYUAN = Tiny({
 PLAIN = Case(
     "hunyuan-vl",
     HUNYUAN.laid_out(as_saved),
+    remains={"table stretch": 2e-3, "position sampling": None},
     inputs=[image(160, 160), image(64, 288)],
     layouts={"in memory": HUNYUAN},
     differs=[

@@ -45,7 +45,7 @@ CASES = [
     Case("no-splitting", processed(do_image_splitting=False, resample=3), inputs=[image(1101, 461)], variant=True),
     Case("no-thumbnail", processed(use_thumbnail=False, resample=1), inputs=[image(1101, 461)],
          differs=[("thumbnail", image(1101, 461))], variant=True),
-    Case("other-limits", processed(min_image_tokens=32, max_image_tokens=100),
+    Case("other-limits", processed(min_image_tokens=32, max_image_tokens=100), remains={},
          differs=[("token limits", image(416, 352))], variant=True),
 ]  # fmt: skip
 

@@ -24,10 +24,12 @@ LLAMA4 = Tiny({
     },
 })  # fmt: skip
 
+REMAINS = {"token order": 2e-3, "padded overview": 2e-3, "token count": None}
 CASES = [
     Case(
         "llama4",
         LLAMA4,
+        remains=REMAINS,
         inputs=[image(96, 144), image(144, 48)],
         differs=[("tile choice", image(75, 125)), ("token order", image(48, 48)), ("overview filter", image(96, 48))],
         shows={"tile separators": lambda bench: "separator" not in bench.prompt(image(96, 96))},
@@ -36,6 +38,7 @@ CASES = [
     Case(
         "fills-the-canvas",
         LLAMA4.but({"resize_to_max_canvas": True}, "preprocessor_config.json"),
+        remains=REMAINS,
         inputs=[image(144, 144)],
         differs=[("tile choice", None)],
         variant=True,

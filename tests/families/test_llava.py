@@ -98,10 +98,13 @@ def takes_frames_as_images(bench):
 ROUNDED = image(50, 70)
 EXACT_CLIP = {"exact_clip": True}
 
+SHIFTED = {"class-token shift": EXACT}
+TILED = SHIFTED | {"tile order": EXACT, "token count": EXACT}
 CASES = [
     Case(
         "llava",
         LLAVA.laid_out(renamed({"^vision_tower": "vision_tower.vision_model"})),
+        remains=SHIFTED,
         inputs=[image(75, 75)],
         differs=[("class-token shift", image(42, 42)), ("letterboxing", image(60, 40))],
         layouts={
@@ -115,6 +118,7 @@ CASES = [
     Case(
         "next",
         NEXT.laid_out(as_saved),
+        remains=TILED,
         inputs=[image(101, 53), image(50, 131), image(30, 37)],
         differs=[("class-token shift", image(84, 42)), ("tile order", image(84, 42)), ("tile rounding", ROUNDED)],
         layouts={"original": original(NEXT, ANYRES, holds_tower=True)},
@@ -123,7 +127,7 @@ CASES = [
     Case("next-siglip", siglip(NEXT).but({"vision_feature_layer": [-3, -1]}), inputs=[image(101, 53)], variant=True),
     Case("next-flat", original(NEXT, ANYRES | {"mm_patch_merge_type": "flat"}), inputs=[image(101, 53)], variant=True),
     Case("next-spatial", original(NEXT, ANYRES | {"mm_patch_merge_type": "spatial"}), variant=True),
-    Case("siglip", SIGLIP, inputs=[image(75, 75)], variant=True,
+    Case("siglip", SIGLIP, remains={}, inputs=[image(75, 75)], variant=True,
          layouts={"original": original(SIGLIP, tower=SIGLIP.files["config.json"]["vision_config"])}),
     Case("last-layer", LLAVA.but({"vision_feature_layer": -1, "multimodal_projector_bias": False}), variant=True),
     Case("repeated-layer", LLAVA.but({"vision_feature_layer": [2, 1, -2], "vision_config.hidden_act": "gelu"}),
@@ -132,9 +136,9 @@ CASES = [
     Case("plain", LLAVA, options={"runtime": "plain"}, differs=[("class token", None)], variant=True),
     Case("markers", original(LLAVA, {"mm_use_im_start_end": True}), variant=True,
          shows={"markers": lambda bench: bench.prompt(image(42, 42)) == "#"}),
-    Case("next-video", NEXT_VIDEO.laid_out(as_saved),
+    Case("next-video", NEXT_VIDEO.laid_out(as_saved), remains=TILED,
          shows={"video frames": takes_frames_as_images}),
-    Case("video-llava", VIDEO.laid_out(as_saved)),
+    Case("video-llava", VIDEO.laid_out(as_saved), remains=SHIFTED),
 ]  # fmt: skip
 
 

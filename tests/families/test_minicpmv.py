@@ -66,13 +66,16 @@ def with_last_block(tensors):
     return tensors | {name.replace(".1.", ".2."): value for name, value in tensors.items() if "layers.1." in name}
 
 
+REMAINS = {"resized twice": 2e-2}
+REMAINS |= dict.fromkeys(("overview size", "margins", "slice choice", "token count", "position rounding"))
 CASES = [
-    Case("2.6", V26, inputs=[image(31, 31), image(101, 101), image(125, 75)],
+    Case("2.6", V26, remains=REMAINS, inputs=[image(31, 31), image(101, 101), image(125, 75)],
          differs=[("letterboxing", image(125, 75)), ("slice choice", image(40, 25)), ("slice choice", image(90, 20)),
                   ("position rounding", image(300, 66)), ("size rounding", image(96, 48))],
          layouts={"float32": V26.laid_out(dtype=torch.float32)}),
-    Case("2.5", V25, inputs=[image(144, 48)], layouts={"all blocks": V25.laid_out(with_last_block)}),
-    Case("o-4.5", OMNI.laid_out(lambda tensors: tensors | {name: torch.ones(2, 2) for name in SPEECH})),
+    Case("2.5", V25, remains=REMAINS, inputs=[image(144, 48)], layouts={"all blocks": V25.laid_out(with_last_block)}),
+    Case("o-4.5", OMNI.laid_out(lambda tensors: tensors | {name: torch.ones(2, 2) for name in SPEECH}),
+         remains=REMAINS),
     Case("tower-as-wide-as-its-ffn-and-the-text",
          V26.but({"hidden_size": 128, "vision_config.hidden_size": 128, "vision_config.intermediate_size": 128}),
          variant=True),

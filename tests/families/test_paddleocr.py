@@ -27,6 +27,7 @@ CASES = [
     Case(
         "paddleocr-vl",
         PADDLE.laid_out(renamed({"^projector": "mlp_AR"})),
+        remains={"position smoothing": None},
         inputs=[image(112, 252), image(145, 145)],
         layouts={"transformers": PADDLE.laid_out(prefixed("model."))},
         differs=[("letterboxing", image(125, 200)), ("position smoothing", image(56, 252))],

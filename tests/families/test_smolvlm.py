@@ -30,7 +30,7 @@ CASES = [
         inputs=[image(75, 125), image(333, 41)],
         layouts={"bare, in float32": SMOLVLM.laid_out(dtype=torch.float32)},
     ),
-    Case("idefics3", SMOLVLM.but(IDEFICS3), inputs=[image(61, 50)], variant=True),
+    Case("idefics3", SMOLVLM.but(IDEFICS3), remains={}, inputs=[image(61, 50)], variant=True),
     Case("ffn-as-wide-as-the-tower", SMOLVLM.but({"vision_config.intermediate_size": 64}), variant=True),
     Case("no-splitting", SMOLVLM.but({"do_image_splitting": False}, "preprocessor_config.json"),
          differs=[("tile choice", image(144, 48)), ("tile choice", image(70, 50))], variant=True),

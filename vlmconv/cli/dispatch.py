@@ -23,6 +23,7 @@ COMMANDS = {
     "diff": "compare two mmproj files",
     "verify": "run an mmproj and the original model on one input, and compare them",
     "tokens": "say what an image, a video or a sound costs in context",
+    "preprocess": "reshape images so that llama.cpp sees what the model was trained to see",
     "quantize": "make an existing mmproj smaller",
     "encode": "compute embeddings from an mmproj",
     "lock": "record what the targets of vlmconv.toml must be",

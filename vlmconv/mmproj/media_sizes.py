@@ -2,9 +2,8 @@
 
 import os
 import re
+import warnings
 import wave
-
-import imagesize
 
 from vlmconv.errors import UsageError
 from vlmconv.text import quoted
@@ -59,12 +58,10 @@ def sound_seconds(sound: str | os.PathLike[str] | float) -> float:
 def _stored_size(path: str) -> tuple[int, int]:
     if not os.path.isfile(path):
         raise UsageError(f"{quoted(path)} is neither a size such as 640x480 nor an image file")
+    from PIL import Image
+
     try:
-        with open(path, "rb") as file:
-            # llama.cpp ignores a photograph's orientation tag, so this does too.
-            width, height = imagesize.get(file, exif_rotation=False)
-    except (OSError, ValueError):
-        width = height = -1
-    if min(width, height) < 1:
-        raise UsageError(f"cannot tell the size of the image {quoted(path)}; give it as WxH")
-    return int(width), int(height)
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as picture:
+            return picture.size  # llama.cpp ignores a photograph's orientation tag, and so does this.
+    except (OSError, ValueError, Image.DecompressionBombError):
+        raise UsageError(f"cannot tell the size of the image {quoted(path)}; give it as WxH") from None

@@ -50,16 +50,12 @@ class Image:
         return cls(canvas.clip(0, 255).astype(np.uint8))
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Image:
-        require_extra("torch", "reading an image", "PIL")
-        import PIL.Image
-        import PIL.ImageOps
+    def read(cls, path: str | os.PathLike[str], background: tuple[int, ...] | None = None) -> Image:
+        """Upright. Without a `background` the alpha channel is dropped, as llama.cpp drops it."""
+        from vlmconv.preprocessing.pictures import opened, upright_rgb
 
-        try:
-            with PIL.Image.open(os.path.expanduser(path)) as picture:
-                return cls(np.asarray(PIL.ImageOps.exif_transpose(picture).convert("RGB")))
-        except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-            raise UsageError(f"cannot read {os.fspath(path)} as an image: {error}") from error
+        with opened(os.path.expanduser(path)) as picture:
+            return cls(np.asarray(upright_rgb(picture, background)))
 
     @classmethod
     def of(cls, value: Any) -> Image:

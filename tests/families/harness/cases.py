@@ -36,6 +36,9 @@ class Case:
     #: The ranges of image sides and of seconds from which token counts are tried.
     sides: tuple[int, int] = (20, 400)
     seconds: tuple[float, float] = (0.5, 70)
+    #: What `preprocess` cannot cure, by name, each with the limit on the error of the rows that the reference pairs, or
+    #: None if there are none to compare. A variant's images are tried only if this is given.
+    remains: Mapping[str, float | None] | None = field(default=None, kw_only=True)
     #: Two tensors of the file to exchange, if the first block has no pair of the usual names.
     swap: tuple[str, str] | None = None
 

@@ -6,7 +6,7 @@ IMAGE_SIZE = Difference(
     "image size",
     "llama.cpp keeps an image's size between 70 and 1120 tokens, but the model's processor scales every image to its "
     "max_soft_tokens",
-    "Give llama.cpp that number with --image-max-tokens, and resize the image as the processor does.",
+    preprocess=True,
 )
 MEL_FLOOR = Difference(
     "mel floor",

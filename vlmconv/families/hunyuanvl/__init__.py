@@ -5,7 +5,7 @@ from vlmconv.declaration import Affects, Difference, Model
 LANCZOS = Difference(
     "resize filter",
     "llama.cpp resizes HunYuan-VL's images with the Lanczos filter, where transformers uses bicubic",
-    "Resize the image as the processor does first.",
+    preprocess=True,
 )
 TABLE_STRETCH = Difference(
     "table stretch",

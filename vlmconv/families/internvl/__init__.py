@@ -3,21 +3,19 @@
 from vlmconv.declaration import Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING, THUMBNAIL
 
-_WHOLE_TILES = "Resize the image to the size of one tile, or to a whole number of tiles, first."
 TILE_CHOICE = Difference(
     "tile choice",
     "llama.cpp picks InternVL's tile grid by pixel fit, the model's processor by aspect ratio",
-    _WHOLE_TILES,
+    preprocess=True,
 )
 TILES_LETTERBOXED = LETTERBOXING.detailed(
     explanation="llama.cpp letterboxes an image on its tiles, where the model's processor stretches it",
-    cure=_WHOLE_TILES,
 )
 LEAST_TILES = Difference(
     "least tiles",
     "llama.cpp would impose the processor's minimum of tiles on each side, so it is left at 1",
-    _WHOLE_TILES,
     only_if="that minimum is above 1",
+    preprocess=True,
 )
 
 INTERNVL = Model(

@@ -5,7 +5,7 @@ from vlmconv.declaration import Affects, Difference, Model
 PADDING = Difference(
     "padding",
     "llama.cpp rounds the shorter side up and pads with grey; the processor rounds it and pads with its mean colour",
-    "Pad the image to a square first.",
+    preprocess=True,
 )
 MARKERS = Difference(
     "markers",

@@ -11,7 +11,8 @@ TILE_CHOICE = Difference(
     "tile choice",
     "llama.cpp cuts at most 3 x 3 tiles and centres the image on them; the model's processor picks among more, and "
     "pads at the right and the bottom",
-    "Resize the image to a whole number of tiles, at most three each way.",
+    "The tiles can be mended where the model takes at most three each way.",
+    preprocess=True,
 )
 OVERVIEW = Difference(
     "overview filter",

@@ -11,7 +11,6 @@ SLICE_CHOICE = Difference(
 )
 SLICES_LETTERBOXED = LETTERBOXING.detailed(
     explanation="llama.cpp letterboxes slices, where MiniCPM's processor stretches the image",
-    cure="Resize the image first to the size that `vlmconv tokens` shows.",
 )
 POSITION_ROUNDING = Difference(
     "position rounding",

@@ -5,13 +5,13 @@ from vlmconv.declaration import Affects, Difference
 LETTERBOXING = Difference(
     "letterboxing",
     "llama.cpp keeps an image's proportions and pads it, where the model's processor stretches or crops",
-    "Resize the image as the processor does first.",
+    preprocess=True,
 )
 THIN_IMAGE = Difference(
     "thin image",
     "llama.cpp widens a side of less than half a cell, where the model's processor rescales the whole image",
-    "Enlarge the image first.",
-    Affects.RARE_INPUTS,
+    affects=Affects.RARE_INPUTS,
+    preprocess=True,
 )
 THUMBNAIL = Difference(
     "thumbnail",

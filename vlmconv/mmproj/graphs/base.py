@@ -132,6 +132,10 @@ class Graph(EncoderHeader):
         """
         return None
 
+    def trained_size(self, width: int, height: int) -> tuple[int, int] | None:
+        """The size that the model's own processor gives an image, for tiles that of their canvas; None if unknown."""
+        return None
+
     def trained_audio(self, samples: int) -> int | None:
         return None
 

@@ -122,9 +122,13 @@ class Dynamic(Graph):
     def image(self, width: int, height: int) -> Layout:
         return self.layout(runtime_size(width, height, self.step, self.limits, self.half_even))
 
-    def trained_image(self, width: int, height: int) -> int | None:
+    def trained_size(self, width: int, height: int) -> Size | None:
         limits = self.trained_limits
-        return self.rows(processor_size(width, height, self.step, limits)) if limits else None
+        return processor_size(width, height, self.step, limits) if limits else None
+
+    def trained_image(self, width: int, height: int) -> int | None:
+        size = self.trained_size(width, height)
+        return self.rows(size) if size else None
 
     def trained_video(self, width: int, height: int, frames: int) -> int | None:
         """The video processors that state limits all fuse frames in pairs, and repeat a last odd one."""

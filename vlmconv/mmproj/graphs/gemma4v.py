@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Dimension, Slot, graph
 from vlmconv.mmproj.graphs.dynamic import Dynamic
+from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.mmproj.types import Role
 
 #: The processor's budget of rows, to which it scales every image.
@@ -34,13 +35,16 @@ class Gemma4Images(Dynamic):
         yield Slot("v.position_embd.weight", (2, None, self.width), Role.LOOKUP)  # Columns, then rows.
         yield from parts.linear("mm.input_projection", OUT, self.width, bias=False)
 
-    def trained_image(self, width: int, height: int) -> int | None:
+    def trained_size(self, width: int, height: int) -> Size | None:
         if not self.has(SOFT_TOKENS):
             return None
         budget = self.integer(SOFT_TOKENS)
         scale = math.sqrt(budget * self.step**2 / (width * height))
-        cells = math.floor(scale * width / self.step) * math.floor(scale * height / self.step)
-        return cells or min(max(width, height) // min(width, height), budget)
+        columns, rows = math.floor(scale * width / self.step), math.floor(scale * height / self.step)
+        if not columns * rows:
+            line = min(max(width, height) // min(width, height), budget)
+            columns, rows = (line, 1) if width > height else (1, line)
+        return columns * self.step, rows * self.step
 
 
 @graph("gemma4v")

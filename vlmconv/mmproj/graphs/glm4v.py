@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Slot, graph
 from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS, Dynamic, at_least, processor_size
+from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.mmproj.graphs.qwen import paired_kernels, resized_table, rotary_faults
 from vlmconv.mmproj.types import Role
 
@@ -43,7 +44,7 @@ class Glm4v(Dynamic):
     def faults(self) -> Iterator[str]:
         return rotary_faults(self)
 
-    def trained_image(self, width: int, height: int) -> int | None:
+    def trained_size(self, width: int, height: int) -> Size | None:
         """The processor counts an image as two frames."""
         limits = self.stated_limits(*TRAINED_IMAGE_KEYS)
-        return self.rows(processor_size(*at_least(width, height, self.step), self.step, limits, 2)) if limits else None
+        return processor_size(*at_least(width, height, self.step), self.step, limits, 2) if limits else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vlmconv.mmproj.graphs import parts
-from vlmconv.mmproj.graphs.base import OUT, Slot, graph
+from vlmconv.mmproj.graphs.base import OUT, Graph, Slot, graph
 from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic, pixel_fallbacks
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.mmproj.graphs.qwen import merge_faults, resized_table
@@ -22,6 +22,11 @@ class HunyuanVL(Dynamic):
     multi_axis_positions = True
     default_cells = (256, 16_384)
     fallbacks = pixel_fallbacks(default_cells)
+
+    def with_token_flags(self, least: int | None, most: int | None) -> Graph:
+        """Here a key counts before its flag."""
+        fixed = [self.has(key) for key in PIXEL_KEYS]
+        return super().with_token_flags(None if fixed[0] else least, None if fixed[1] else most)
 
     def slots(self) -> Iterator[Slot]:
         width, first, second = self.width, "width of mm.0", "width of mm.2"

@@ -1,5 +1,6 @@
 """InternViT with a class token and layer scales, a pixel shuffle and an MLP, run on tiles and a thumbnail."""
 
+import math
 from collections.abc import Iterator
 
 from vlmconv.mmproj.graphs import parts
@@ -53,12 +54,15 @@ class InternVL(Shuffled):
         columns, rows = canvas[0] // tile, canvas[1] // tile
         return Layout(("<img>", self.rows_per_view * (columns * rows + 1), "</img>"), canvas, (columns, rows))
 
-    def trained_image(self, width: int, height: int) -> int:
+    def trained_size(self, width: int, height: int) -> Size:
         least, most = self.tile_limits
         least = self.integer("vlmconv.processor.min_tiles", least)
         columns, rows = closest_grid(width, height, self.image_size, tile_grids(least, most))
-        thumbnail = columns * rows > 1 and self.flag("vlmconv.processor.use_thumbnail", True)
-        return self.rows_per_view * (columns * rows + thumbnail)
+        return columns * self.image_size, rows * self.image_size
+
+    def trained_image(self, width: int, height: int) -> int:
+        tiles = math.prod(self.trained_size(width, height)) // self.image_size**2
+        return self.rows_per_view * (tiles + (tiles > 1 and self.flag("vlmconv.processor.use_thumbnail", True)))
 
     def trained_video(self, width: int, height: int, frames: int) -> int:
         return self.rows_per_view * frames

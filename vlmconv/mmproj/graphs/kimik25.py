@@ -51,10 +51,10 @@ class KimiK25(Dynamic):
         size = self._canvas(width, height, SIDE_PATCHES)
         return Layout((self.markers[0], self.rows(size), self.markers[1]), size)
 
-    def trained_image(self, width: int, height: int) -> int | None:
+    def trained_size(self, width: int, height: int) -> Size | None:
         if not self.stated_limits(*PIXEL_KEYS):
             return None
-        return self.rows(self._canvas(width, height, self.integer(TRAINED_SIDE, SIDE_PATCHES)))
+        return self._canvas(width, height, self.integer(TRAINED_SIDE, SIDE_PATCHES))
 
     def _canvas(self, width: int, height: int, side_patches: int) -> Size:
         patch = self.patch_size

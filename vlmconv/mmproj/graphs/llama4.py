@@ -1,12 +1,14 @@
 """A ViT with rotary positions and its class token last, a pixel shuffle and an MLP, run on tiles and an overview."""
 
+import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
-from vlmconv.mmproj.graphs.geometry import MAX_TILES, best_fit, tile_grids
+from vlmconv.mmproj.graphs.geometry import MAX_TILES, Size, best_fit, tile_grids
 from vlmconv.mmproj.graphs.rotary import rotary_faults
 from vlmconv.mmproj.graphs.shuffled import Shuffled
 from vlmconv.mmproj.types import Role
@@ -15,7 +17,8 @@ MOST_TILES = "vlmconv.processor.max_patches"
 FILLS_CANVAS = "vlmconv.processor.resize_to_max_canvas"
 
 #: No key changes the runtime's grids.
-_GRIDS = [(columns, rows) for columns in (1, 2, 3) for rows in (1, 2, 3)][1:]
+LONGEST_GRID = 3
+_GRIDS = list(itertools.product(range(1, LONGEST_GRID + 1), repeat=2))[1:]
 
 
 @graph("llama4")
@@ -50,10 +53,18 @@ class Llama4(Shuffled):
         return Layout((start, self.rows_per_view * (columns * rows + 1), end), canvas, (columns, rows))
 
     def trained_image(self, width: int, height: int) -> int:
-        """The processor takes the fewest tiles among the grids that enlarge the image least, or shrink it least."""
-        grids = np.array(tile_grids(1, self.integer(MOST_TILES, 16, maximum=MAX_TILES)))
+        tiles = math.prod(self.trained_size(width, height)) // self.image_size**2
+        return self.rows_per_view * (tiles + (tiles > 1))
+
+    def trained_size(self, width: int, height: int, longest: int = MAX_TILES) -> Size:
+        """The processor takes the fewest tiles among the grids that enlarge the image least, or shrink it least.
+
+        `longest` leaves it only the grids with at most that many tiles along a side.
+        """
+        allowed = tile_grids(1, self.integer(MOST_TILES, 16, maximum=MAX_TILES))
+        grids = np.array([grid for grid in allowed if max(grid) <= longest])
         scales = ((grids * self.image_size).astype(np.float32) / np.array((width, height), np.float32)).min(axis=1)
         fitting = scales[scales >= 1]
         chosen = fitting.min() if len(fitting) and not self.flag(FILLS_CANVAS) else scales.max()
-        tiles = int(grids[scales == chosen].prod(axis=1).min())
-        return self.rows_per_view * (tiles + (tiles > 1))
+        columns, rows = grids[scales == chosen][0].tolist()
+        return columns * self.image_size, rows * self.image_size

@@ -46,14 +46,19 @@ class MiniCPMV46(Sliced):
                 yield f"wa_layer_indexes puts the merger after block {block}, but there are {self.blocks} blocks"
 
     def image(self, width: int, height: int) -> Layout:
-        return self._layout(merger_views(self.image_size, self._step(), self.most_slices, (width, height)))
+        return self._layout(self.views(width, height))
+
+    def views(self, width: int, height: int) -> Views:
+        return merger_views(self.image_size, self._step(), self.most_slices, (width, height))
+
+    def trained_views(self, width: int, height: int) -> Views:
+        return Slicer(self.image_size, self.scale * self.patch_size, self.most_slices).trained(width, height)
 
     def numbered(self, marker: str, index: int) -> str:
         return marker.replace("<image_id>0<", f"<image_id>{index}<")
 
     def trained_image(self, width: int, height: int) -> int:
-        slicer = Slicer(self.image_size, self.scale * self.patch_size, self.most_slices)
-        return self._layout(slicer.trained(width, height)).tokens
+        return self._layout(self.trained_views(width, height)).tokens
 
     def _step(self) -> int:
         """What the runtime makes a view's sides multiples of, even where the first merger does not run."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Slot, graph
 from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Dynamic
+from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.mmproj.graphs.qwen import resized_table, rotary_faults
 
 
@@ -32,10 +33,10 @@ class PaddleOcr(Dynamic):
         yield from super().faults()
         yield from rotary_faults(self)
 
-    def trained_image(self, width: int, height: int) -> int | None:
+    def trained_size(self, width: int, height: int) -> Size | None:
         step = self.step
         if height < step:
             width, height = round(width * step / height), step
         if width < step:
             width, height = step, round(height * step / width)
-        return super().trained_image(width, height)
+        return super().trained_size(width, height)

@@ -49,10 +49,8 @@ class _PixtralTower(Dynamic):
         if ceil_div(self.longest_edge, self.step) * self.step > _LONGEST_LIMIT:
             yield f"a longest edge of {self.longest_edge} pixels is more than the runtime takes"
 
-    def trained_image(self, width: int, height: int) -> int | None:
-        if not self.longest_edge:
-            return None
-        return self.rows(self._whole_cells(self._shrunk(width, height)))
+    def trained_size(self, width: int, height: int) -> Size | None:
+        return self._whole_cells(self._shrunk(width, height)) if self.longest_edge else None
 
     def _shrunk(self, width: int, height: int) -> Size:
         ratio = max(max(width, height) / self.longest_edge, 1)

@@ -1,0 +1,70 @@
+"""`vlmconv.preprocess` at seeded odd sizes and orientations: the runtime's rows for the file that it writes, against
+the model's rows for the original."""
+
+from contextlib import closing
+
+import numpy as np
+import PIL.ExifTags
+import PIL.Image
+
+import vlmconv
+from vlmconv.api.options import SourceOptions
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.running.media import Image
+from vlmconv.running.runner import open_runner
+from vlmconv.verification.references.base import Trial
+from vlmconv.verification.resizing import width_first
+
+IMAGES = 6
+LONGEST_RATIO = 8
+#: The limits of the relative error: for a result that is called exact, and where an overview is resized twice.
+LIMITS = {"exact": 2e-3, "overview": 1e-2}
+
+_TURN = PIL.Image.Transpose
+#: How a camera stores an upright picture under each orientation tag.
+_STORED = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM, 5: _TURN.TRANSPOSE}
+_STORED |= {6: _TURN.ROTATE_90, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_270}
+
+
+def compare_preprocessed(bench, random):
+    file = read_mmproj(bench.file("f16"))
+    limits, metadata = LIMITS | dict(bench.case.remains or {}), {k: v.plain() for k, v in file.metadata.items()}
+    originals = [Image.generate(*size, seed) for seed, size in enumerate(_sizes(bench.case.sides, random))]
+    paths = [_stored(image, random, bench.folder / f"photo-{index}.png") for index, image in enumerate(originals)]
+    options = {key: value for key, value in bench.case.options.items() if key in SourceOptions.__optional_keys__}
+    result = vlmconv.preprocess(file.path, paths, bench.folder / "preprocessed", source=bench.source, **options)
+    flags = dict(flag.split() for flag in result.flags)
+    tokens = tuple(int(flags.get(f"--image-{end}-tokens", 0)) or None for end in ("min", "max"))
+    reference = bench.references["vision"].for_file(metadata)
+    with closing(open_runner(file, flash_attention=True, image_tokens=tokens)) as runner:
+        for original, image in zip(originals, result.images, strict=True):
+            names = [remainder.name for remainder in image.remains] or ["exact"]
+            label, delivered = f"{original}, {', '.join(names)}", runner.load(image.output)
+            assert set(names) <= set(limits), f"{label}: cure it, or state it in the case's `remains`"
+            assert (image.original_size, image.tokens) == (original.size, runner.count(delivered)), label
+            if None not in [limits[name] for name in names]:
+                error = _error(reference, original, runner.encode(delivered), metadata, whole=set(names) <= set(LIMITS))
+                assert error < max(limits[name] for name in names), label
+
+
+def _sizes(sides, random):
+    sizes = np.exp(random.uniform(*np.log(sides), (IMAGES, 2))).astype(int)
+    return np.maximum(sizes, sizes.max(axis=1, keepdims=True) // LONGEST_RATIO).tolist()
+
+
+def _stored(image, random, path):
+    picture, orientation, exif = PIL.Image.fromarray(image.pixels), int(random.integers(1, 9)), PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = orientation
+    (picture.transpose(_STORED[orientation]) if orientation in _STORED else picture).save(path, exif=exif)
+    return path
+
+
+def _error(reference, original, encoding, metadata, whole):
+    """Over all rows in their order; or, unless `whole`, over those that the reference pairs."""
+    with width_first():
+        inputs = reference.preprocess(original)
+    actual, expected = encoding.rows, reference.as_in_file(reference.embed(inputs), metadata)
+    if not whole and (pairing := reference.pair(Trial(original, inputs, expected, encoding, metadata))):
+        actual, expected = actual[np.asarray(pairing.actual)], expected[np.asarray(pairing.expected)]
+    assert actual.shape == expected.shape, str(original)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

@@ -1,0 +1,191 @@
+"""`preprocess` on files as people have them. Each family's geometry is checked with that family."""
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import vlmconv
+from tests.families import test_gemma4, test_llava, test_qwen, test_smolvlm
+from tests.families.harness import Case, Workbench, image
+from tests.support import edited, process
+from vlmconv.mmproj.metadata import string, u32
+from vlmconv.preprocessing import pictures
+
+
+def photo(width=90, height=50, seed=0):
+    return PIL.Image.fromarray(image(width, height, seed).pixels)
+
+
+def pixels(file, picture, **options):
+    return np.asarray(vlmconv.preprocess(file, picture, **options).images[0].image)
+
+
+@pytest.fixture(scope="module")
+def llava(tmp_path_factory):
+    return Workbench(Case("crops", test_llava.LLAVA, options={"exact_clip": True}), tmp_path_factory.mktemp("llava"))
+
+
+@pytest.fixture(scope="module")
+def padding(tmp_path_factory):
+    settings = {"image_processor_type": "LlavaImageProcessor", "do_pad": True}
+    tiny = test_llava.LLAVA.but(settings, "preprocessor_config.json")
+    return Workbench(Case("pads", tiny, options={"exact_clip": True}), tmp_path_factory.mktemp("pads"))
+
+
+def test_the_command(cli, mmproj, tmp_path):
+    photo().save("a.jpg")
+    outcome = cli("preprocess", mmproj, "a.jpg", "--output", "out.png")
+    assert outcome.status == 0 and "90x50" in outcome.out and "not exact: overview" in outcome.out
+    (data,) = cli("preprocess", mmproj, "a.jpg", "-o", "out.png", "--json").json["images"]
+    assert data["size"] == [112, 56] == list(PIL.Image.open("out.png").size) and data["scale"] == [90 / 112, 50 / 56]
+    assert np.array_equal(np.asarray(PIL.Image.open("out.png")), pixels(mmproj, PIL.Image.open("a.jpg")))
+
+
+def test_it_loads_no_torch(mmproj, tiny, tmp_path):
+    photo().save(tmp_path / "a.jpg")
+    call = f"vlmconv.preprocess({str(mmproj)!r}, 'a.jpg', source={str(tiny.save())!r})"
+    code = f"import sys, vlmconv; {call}; assert not {{'torch', 'transformers'}} & set(sys.modules)"
+    outcome = process("-c", code, cwd=tmp_path)
+    assert outcome.status == 0, outcome.err
+
+
+def test_a_folder(mmproj, tmp_path):
+    for seed, name in enumerate(("b10.webp", "b2.TIFF", "a.jpg", "a.png", ".hidden.png")):
+        photo(seed=seed).save(tmp_path / name)
+    (tmp_path / "live.heic").write_bytes(b"ftyp")
+    result = vlmconv.preprocess(mmproj, tmp_path, tmp_path / "out", threads=3)
+    assert [done.output.name for done in result.images] == ["a.jpg.png", "a.png.png", "b2.png", "b10.png"]
+    assert all(np.array_equal(PIL.Image.open(done.output), pixels(mmproj, done.input)) for done in result.images)
+    assert "live.heic" in result.notes[-1]
+
+
+def test_a_pillow_image_is_not_changed(mmproj):
+    picture = photo(112, 56)
+    picture.info["comment"] = "mine"
+    (done,) = vlmconv.preprocess(mmproj, picture).images
+    assert done.exact and done.image is not picture and picture.info and done.image.tobytes() == picture.tobytes()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
+def test_the_orientation_tag(mmproj, tmp_path, suffix):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    photo().transpose(PIL.Image.Transpose.ROTATE_90).save(tmp_path / f"a.{suffix}", exif=exif, quality=95)
+    (done,) = vlmconv.preprocess(mmproj, tmp_path / f"a.{suffix}", tmp_path / "out").images
+    written = PIL.Image.open(done.output)
+    assert done.original_size == (90, 50) and not written.getexif()
+    assert np.abs(np.asarray(written, int) - pixels(mmproj, photo())).mean() < 10
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "L", "1", "CMYK"])
+def test_flattening_is_that_of_transformers(mmproj, mode):
+    from transformers.image_transforms import convert_to_rgb
+
+    picture = photo(56, 56).convert(mode)
+    if mode.endswith("A"):
+        picture.putalpha(photo(56, 56, 1).convert("L"))
+    elif mode == "P":
+        picture.info["transparency"] = picture.getpixel((0, 0))
+    assert np.array_equal(pixels(mmproj, picture), convert_to_rgb(picture, return_numpy=True))
+
+
+def test_16_bits_give_what_8_do(mmproj, tmp_path):
+    grey = photo().convert("L")
+    PIL.Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.png")
+    assert np.array_equal(pixels(mmproj, tmp_path / "deep.png"), pixels(mmproj, grey))
+
+
+@pytest.mark.parametrize("size", [(400, 300), (300, 420)])
+def test_boxes_map_back(mmproj, llava, padding, size):
+    picture, box = PIL.Image.new("RGB", size), (120, 140, 220, 200)
+    picture.paste((255, 255, 255), box)
+    for file, source in ((mmproj, None), (llava.file(), llava.source), (padding.file(), padding.source)):
+        (done,) = vlmconv.preprocess(file, picture, source=source).images
+        found = done.image.convert("L").point(lambda value: 255 * (value > 200)).getbbox()
+        assert done.to_original(found) == pytest.approx(box, abs=max(done.scale))
+
+
+def test_what_only_the_source_knows(padding):
+    (guessed,), (told,) = (vlmconv.preprocess(padding.file(), photo(), source=s).images for s in (None, padding.source))
+    assert not guessed.exact and "--source" in guessed.remains[0].advice and guessed.offset[0] > 0
+    assert told.exact and told.offset == (0, -20)
+
+
+def test_the_filter_of_the_source(mmproj, tiny):
+    tiny.processor["resample"] = 0
+    expected = photo(50, 50).resize((56, 56), PIL.Image.Resampling.NEAREST)
+    assert np.array_equal(pixels(mmproj, photo(50, 50), source=tiny.save()), expected)
+    assert "bicubic; --source" in vlmconv.preprocess(mmproj, photo()).notes[0]
+    with pytest.raises(vlmconv.VlmconvError, match="resample"):
+        vlmconv.preprocess(mmproj, photo(), source=tiny.folder, set={"resample": "smooth"})
+
+
+@pytest.mark.parametrize(
+    ("module", "keys"), [(test_qwen, ("image_min_pixels", "image_max_pixels")), (test_smolvlm, ("preproc_image_size",))]
+)
+def test_a_file_that_lacks_the_limits(module, keys, llava, tmp_path):
+    bench = Workbench(module.CASES[0], tmp_path)
+    old = edited(bench.file(), tmp_path / "old.gguf", {f"clip.vision.{key}": None for key in keys})
+    with pytest.raises(vlmconv.UsageError, match="name its checkpoint with --source"):
+        vlmconv.preprocess(old, photo())
+    with pytest.raises(vlmconv.UsageError, match="is not the file's source"):
+        vlmconv.preprocess(old, photo(), source=llava.source)
+    assert np.array_equal(pixels(old, photo(), source=bench.source), pixels(bench.file(), photo()))
+
+
+def test_flags(cli, tmp_path):
+    file = Workbench(test_gemma4.CASES[0], tmp_path).file()
+    photo().save("a.png")
+    needs = {70: "--image-min-tokens 1", 1120: "-ub 1120", 2240: "--image-max-tokens 2240 -ub 2240 -b 2240"}
+    for budget, flags in needs.items():
+        other = edited(file, tmp_path / "other.gguf", {"vlmconv.processor.max_soft_tokens": u32(budget)})
+        assert f"Run llama.cpp with {flags}" in cli("preprocess", other, "a.png", "-o", "out.png").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a.png", "-o", "a.png", "--force"], "is an input"),
+        (["a.png", "-o", ".", "--force"], "is an input"),
+        (["a.png", "-o", "link.png", "--force"], "is an input"),
+        (["a.png", "-o", "b.png"], "is no earlier result"),
+        (["a.png", "-o", "out.jpg"], "a .png, which keeps every pixel"),
+        (["a.png", "b.png", "-o", "out.png"], "2 images must be a folder"),
+        (["a.png", "link.png", "a.png", "-o", "out"], "would share a name"),
+        (["a.png", "absent.png", "-o", "out"], "cannot read absent.png"),
+        (["a.png", "text.png", "-o", "out"], "cannot read text.png as an image"),
+        (["cut.png", "-o", "out"], "cannot read cut.png as an image"),
+        (["empty", "-o", "out"], "holds no image"),
+        (["a.png", "-o", "out", "--base", "x"], "--base can only go with --source"),
+    ],
+)
+def test_bad_input_changes_nothing(cli, mmproj, tmp_path, arguments, message):
+    for name in ("a.png", "b.png"):
+        photo().save(name)
+    (tmp_path / "link.png").symlink_to("a.png")
+    (tmp_path / "text.png").write_text("no image")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:2000])
+    (tmp_path / "empty").mkdir()
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()}
+    outcome = cli("preprocess", mmproj, *arguments)
+    assert outcome.status == 2 and message in outcome.err
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("side", [9000, 11000, 60000])
+def test_a_huge_image_is_refused_by_its_header(mmproj, tmp_path, side):
+    (tmp_path / "huge.ppm").write_bytes(f"P6 {side} {side} 255 ".encode())
+    with pytest.raises(vlmconv.UsageError, match=f"above the limit of {pictures.MAX_PIXELS // 10**6} megapixels"):
+        vlmconv.preprocess(mmproj, tmp_path / "huge.ppm")
+
+
+def test_a_sliver_is_not_padded_to_gigabytes(padding):
+    with pytest.raises(vlmconv.UsageError, match=r"50000x50000\) is above the limit"):
+        vlmconv.preprocess(padding.file(), PIL.Image.new("RGB", (50000, 2)), source=padding.source)
+
+
+def test_an_unknown_projector_type(mmproj, tmp_path):
+    unknown = edited(mmproj, tmp_path / "a.gguf", {"clip.projector_type": string("future")})
+    with pytest.raises(vlmconv.UsageError, match="does not know how models of projector type 'future'"):
+        vlmconv.preprocess(unknown, photo())

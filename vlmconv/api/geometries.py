@@ -1,0 +1,65 @@
+"""From a file, and perhaps its source, to the geometry of the model's processor."""
+
+from typing import cast
+
+from vlmconv.api.opening import Source
+from vlmconv.api.options import Options, SourceOptions
+from vlmconv.config import Config, Document, SettingsLog
+from vlmconv.errors import FormatError, UsageError
+from vlmconv.findings import Findings
+from vlmconv.mmproj.audit import audit_contents
+from vlmconv.mmproj.graphs import Graph, graphs_of
+from vlmconv.mmproj.reader import GgufFile
+from vlmconv.preprocessing.geometry import Geometry, geometry_class
+from vlmconv.preprocessing.pieces import Untouched
+from vlmconv.text import quoted, some
+
+
+def geometry_of(mmproj: GgufFile, source: Source | None, options: SourceOptions, findings: Findings) -> Geometry:
+    runtime = trained = _vision(mmproj)
+    config = processor = Document("the source", {}, found=False)
+    if source is not None:
+        trained, config, processor = _with_source(runtime, source, options)
+    elif given := [f"--{name}" for name, value in options.items() if value is not None]:
+        raise UsageError(f"{some(given)} can only go with --source")
+    # vlmconv's own runner for the other types has the model's processor built in.
+    cls = geometry_class(trained) if runtime.in_llama_cpp else Untouched
+    if cls is None:
+        raise UsageError(f"vlmconv does not know how models of projector type {quoted(runtime.projector)} take images")
+    log = SettingsLog(findings)
+    found = cls(runtime, trained, Config(config, log), Config(processor, log), source is not None)
+    found.steps((100, 100))  # Reads the settings, so that a bad one stops the run here.
+    if findings.problems:
+        raise UsageError("; ".join(findings.problems))
+    if source is None and not isinstance(found, Untouched):
+        findings.note(
+            f"the file does not hold the processor's filter, so this family's usual one was taken, "
+            f"{found.filter.name.lower()}; --source reads the checkpoint's own settings"
+        )
+    return found
+
+
+def _vision(mmproj: GgufFile) -> Graph:
+    findings = Findings()
+    graphs = [encoder.graph for encoder in audit_contents(mmproj, findings)]
+    if findings.problems:
+        raise FormatError(f"cannot use {mmproj.path}: {findings.problems[0]}. `vlmconv inspect` checks the file")
+    if graphs[0].modality != "vision":
+        raise UsageError(f"{mmproj.path} has no vision encoder, so it takes no image")
+    return graphs[0]
+
+
+def _with_source(runtime: Graph, source: Source, options: SourceOptions) -> tuple[Graph, Document, Document]:
+    """The file's encoder with the keys that only a conversion of the source has, and the source's settings."""
+    from vlmconv.api.plan import draft_source
+
+    draft, job = draft_source(source, cast(Options, {**options, "only": "video" if runtime.takes_video else "vision"}))
+    (own,) = graphs_of(draft.metadata, draft.tensors)
+    related = isinstance(own, type(runtime)) or isinstance(runtime, type(own))
+    if not related or own.patch_size != runtime.patch_size:
+        raise UsageError(
+            f"{job.checkpoint.label} is not the file's source: it is {own.family} with patches of {own.patch_size} "
+            f"pixels, and the file is {runtime.family} with {runtime.patch_size}"
+        )
+    trained = type(runtime)({**draft.metadata, **runtime.metadata}, runtime.tensors, "vision", runtime.projector)
+    return trained, job.checkpoint.config(), job.checkpoint.processor("image")

@@ -1,0 +1,43 @@
+"""vlmconv preprocess"""
+
+import argparse
+from collections.abc import Iterator
+
+from vlmconv.api.options import SourceOptions
+from vlmconv.api.preprocess import PreprocessedImage, PreprocessResult, preprocess
+from vlmconv.cli import arguments
+from vlmconv.cli.console import Console, table
+from vlmconv.text import counted
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an mmproj")
+    parser.add_argument("image", metavar="IMAGE", nargs="+", help="an image, or a folder of them")
+    parser.add_argument("--output", "-o", metavar="PATH", required=True, help="a .png for one image, or a folder")
+    parser.add_argument("--force", action="store_true", help="replace files that are no earlier results")
+    parser.add_argument("--source", metavar="SOURCE", help="the checkpoint, for the settings that the file lacks")
+    arguments.add_threads_argument(parser)
+    arguments.add_source_arguments(parser)
+
+
+def execute(args: argparse.Namespace, console: Console) -> int:
+    options = arguments.given(args, ("source", "force", "threads", *SourceOptions.__optional_keys__))
+    result = preprocess(args.file, args.image, args.output, progress=console.progress, **options)
+    console.advise((), result.notes)
+    return console.result(result, _lines(result))
+
+
+def _lines(result: PreprocessResult) -> Iterator[str]:
+    header = ("output", "original", "size", "tokens", "scale back", "offset", "result")
+    yield from table([header, *map(_row, result.images)], right=[3])
+    remains = dict.fromkeys(remainder for image in result.images for remainder in image.remains)
+    yield from (f"{remainder.name}: {remainder.explanation}. {remainder.advice}" for remainder in remains)
+    flags = f". Run llama.cpp with {' '.join(result.flags)}" if result.flags else ""
+    yield f"Wrote {counted(len(result.images), 'image')} for {result.family}{flags}"
+
+
+def _row(image: PreprocessedImage) -> tuple[object, ...]:
+    sizes = ("{}x{}".format(*size) for size in (image.original_size, image.size))
+    way_back = ("{:.6g}, {:.6g}".format(*pair) for pair in (image.scale, image.offset))
+    remains = ", ".join(dict.fromkeys(remainder.name for remainder in image.remains))
+    return image.output, *sizes, image.tokens, *way_back, "exact" if image.exact else f"not exact: {remains}"

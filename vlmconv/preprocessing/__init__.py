@@ -1,0 +1,1 @@
+"""Reshapes an image as the model's processor does, so that the runtime's own preprocessing leaves it alone."""
