@@ -13,6 +13,8 @@ from vlmconv.api.options import Location, Options
 from vlmconv.api.outputs import guard_inputs, output_path
 from vlmconv.api.plan import prepare
 from vlmconv.api.recipe import Plan, Recipe
+from vlmconv.conversion.cautions import require_references
+from vlmconv.conversion.choosing import converters_of
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
 from vlmconv.writing.atomic import guard_output, replacing
@@ -61,6 +63,9 @@ def convert(
     recipe = prepare(source, options, progress, threads=threads)
     assert recipe.checkpoint is not None
     plan = recipe.plan()
+    if verify:
+        encoders = [options.get("only")] if options.get("only") else plan.projectors
+        require_references(converters_of(recipe.checkpoint), encoders, "Leave out --verify")
     path = output_path(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype)
     if dry_run:
         return ConvertResult(path, plan, False, time.perf_counter() - start)

@@ -6,6 +6,8 @@ from typing import Unpack
 
 from vlmconv.api.opening import Source, open_source
 from vlmconv.api.options import Location, SourceOptions, check_options
+from vlmconv.conversion.cautions import require_references
+from vlmconv.conversion.choosing import converters_of
 from vlmconv.errors import OutputError, UsageError
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
@@ -44,6 +46,10 @@ def verify(
         raise UsageError(f"--only {only} leaves out the encoder that the given input is for")
     require_extra("verify", "verify", "torch", "transformers", "PIL")
     checkpoint = open_source(source, options)
+    if not trust_remote_code:
+        in_file = [encoder for encoder in given if f"clip.has_{encoder}_encoder" in header.metadata]
+        encoders = [only] if only else list(inputs) or in_file
+        require_references(converters_of(checkpoint), encoders, "`vlmconv inspect` checks the file's structure")
 
     from vlmconv.verification.report import render
     from vlmconv.verification.session import compare_encoders, references_for

@@ -1,11 +1,12 @@
 """The warnings for a sound draft: where the runtime will differ from the model, and what nothing has checked."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
-from vlmconv.conversion.converter import AnyConverter
+from vlmconv.conversion.converter import PEER_ONLY, AnyConverter
 from vlmconv.conversion.hparams import Hparams, Vision
 from vlmconv.declaration import Affects, Difference
+from vlmconv.errors import UsageError
 from vlmconv.mmproj.conformance import unread_keys
 from vlmconv.mmproj.graphs import Graph
 from vlmconv.registry import built_in_models, has_reference
@@ -37,8 +38,25 @@ def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> 
         converter.warn_of(difference)
     for warning in (*converter.differences, *_unchecked(converter, graph)):
         converter.findings.warn(warning)
+    if converter.reference == PEER_ONLY:
+        converter.findings.note(_no_reference(converter.family, [converter.encoder]))
     if not graph.in_llama_cpp:
         converter.findings.warn("llama.cpp cannot load this file; `vlmconv encode` and vlmconv.load_encoder run it")
+
+
+def require_references(converters: Iterable[type[AnyConverter]], encoders: Container[str], fix: str) -> None:
+    """Refuse to verify these encoders if one has no reference. `fix` says what to do for that one."""
+    chosen = [cls for cls in converters if cls.encoder in encoders]
+    if lacking := [cls.encoder for cls in chosen if cls.reference == PEER_ONLY]:
+        others = "".join(f". --only {cls.encoder} can be verified" for cls in chosen if cls.reference != PEER_ONLY)
+        raise UsageError(f"{_no_reference(chosen[0].family, lacking)}. {fix}{others}")
+
+
+def _no_reference(family: str, encoders: list[str]) -> str:
+    return (
+        f"vlmconv has no reference for {family}'s {' or '.join(encoders)} encoder, so no file of it can be verified; "
+        f"the family is compared with {PEER_ONLY}"
+    )
 
 
 def _processor_differences(converter: AnyConverter, hparams: Hparams) -> Iterator[Difference]:
