@@ -30,6 +30,12 @@ def published(tensors):
     return as_saved(tensors) if hasattr(tensors.model, "save_pretrained") else tensors
 
 
+def linear_layers(tensors):
+    if tensors.model is None:
+        return [name.removesuffix(".weight") for name, tensor in tensors.items() if tensor.ndim == 2]
+    return [name for name, module in tensors.model.named_modules() if isinstance(module, torch.nn.Linear)]
+
+
 def trainer(folder, is_target):
     """A layout that adds an update to linear layers, and saves it as an adapter under the names in memory.
 
@@ -38,9 +44,10 @@ def trainer(folder, is_target):
 
     def train(tensors):
         generator, factors, trained = torch.Generator().manual_seed(0), {}, dict(tensors)
-        for name, module in tensors.model.named_modules():
-            if isinstance(module, torch.nn.Linear) and f"{name}.weight" in tensors and is_target(name):
-                shapes = (2, module.in_features), (module.out_features, 2)
+        for name in linear_layers(tensors):
+            if f"{name}.weight" in tensors and is_target(name):
+                outputs, inputs = tensors[f"{name}.weight"].shape
+                shapes = (2, inputs), (outputs, 2)
                 down, up = (torch.randint(-4, 5, shape, generator=generator) / 32 for shape in shapes)
                 factors[f"base_model.model.{name}.lora_A.weight"] = down
                 factors[f"base_model.model.{name}.lora_B.weight"] = up

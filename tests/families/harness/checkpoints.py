@@ -31,7 +31,7 @@ class Tiny:
 
     #: File names, and their JSON, text or bytes.
     files: Mapping
-    #: Names and shapes of more tensors, such as the text model's embeddings.
+    #: Names and shapes of more tensors, such as the text model's embeddings, or of all if there is no reference.
     extra: Mapping = field(default_factory=dict)
     #: Patterns of names, each with a function from the usual values to those that the tensor is to have.
     values: Mapping[str, Callable] = field(default_factory=dict)
@@ -61,6 +61,7 @@ class Tiny:
         with tempfile.TemporaryDirectory() as folder:
             tensors = skeleton(write_files(Path(folder), self.files))
         shapes = {name: tensor.shape for name, tensor in tensors.items()} | dict(self.extra)
+        assert shapes, "no reference claims this config, and no tensors are listed"
         for name, shape in shapes.items():
             values = seeded(name, tuple(shape))
             for pattern, function in self.values.items():
@@ -90,11 +91,9 @@ def seeded(name, shape):
 
 
 def skeleton(folder):
-    """The tensors, on the meta device, of every encoder that the configs in `folder` describe."""
-    references = find_references(open_checkpoint(folder))
-    assert references, f"no reference claims the config in {folder}"
+    """The tensors, on the meta device, of every encoder of the configs in `folder` that has a reference."""
     tensors = Tensors()
-    for reference in references.values():
+    for reference in find_references(open_checkpoint(folder)).values():
         tensors.model = reference.skeleton()
         tensors.update(wanted_tensors(tensors.model, reference.parts))
     return tensors

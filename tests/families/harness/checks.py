@@ -16,7 +16,9 @@ from tests.families.harness.cases import Workbench
 from tests.families.harness.editing import edited, swap
 from tests.families.harness.settings import check_defaults, check_each_key
 from tests.families.harness.token_counts import compare_counts
+from vlmconv.api.opening import open_source
 from vlmconv.api.options import SourceOptions
+from vlmconv.conversion.choosing import converters_of
 from vlmconv.declaration import Affects
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.policy import OUTTYPES
@@ -140,7 +142,10 @@ class FamilyChecks:
             _assert_warned(bench, declared[name])
 
     def test_other_differences_show(self, bench, case):
-        declared = {known.name: known for known in next(iter(bench.references.values())).declaration.differences}
+        declared = {
+            known.name: known
+            for known in converters_of(open_source(bench.source, case.options))[0].declaration.differences
+        }
         for name, shows in case.shows.items():
             assert shows(bench), name
             _assert_warned(bench, declared[name])

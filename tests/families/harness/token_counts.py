@@ -23,7 +23,8 @@ def compare_counts(bench, random):
                 layout = runner.layout(media) if isinstance(runner, Mtmd) else runner.encode(media).layout
                 (cost,) = vlmconv.tokens(file.path, **request).inputs
                 assert cost.tokens == sum(part for part in layout if isinstance(part, int)), str(media)
-                assert cost.training_tokens == bench.references[graph.modality].count(media), str(media)
+                if reference := bench.references.get(graph.modality):
+                    assert cost.training_tokens == reference.count(media), str(media)
                 if isinstance(runner, Mtmd):
                     assert _joined(predicted.parts) == _joined(layout), str(media)
 
