@@ -1,0 +1,100 @@
+"""NeMo's FastConformer, as Liquid AI's models hold it."""
+
+from functools import partial
+
+import numpy as np
+
+from vlmconv.config import Config
+from vlmconv.conversion.converter import Converter
+from vlmconv.conversion.hparams import Audio, depth, text_width
+from vlmconv.conversion.names import Bare, Changed, Drop, Names
+from vlmconv.mmproj.graphs.lfm2a import SHRINK, TAPS, WIDTH
+from vlmconv.tensor import Floats, Tensor, compute
+
+_EPS = 1e-5
+_FIXED = {
+    "d_model": (WIDTH,),
+    "feat_out": (-1, WIDTH),
+    "subsampling": ("dw_striding",),
+    "subsampling_factor": (SHRINK,),
+    "causal_downsampling": (False,),
+    "self_attention_model": ("rel_pos",),
+    "att_context_size": ([-1, -1], [[-1, -1]]),
+    "xscaling": (False,),
+    "conv_kernel_size": (TAPS,),
+    "conv_norm_type": ("batch_norm",),
+    "conv_context_size": ([TAPS // 2] * 2,),
+    "reduction_factor": (1,),
+}
+
+
+def _matrix(tensor: Tensor, _: Audio) -> Tensor:
+    """A kernel with one tap, or with one input for each channel."""
+    return tensor.reshape(tensor.shape[0], -1) if len(tensor.shape) == 3 else tensor
+
+
+def _per_plane(tensor: Tensor, _: Audio) -> Tensor:
+    return tensor.reshape(-1, 1, 1) if len(tensor.shape) == 1 else tensor
+
+
+_BLOCK = {
+    "norm_feed_forward1": "ffn_norm",
+    "feed_forward1.linear1": "ffn_up",
+    "feed_forward1.linear2": "ffn_down",
+    "norm_self_att": "ln1",
+    **{f"self_attn.linear_{part}": f"attn_{part}" for part in ("q", "k", "v", "out")},
+    "self_attn.linear_pos": "linear_pos",
+    **{f"self_attn.pos_bias_{side}": Bare(f"pos_bias_{side}") for side in "uv"},
+    "norm_conv": "norm_conv",
+    "conv.pointwise_conv1": Changed("conv_pw1", _matrix),
+    "conv.depthwise_conv": Changed("conv_dw", _matrix),
+    "conv.batch_norm": "conv_norm",
+    "conv.batch_norm.running_mean": Bare("conv_norm.mean"),
+    "conv.batch_norm.running_var": Bare("conv_norm.variance"),
+    "conv.batch_norm.num_batches_tracked": Drop(),
+    "conv.pointwise_conv2": Changed("conv_pw2", _matrix),
+    "norm_feed_forward2": "ffn_norm_1",
+    "feed_forward2.linear1": "ffn_up_1",
+    "feed_forward2.linear2": "ffn_down_1",
+    "norm_out": "ln2",
+}
+
+
+def conformer_names(root: str) -> Names:
+    stem = {"conv.{layer}": Changed("conv1d.{layer}", _per_plane), "out": "pre_encode.out"}
+    return Names(f"{root}.pre_encode", "a", stem) | Names(f"{root}.layers.{{block}}", "a.blk.{block}", _BLOCK)
+
+
+class FastConformer(Converter[Audio]):
+    encoder = "audio"
+    layouts = "Liquid AI"
+
+    def hparams(self, config: Config) -> Audio:
+        tower = self.tower
+        for key, allowed in _FIXED.items():
+            tower.require(key, *allowed)
+        return Audio(
+            width=WIDTH,
+            heads=tower.integer("n_heads"),
+            blocks=depth(tower, "n_layers"),
+            ffn=WIDTH * tower.integer("ff_expansion_factor", maximum=1024),
+            eps=_EPS,
+            mel_bins=tower.integer("feat_in"),
+            output_width=text_width(config, "text_config", "lfm"),
+        )
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
+        """The runtime has a scale and a shift in place of each batch norm."""
+        for block in range(hparams.blocks):
+            names = [f"a.blk.{block}.conv_norm.{part}" for part in ("weight", "bias", "mean", "variance")]
+            stored = [tensors[name] for name in names]
+            if wrong := next((tensor for tensor in stored if tensor.shape != (WIDTH,)), None):
+                raise wrong.misfit(f"the conformer has {WIDTH} channels")
+            for index, name in enumerate(names[:2]):
+                tensors[name] = compute(partial(_folded, index), (WIDTH,), stored[index].origin, *stored)
+            del tensors[names[2]], tensors[names[3]]
+
+
+def _folded(index: int, weight: Floats, bias: Floats, mean: Floats, variance: Floats) -> Floats:
+    scale = weight / np.sqrt(variance + np.float32(_EPS))
+    return bias - mean * scale if index else scale
