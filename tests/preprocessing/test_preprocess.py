@@ -189,3 +189,11 @@ def test_an_unknown_projector_type(mmproj, tmp_path):
     unknown = edited(mmproj, tmp_path / "a.gguf", {"clip.projector_type": string("future")})
     with pytest.raises(vlmconv.UsageError, match="does not know how models of projector type 'future'"):
         vlmconv.preprocess(unknown, photo())
+
+
+def test_a_warning_ends_with_the_command_if_that_cures_it(llava, tmp_path):
+    tiled = Workbench(Case("tiled", test_llava.NEXT), tmp_path)
+    for bench, cured in ((llava, True), (tiled, False)):
+        warnings = vlmconv.plan(bench.source, set={"resample": 2}).warnings
+        (line,) = (line for line in warnings if "filter" in line)
+        assert line.endswith("`vlmconv preprocess FILE IMAGE --output PATH --source SOURCE`") == cured

@@ -10,8 +10,8 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj.audit import audit_contents
 from vlmconv.mmproj.graphs import Graph, graphs_of
 from vlmconv.mmproj.reader import GgufFile
-from vlmconv.preprocessing.geometry import Geometry, geometry_class
-from vlmconv.preprocessing.pieces import Untouched
+from vlmconv.preprocessing.geometry import ORDINARY, Geometry, geometry_class
+from vlmconv.preprocessing.pieces import Unknown
 from vlmconv.text import quoted, some
 
 
@@ -22,16 +22,12 @@ def geometry_of(mmproj: GgufFile, source: Source | None, options: SourceOptions,
         trained, config, processor = _with_source(runtime, source, options)
     elif given := [f"--{name}" for name, value in options.items() if value is not None]:
         raise UsageError(f"{some(given)} can only go with --source")
-    # vlmconv's own runner for the other types has the model's processor built in.
-    cls = geometry_class(trained) if runtime.in_llama_cpp else Untouched
-    if cls is None:
-        raise UsageError(f"vlmconv does not know how models of projector type {quoted(runtime.projector)} take images")
-    log = SettingsLog(findings)
+    cls, log = geometry_class(trained) or Unknown, SettingsLog(findings)
     found = cls(runtime, trained, Config(config, log), Config(processor, log), source is not None)
-    found.steps((100, 100))  # Reads the settings, so that a bad one stops the run here.
+    reshapes = found.steps(ORDINARY)  # Reads the settings, so that a bad one stops the run here.
     if findings.problems:
         raise UsageError("; ".join(findings.problems))
-    if source is None and not isinstance(found, Untouched):
+    if source is None and reshapes:
         findings.note(
             f"the file does not hold the processor's filter, so this family's usual one was taken, "
             f"{found.filter.name.lower()}; --source reads the checkpoint's own settings"
@@ -46,6 +42,12 @@ def _vision(mmproj: GgufFile) -> Graph:
         raise FormatError(f"cannot use {mmproj.path}: {findings.problems[0]}. `vlmconv inspect` checks the file")
     if graphs[0].modality != "vision":
         raise UsageError(f"{mmproj.path} has no vision encoder, so it takes no image")
+    if not graphs[0].in_llama_cpp:
+        raise UsageError(f"llama.cpp cannot run {mmproj.path}; `vlmconv encode` does, and reshapes images by itself")
+    if not graphs[0].complete:
+        raise UsageError(
+            f"vlmconv does not know how models of projector type {quoted(graphs[0].projector)} take images"
+        )
     return graphs[0]
 
 
@@ -53,7 +55,7 @@ def _with_source(runtime: Graph, source: Source, options: SourceOptions) -> tupl
     """The file's encoder with the keys that only a conversion of the source has, and the source's settings."""
     from vlmconv.api.plan import draft_source
 
-    draft, job = draft_source(source, cast(Options, {**options, "only": "video" if runtime.takes_video else "vision"}))
+    draft, job = draft_source(source, cast(Options, {**options, "only": "vision"}))
     (own,) = graphs_of(draft.metadata, draft.tensors)
     related = isinstance(own, type(runtime)) or isinstance(runtime, type(own))
     if not related or own.patch_size != runtime.patch_size:

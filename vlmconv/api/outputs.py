@@ -22,7 +22,16 @@ def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
 
 def guard_inputs(outputs: Iterable[Location | None], inputs: Iterable[Path]) -> None:
     """Not even `--force` may replace a file of the checkpoint."""
-    read = {os.path.realpath(path) for path in inputs}
+    read = set(map(_identity, inputs))
     for output in outputs:
-        if output and os.path.realpath(output) in read:
-            raise OutputError(f"{output} is an input of this conversion; choose another output")
+        if output and _identity(output) in read:
+            raise OutputError(f"{output} is an input of this run; choose another output")
+
+
+def _identity(path: Location) -> object:
+    """Where the file system ignores case, two real paths can name one file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 
 from vlmconv.conversion.converter import PEER_ONLY, AnyConverter
 from vlmconv.conversion.hparams import Hparams, Vision
@@ -9,6 +10,8 @@ from vlmconv.declaration import Affects, Difference
 from vlmconv.errors import UsageError
 from vlmconv.mmproj.conformance import unread_keys
 from vlmconv.mmproj.graphs import Graph
+from vlmconv.mmproj.graphs.dynamic import Dynamic
+from vlmconv.preprocessing.geometry import ORDINARY, is_reshaped
 from vlmconv.registry import built_in_models, has_reference
 from vlmconv.text import quoted, some
 
@@ -35,8 +38,8 @@ def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> 
         if usual and difference.encoder == converter.encoder:
             converter.warn_of(difference)
     for difference in _processor_differences(converter, hparams):
-        converter.warn_of(difference)
-    for warning in (*converter.differences, *_unchecked(converter, graph)):
+        converter.warn_of(replace(difference, preprocess=is_reshaped(graph)))
+    for warning in (*converter.differences, *_token_ceiling(graph), *_unchecked(converter, graph)):
         converter.findings.warn(warning)
     if converter.reference == PEER_ONLY:
         converter.findings.note(_no_reference(converter.family, [converter.encoder]))
@@ -71,6 +74,20 @@ def _processor_differences(converter: AnyConverter, hparams: Hparams) -> Iterato
         if others := [f"{key} {size}" for key, size in sizes.items() if size != hparams.image_size]:
             explanation = f"{OTHER_SIZE.explanation}, {hparams.image_size}, but this model's processor has"
             yield OTHER_SIZE.detailed(explanation=f"{explanation} {some(others)}")
+
+
+def _token_ceiling(graph: Graph) -> Iterator[str]:
+    """The file holds the processor's limit, which may be far above the one that llama.cpp takes in its absence."""
+    if not isinstance(graph, Dynamic) or not (graph.default_cells and graph.reads_limits):
+        return
+    ceiling, tokens = graph.default_cells[1], graph.image(*ORDINARY).tokens
+    if graph.with_token_flags(None, ceiling).image(*ORDINARY).tokens < tokens:
+        mask = graph.mask_bytes(tokens)
+        memory = f" and an attention mask of {mask / 2**30:.0f} GiB" if mask else ""
+        yield (
+            f"the file has the processor's limit, so a 12-megapixel photograph costs {tokens} tokens{memory}, where "
+            f"llama.cpp's own ceiling is {ceiling}. To lower it, run llama.cpp with --image-max-tokens {ceiling}"
+        )
 
 
 def _unchecked(converter: AnyConverter, graph: Graph) -> Iterator[str]:

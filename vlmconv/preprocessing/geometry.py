@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-from vlmconv.config import Config
+from vlmconv.config import Config, Document, SettingsLog
 from vlmconv.declaration import Difference
 from vlmconv.discovery import import_all, module_names
 from vlmconv.errors import UsageError
+from vlmconv.findings import Findings
 from vlmconv.mmproj.graphs import Graph
 from vlmconv.mmproj.graphs.dynamic import Dynamic
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.steps import WHITE, Colour, Filter, Resize, Step
+
+#: The size of a phone's photograph.
+ORDINARY = (4032, 3024)
 
 
 @dataclass
@@ -94,3 +98,9 @@ def geometry_class(graph: Graph) -> type[Geometry] | None:
     for package in module_names("vlmconv.families"):
         import_all(package, "geometry")
     return _GEOMETRIES.get((graph.projector, graph.family)) or _GEOMETRIES.get((graph.projector, None))
+
+
+def is_reshaped(graph: Graph) -> bool:
+    """Whether `preprocess` does the resizing for this freshly converted encoder, or leaves it to the runtime."""
+    cls, empty = geometry_class(graph), Config(Document("", {}), SettingsLog(Findings()))
+    return cls is not None and bool(cls(graph, graph, empty, empty, False).steps(ORDINARY))

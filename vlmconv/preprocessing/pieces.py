@@ -28,6 +28,14 @@ class Untouched(Geometry):
             yield Difference("resize filter", f"llama.cpp resizes with the {ours} filter, and the model with {theirs}")
 
 
+class Unknown(Untouched):
+    """For a projector type whose family states no geometry."""
+
+    def remains(self, size: Size) -> Iterator[Difference]:
+        explanation = "vlmconv does not know this model's processor, so the image was only turned upright and flattened"
+        yield Difference("unknown processor", explanation)
+
+
 class Stretched(Geometry):
     """To the tower's square, whatever the proportions."""
 

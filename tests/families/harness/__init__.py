@@ -5,6 +5,7 @@ import pytest
 pytest.register_assert_rewrite(
     "tests.families.harness.peer",
     "tests.families.harness.checks",
+    "tests.families.harness.preprocessed",
     "tests.families.harness.settings",
     "tests.families.harness.token_counts",
 )

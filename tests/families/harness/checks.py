@@ -14,6 +14,7 @@ import pytest
 import vlmconv
 from tests.families.harness.cases import Workbench
 from tests.families.harness.editing import edited, swap
+from tests.families.harness.preprocessed import compare_preprocessed
 from tests.families.harness.settings import check_defaults, check_each_key
 from tests.families.harness.token_counts import compare_counts
 from vlmconv.api.opening import open_source
@@ -38,6 +39,7 @@ _TAKEN_BY = {
     "test_low_bit_types_run": _full,
     "test_swapping_two_tensors_fails": _full,
     "test_token_counts": _full,
+    "test_preprocessed_images": lambda case: _full(case) or case.remains is not None,
     "test_absent_and_mistyped_keys": _full,
     "test_known_differences_are_named": lambda case: case.differs,
     "test_other_differences_show": lambda case: case.shows,
@@ -168,6 +170,9 @@ class FamilyChecks:
 
     def test_token_counts(self, bench):
         compare_counts(bench, np.random.default_rng(0))
+
+    def test_preprocessed_images(self, bench):
+        compare_preprocessed(bench, np.random.default_rng(0))
 
     def test_bytes_are_as_recorded(self, bench, case):
         """A change here changes users' files. If it is meant, run once with VLMCONV_UPDATE_DIGESTS=1 and without -n."""

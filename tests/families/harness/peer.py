@@ -103,8 +103,6 @@ def row_errors(ours, theirs):
 class PeerChecks:
     """Stands before `FamilyChecks` among a class's bases, and replaces the checks that need the original model."""
 
-    test_preprocessed_images = None
-
     @pytest.fixture
     def recorded(self, case):
         assert case.record.exists(), f"run python -m tools.record_peer --llama-cpp PATH {case.name}"

@@ -1,14 +1,16 @@
 """`vlmconv.preprocess` at seeded odd sizes and orientations: the runtime's rows for the file that it writes, against
-the model's rows for the original."""
+the model's rows for the original. Without a reference, only what it says of the runtime is checked."""
 
 from contextlib import closing
 
 import numpy as np
 import PIL.ExifTags
 import PIL.Image
+import pytest
 
 import vlmconv
 from vlmconv.api.options import SourceOptions
+from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.media import Image
 from vlmconv.running.runner import open_runner
@@ -28,6 +30,11 @@ _STORED |= {6: _TURN.ROTATE_90, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_270}
 
 def compare_preprocessed(bench, random):
     file = read_mmproj(bench.file("f16"))
+    graph = graphs_of(file.metadata, file.tensors)[0]
+    if graph.modality != "vision" or not graph.in_llama_cpp:
+        with pytest.raises(vlmconv.UsageError, match=r"no vision encoder|llama\.cpp cannot run"):
+            vlmconv.preprocess(file.path, PIL.Image.new("RGB", (9, 9)))
+        return
     limits, metadata = LIMITS | dict(bench.case.remains or {}), {k: v.plain() for k, v in file.metadata.items()}
     originals = [Image.generate(*size, seed) for seed, size in enumerate(_sizes(bench.case.sides, random))]
     paths = [_stored(image, random, bench.folder / f"photo-{index}.png") for index, image in enumerate(originals)]
@@ -35,14 +42,14 @@ def compare_preprocessed(bench, random):
     result = vlmconv.preprocess(file.path, paths, bench.folder / "preprocessed", source=bench.source, **options)
     flags = dict(flag.split() for flag in result.flags)
     tokens = tuple(int(flags.get(f"--image-{end}-tokens", 0)) or None for end in ("min", "max"))
-    reference = bench.references["vision"].for_file(metadata)
+    reference = "vision" in bench.references and bench.references["vision"].for_file(metadata)
     with closing(open_runner(file, flash_attention=True, image_tokens=tokens)) as runner:
         for original, image in zip(originals, result.images, strict=True):
             names = [remainder.name for remainder in image.remains] or ["exact"]
             label, delivered = f"{original}, {', '.join(names)}", runner.load(image.output)
-            assert set(names) <= set(limits), f"{label}: cure it, or state it in the case's `remains`"
+            assert not reference or set(names) <= set(limits), f"{label}: cure it, or state it in the case's `remains`"
             assert (image.original_size, image.tokens) == (original.size, runner.count(delivered)), label
-            if None not in [limits[name] for name in names]:
+            if reference and None not in [limits[name] for name in names]:
                 error = _error(reference, original, runner.encode(delivered), metadata, whole=set(names) <= set(LIMITS))
                 assert error < max(limits[name] for name in names), label
 

@@ -110,6 +110,10 @@ class Dynamic(Graph):
         """The embedding rows of an image of this final size."""
         return (size[0] // self.step) * (size[1] // self.step)
 
+    def mask_bytes(self, tokens: int) -> int:
+        """The size of the attention mask that the runtime builds for an image of this many tokens."""
+        return 0
+
     def layout(self, size: Size, times: int = 1) -> Layout:
         once: list[str | int] = [*self.markers[:1], self.rows(size), *self.markers[1:2]]
         return Layout(tuple(once * times), size)
