@@ -58,6 +58,11 @@ def why_no_converter(config: Config, checkpoint: Checkpoint) -> str:
     if not names and not isinstance(model_type, str):
         return f"{file} has neither architectures nor model_type; supply one with --set model_type=NAME"
     name = names[0] if names else model_type
+    if name in upstream.GENERATORS:
+        return (
+            f"{quoted(name)} makes speech or music, and vlmconv converts only encoders of images and sound. "
+            "Use llama.cpp's convert_hf_to_gguf.py --mmproj"
+        )
     related = next((models[0] for models in _candidates(config) if models), None)
     describes = any(_ENCODER_KEY.search(key) and config.get(key) for key in config.document.data)
     if not related and upstream.ARCHITECTURES & {*names, *_architectures(config.section("vision_config"))}:

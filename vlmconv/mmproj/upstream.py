@@ -1,36 +1,39 @@
 """The names that llama.cpp knows, as of llama-cpp-python 0.3.38, to tell what vlmconv lacks from what it lacks."""
 
 _ARCHITECTURES = """
-    AudioFlamingo3ForConditionalGeneration BailingMoeV3VLForConditionalGeneration ChatterboxModel ClefModel
-    CogVLMForCausalLM Cohere2VisionForConditionalGeneration D1OmniModel DeepseekOCR2ForCausalLM
-    DeepseekOCRForCausalLM DeepseekV41ForCausalLM DeepseekV4ForCausalLM Dots3NoteForCausalLM
-    Dots3NoteForConditionalGeneration DotsOCRForCausalLM EmbeddingGemma2Model Exaone4_5_ForConditionalGeneration
-    FishOmniModel Gemma3ForConditionalGeneration Gemma3nForConditionalGeneration Gemma4ForConditionalGeneration
-    Gemma4UnifiedForConditionalGeneration Glm4vForConditionalGeneration Glm4vMoeForConditionalGeneration
-    Glm5NextForConditionalGeneration Glm5vForConditionalGeneration GlmOcrForConditionalGeneration GlmasrModel
+    AudioFlamingo3ForConditionalGeneration BailingMoeV3VLForConditionalGeneration ClefModel CogVLMForCausalLM
+    Cohere2VisionForConditionalGeneration D1OmniModel DeepseekOCR2ForCausalLM DeepseekOCRForCausalLM
+    DeepseekV41ForCausalLM DeepseekV4ForCausalLM Dots3NoteForCausalLM Dots3NoteForConditionalGeneration
+    DotsOCRForCausalLM EmbeddingGemma2Model Exaone4_5_ForConditionalGeneration Gemma3ForConditionalGeneration
+    Gemma3nForConditionalGeneration Gemma4ForConditionalGeneration Gemma4UnifiedForConditionalGeneration
+    Glm4vForConditionalGeneration Glm4vMoeForConditionalGeneration Glm5NextForConditionalGeneration
+    Glm5vForConditionalGeneration GlmOcrForConditionalGeneration GlmasrModel
     Granite4VisionForConditionalGeneration GraniteSpeechForConditionalGeneration
     GraniteSpeechPlusForConditionalGeneration H2OLightningModel HiggsAudio3Model
     HunYuanVLForConditionalGeneration Idefics3ForConditionalGeneration Inkling2ForConditionalGeneration
     Inkling2LoopForConditionalGeneration InternVisionModel JanusForConditionalGeneration
-    KimiK25ForConditionalGeneration KimiK31ForConditionalGeneration KimiVLForConditionalGeneration KokoroModel
+    KimiK25ForConditionalGeneration KimiK31ForConditionalGeneration KimiVLForConditionalGeneration
     Lfm2AudioForConditionalGeneration Lfm2VlForConditionalGeneration Lfm3AudioForConditionalGeneration
     Lfm3OmniForConditionalGeneration Lfm3VlForConditionalGeneration LightOnOCRForConditionalGeneration
     Llama4ForConditionalGeneration LlavaForConditionalGeneration LlavaOnevision2ForConditionalGeneration
     MERaLiON2ForConditionalGeneration MiMoV2ForCausalLM MiniCPMOCRForSequenceClassification
     MiniCPMOcrForConditionalGeneration MiniCPMV4_6ForConditionalGeneration MiniCPMV4_7ForConditionalGeneration
-    MiniMaxM3SparseForConditionalGeneration MiniMaxMusic3ForConditionalGeneration
-    Mistral3ForConditionalGeneration Mistral3Model MoshiModel MuseGlimmerForConditionalGeneration
-    MuseSparkForConditionalGeneration NEOVisionModel Nemotron3_5TranscribeForConditionalGeneration
-    NemotronH_Nano_VL_V2 NemotronH_Omni_Reasoning_V3 OpenJevModel PaddleOCRVisionModel Phi4ForCausalLMV
-    PocketTTSModel PplxDeciderModel Qwen2AudioForConditionalGeneration Qwen2VLForConditionalGeneration
-    Qwen2VLModel Qwen2_5OmniModel Qwen2_5_VLForConditionalGeneration Qwen3ASRForConditionalGeneration
-    Qwen3OmniMoeForConditionalGeneration Qwen3TTSForConditionalGeneration Qwen3VLForConditionalGeneration
+    MiniMaxM3SparseForConditionalGeneration Mistral3ForConditionalGeneration Mistral3Model
+    MuseGlimmerForConditionalGeneration MuseSparkForConditionalGeneration NEOVisionModel
+    Nemotron3_5TranscribeForConditionalGeneration NemotronH_Nano_VL_V2 NemotronH_Omni_Reasoning_V3 OpenJevModel
+    PaddleOCRVisionModel Phi4ForCausalLMV PplxDeciderModel Qwen2AudioForConditionalGeneration
+    Qwen2VLForConditionalGeneration Qwen2VLModel Qwen2_5OmniModel Qwen2_5_VLForConditionalGeneration
+    Qwen3ASRForConditionalGeneration Qwen3OmniMoeForConditionalGeneration Qwen3VLForConditionalGeneration
     Qwen3VLMoeForConditionalGeneration Qwen3_5ForConditionalGeneration Qwen3_5MoeForConditionalGeneration
     Qwen4ExpForConditionalGeneration RADIOModel Sarashina2VisionForCausalLM SmolVLMForConditionalGeneration
-    SopranoModel Step3p7ForConditionalGeneration StepVLForConditionalGeneration TinyVocaModel UltravoxModel
-    UnlimitedOCRForCausalLM VibeVoiceAsrForConditionalGeneration VllmD3Model VoxCPM2Model
-    VoxtralForConditionalGeneration VoxtralRealtimeForConditionalGeneration YoutuVLForConditionalGeneration
-    YuE2ForCausalLM Zonos3Model fish_qwen3_omni
+    Step3p7ForConditionalGeneration StepVLForConditionalGeneration UltravoxModel UnlimitedOCRForCausalLM
+    VibeVoiceAsrForConditionalGeneration VllmD3Model VoxtralForConditionalGeneration
+    VoxtralRealtimeForConditionalGeneration YoutuVLForConditionalGeneration
+"""
+_GENERATORS = """
+    ChatterboxModel FishOmniModel KokoroModel MiniMaxMusic3ForConditionalGeneration MoshiModel PocketTTSModel
+    Qwen3TTSForConditionalGeneration SopranoModel TinyVocaModel VoxCPM2Model YuE2ForCausalLM Zonos3Model
+    fish_qwen3_omni
 """
 _PROJECTOR_TYPES = """
     adapter chatterbox chatterbox_spkenc cogvlm cohere2v d1omni_a d1omni_v deepseek41v deepseek4v deepseekocr
@@ -45,7 +48,9 @@ _PROJECTOR_TYPES = """
     voxcpm2_spkenc voxtral voxtral_rt yasa2 youtuvl yue2_gen zonos3_gen zonos3_spkenc
 """
 
-#: What its converter turns into an mmproj.
+#: The models that take images or sound, and that its converter turns into an mmproj.
 ARCHITECTURES = frozenset(_ARCHITECTURES.split())
+#: Those that make speech or music, whose mmproj holds a decoder. One of the names is a model type.
+GENERATORS = frozenset(_GENERATORS.split())
 #: What its runtime loads.
 PROJECTOR_TYPES = frozenset(_PROJECTOR_TYPES.split())

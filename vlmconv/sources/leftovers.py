@@ -24,6 +24,8 @@ from vlmconv.text import counted, printable, some
 _SECOND_FORMAT = re.compile(r"(?:pytorch_model|adapter_model)(?:-[0-9]+-of-[0-9]+)?\.bin")
 _TOWER_FILE = re.compile(r"vis(?:ion|ual)|proj|connector|resampler|merger|aligner|tower|encoder|(?<![a-z])vit(?![a-z])")
 _MODEL_FILE = re.compile(r"model|weight|lora|adapter")
+#: A head on the text model, saved alone. Its tensors may have names as short as `weight`.
+_HEAD_FILE = re.compile(r"(?:readout|joint_head)\.safetensors")
 _PARAMETER = re.compile(r"weight|bias|lora")
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 #: Training changes nearly every value of a tensor, so its first few tell a copy from a trained one.
@@ -109,6 +111,8 @@ class Leftovers:
         if self._stands_in and not self._holding.taken and is_other_save(path):
             return _Content.POSSIBLE
         if path.endswith("_optim_states.pt"):  # DeepSpeed's weights, but the model states beside them have the names.
+            return None
+        if _HEAD_FILE.fullmatch(path):
             return None
         try:
             return self._gguf_content(path) if path.endswith(".gguf") else self._tensor_content(path)

@@ -11,7 +11,7 @@ POSITION_SMOOTHING = Difference(
 
 PADDLEOCR_VL = Model(
     "PaddleOCR-VL",
-    ["PaddleOCRVLForConditionalGeneration"],
+    ["PaddleOCRVLForConditionalGeneration", "PaddleOCRVisionModel"],
     ["paddleocr_vl"],
     ["PaddlePaddle/PaddleOCR-VL"],
     differences=[LETTERBOXING, POSITION_SMOOTHING, THIN_IMAGE],

@@ -14,7 +14,7 @@ MARKERS = Difference(
 
 PIXTRAL = Model(
     "Pixtral",
-    ["LlavaForConditionalGeneration", "Mistral3ForConditionalGeneration"],
+    ["LlavaForConditionalGeneration", "Mistral3ForConditionalGeneration", "Mistral3Model"],
     ["llava", "mistral3"],
     ["mistral-community/pixtral-12b", "mistralai/Mistral-Small-3.1-24B-Instruct-2503", "mistralai/Pixtral-12B-2409"],
     # Mistral's params.json names no architecture.

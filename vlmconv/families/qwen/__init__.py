@@ -20,10 +20,13 @@ SHORT_SOUND = Difference(
 _HALF = {"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5)}
 _QWEN2 = {"size.longest_edge": 12_845_056}
 QWEN3_PROCESSOR = _HALF | {"size.shortest_edge": 65_536, "size.longest_edge": 16_777_216}
+#: Pixel limits that a decision model's own code sets over its processor's, by the `format_id` in this file.
+DECISION_FILE = "decision_config.json"
+DECISION_LIMITS = {"d3-code-readout-v1": (65_536, 1_638_400)}
 
 QWEN2_VL = Model(
     "Qwen2-VL",
-    ["Qwen2VLForConditionalGeneration"],
+    ["Qwen2VLForConditionalGeneration", "Qwen2VLModel"],
     ["qwen2_vl"],
     ["Qwen/Qwen2-VL-2B-Instruct"],
     differences=[THIN_IMAGE],
@@ -47,7 +50,18 @@ QWEN3_VL = Model(
 )
 QWEN35 = Model(
     "Qwen3.5",
-    ["Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration", "Qwen4ExpForConditionalGeneration"],
+    [
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5MoeForConditionalGeneration",
+        "Qwen4ExpForConditionalGeneration",
+        "MiniCPMOCRForSequenceClassification",
+        # llama.cpp's names for decision models, whose own configs say Qwen3.5.
+        "ClefModel",
+        "H2OLightningModel",
+        "OpenJevModel",
+        "PplxDeciderModel",
+        "VllmD3Model",
+    ],
     ["qwen3_5", "qwen3_5_moe", "qwen4_exp"],
     ["Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-35B-A3B"],
     differences=[THIN_IMAGE],

@@ -10,7 +10,17 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Drop, Names
-from vlmconv.families.qwen import QWEN2_VL, QWEN3_OMNI, QWEN3_VL, QWEN4, QWEN25_OMNI, QWEN25_VL, QWEN35
+from vlmconv.families.qwen import (
+    DECISION_FILE,
+    DECISION_LIMITS,
+    QWEN2_VL,
+    QWEN3_OMNI,
+    QWEN3_VL,
+    QWEN4,
+    QWEN25_OMNI,
+    QWEN25_VL,
+    QWEN35,
+)
 from vlmconv.families.shared.towers.pixel_limits import (
     limit_keys,
     pixel_limits,
@@ -32,6 +42,7 @@ from vlmconv.families.shared.towers.qwen import (
     thinker,
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
+from vlmconv.mmproj.graphs.dynamic import Limits
 from vlmconv.mmproj.graphs.qwen import WINDOW
 from vlmconv.mmproj.metadata import Value, booleans, u32
 from vlmconv.registry import register
@@ -81,8 +92,8 @@ class Qwen2VL(Converter[Vision]):
 
     tower_defaults: ClassVar[Mapping[str, Any]] = QWEN2_DEFAULTS
     output_key = "hidden_size"
-    #: The video processor's default limits, and whether they bound all frames together.
-    video = ((28 * 28 * 128, 28 * 28 * 768), False)
+    #: The video processor's default limits, and whether they bound all frames together; None if they are unknown.
+    video: tuple[Limits, bool] | None = ((28 * 28 * 128, 28 * 28 * 768), False)
 
     @classmethod
     def accepts(cls, config: Config) -> bool:
@@ -94,11 +105,18 @@ class Qwen2VL(Converter[Vision]):
 
     def hparams(self, config: Config) -> Vision:
         require_qwen_tower(self.tower)
-        output = output_width(thinker(config), self.tower, self.output_key)
+        output = self.output_width(config)
         vision = Vision.from_config(self.tower, self.processor, output_width=output, **self.sizes())
         require_cells(self.processor, vision.patch_size)
-        limits = limit_keys(pixel_limits(self.processor)) | video_keys(self.job, *self.video)
+        limits = limit_keys(self.limits) | (video_keys(self.job, *self.video) if self.video else {})
         return replace(vision, keys=limits | self.keys(vision))
+
+    def output_width(self, config: Config) -> int | None:
+        return output_width(thinker(config), self.tower, self.output_key)
+
+    @cached_property
+    def limits(self) -> Limits:
+        return pixel_limits(self.processor)
 
     def sizes(self) -> Mapping[str, Any]:
         return qwen2_sizes(self.tower)
@@ -116,6 +134,7 @@ class Qwen25VL(Qwen2VL):
     names = Qwen2VL.names | Names(*_BLOCK, GATED_FFN)
     tower_defaults = QWEN25_DEFAULTS
     output_key = "out_hidden_size"
+    heeds_token_flags = True
 
     def sizes(self) -> Mapping[str, Any]:
         return {"eps": QWEN_EPS, "image_size": NOMINAL_SIZE}
@@ -133,13 +152,13 @@ class Qwen25VL(Qwen2VL):
         return {"n_wa_pattern": u32(period)}
 
     def _warn_of_mask(self, cell: int) -> None:
-        tokens = pixel_limits(self.processor)[1] // cell**2
+        tokens = self.limits[1] // cell**2
         size = 4 * (4 * tokens) ** 2  # A float for each pair of patches.
         if size > LARGE_MASK_BYTES:
+            flag = "run llama.cpp with --image-max-tokens 4096, or " if self.heeds_token_flags else ""
             self.findings.warn(
                 f"the processor allows {tokens} tokens for an image, for which llama.cpp needs an attention mask of "
-                f"{size / 2**30:.0f} GiB. To bound it, run llama.cpp with --image-max-tokens 4096, or convert with "
-                f"--set max_pixels={4096 * cell**2}"
+                f"{size / 2**30:.0f} GiB. To bound it, {flag}convert with --set max_pixels={4096 * cell**2}"
             )
 
 
@@ -201,6 +220,14 @@ class Qwen3VL(Qwen2VL):
 class Qwen35(Qwen3VL):
     tower_defaults: ClassVar[Mapping[str, Any]] = QWEN35_DEFAULTS
     merger_list = None
+
+    @cached_property
+    def limits(self) -> Limits:
+        decision = self.job.checkpoint.document(DECISION_FILE).data
+        if fixed := DECISION_LIMITS.get(str(decision.get("format_id"))):
+            processor = self.processor.with_defaults(dict(zip(("min_pixels", "max_pixels"), fixed, strict=True)))
+            return processor.integer("min_pixels"), processor.integer("max_pixels")
+        return pixel_limits(self.processor)
 
 
 @register(QWEN4)

@@ -5,7 +5,17 @@ from typing import Any, ClassVar
 
 import torch
 
-from vlmconv.families.qwen import QWEN2_VL, QWEN3_OMNI, QWEN3_VL, QWEN4, QWEN25_OMNI, QWEN25_VL, QWEN35
+from vlmconv.families.qwen import (
+    DECISION_FILE,
+    DECISION_LIMITS,
+    QWEN2_VL,
+    QWEN3_OMNI,
+    QWEN3_VL,
+    QWEN4,
+    QWEN25_OMNI,
+    QWEN25_VL,
+    QWEN35,
+)
 from vlmconv.families.shared.references.dynamic import Visual
 from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs
@@ -49,6 +59,12 @@ class Qwen35(Qwen2VL):
         "qwen3_5_moe": "Qwen3_5MoeVisionModel",
         "qwen4_exp": "Qwen4ExpVisionModel",
     }
+
+    def processor_settings(self) -> dict[str, Any]:
+        settings, decision = super().processor_settings(), self.checkpoint.document(DECISION_FILE).data
+        if fixed := DECISION_LIMITS.get(str(decision.get("format_id"))):
+            return {"min_pixels": fixed[0], "max_pixels": fixed[1], **settings}
+        return settings
 
 
 @register(QWEN4)
