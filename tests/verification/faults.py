@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tests.families.harness.editing import swap
-from vlmconv.mmproj.metadata import boolean, u32
+from vlmconv.mmproj.metadata import boolean, f32, f32s, u32
 
 
 def zero(name):
@@ -56,3 +56,38 @@ FAULTS = {
     "the other activation flag": (silu, "block", 0, "activation"),
     "a projector off by 2%": (scale_projector, "projector", None, "projector"),
 }
+
+
+def other_gelu(metadata, _):
+    metadata["clip.use_gelu"] = boolean("clip.use_gelu" not in metadata)
+
+
+def shift_mean(metadata, _):
+    metadata["clip.vision.image_mean"] = f32s(value + 0.015 for value in metadata["clip.vision.image_mean"].value)
+
+
+def tenfold_epsilon(metadata, _):
+    (key,) = (key for key in metadata if key.endswith("layer_norm_epsilon"))
+    metadata[key] = f32(10 * metadata[key].value)
+
+
+def lower(key, by):
+    return lambda metadata, _: metadata.update({key: u32(metadata[key].value - by)})
+
+
+def small_faults(file):
+    """Faults that rounding hides, of those that this file can have: each with its diagnosis, block and a word."""
+    prefix = "v" if "clip.has_vision_encoder" in file.metadata else "a"
+    bias, first, second = (f"{prefix}.blk.2.{name}" for name in ("attn_out.bias", "ln1.weight", "ln2.weight"))
+    faults = {
+        "ten times the epsilon": (tenfold_epsilon, "block", 0, "layer_norm_epsilon"),
+        "a zeroed bias": (zero(bias), "block", 2, bias),
+        "swapped norms": (swap(first, second), "block", 2, f"{prefix}.blk.2.ln"),
+    }
+    if prefix == "v":  # The graphs for sound fix the activation.
+        faults["the wrong activation"] = (other_gelu, "block", 0, "clip.use_gelu")
+        faults["a mean off by 0.015"] = (shift_mean, "preprocessing", None, "image_mean")
+    for key, by in (("preproc_max_tiles", 1), ("preproc_image_size", 4), ("image_max_pixels", 5000)):
+        if f"clip.vision.{key}" in file.metadata:
+            faults["a lowered limit"] = (lower(f"clip.vision.{key}", by), "preprocessing", None, key)
+    return faults

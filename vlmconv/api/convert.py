@@ -79,7 +79,7 @@ def convert(
         with replacing(path) as temporary:
             plan, _ = recipe.produce(plan, temporary, threads=threads, progress=progress)
             if verify:
-                verification = verify_encoders(temporary, path, recipe, plan, options)
+                verification = verify_encoders(temporary, path, recipe, options)
             if not all(result.passed for result in verification):
                 raise Rejected
             if rule:
@@ -89,10 +89,9 @@ def convert(
     return ConvertResult(path, plan, True, time.perf_counter() - start, verification)
 
 
-def verify_encoders(file: Path, name: Path, recipe: Recipe, plan: Plan, options: Options) -> tuple[VerifyResult, ...]:
+def verify_encoders(file: Path, name: Path, recipe: Recipe, options: Options) -> tuple[VerifyResult, ...]:
     """Verify each encoder of a file that is to be called `name`."""
-    from vlmconv.api.verify import verify
+    from vlmconv.api.verify import verify_written
 
     assert recipe.checkpoint is not None
-    encoders = [options["only"]] if options.get("only") else list(plan.projectors)
-    return tuple(replace(verify(file, recipe.checkpoint, only=encoder), file=name) for encoder in encoders)
+    return tuple(replace(result, file=name) for result in verify_written(file, recipe.checkpoint, options))

@@ -129,7 +129,7 @@ def export(
                 plan, digests = recipe.produce(plan, path, digest=True, threads=threads, progress=progress)
                 assert digests
                 staging.digests[file] = digests.file
-                checks = verify_encoders(path, folder / file, recipe, plan, settings) if verify else ()
+                checks = verify_encoders(path, folder / file, recipe, settings) if verify else ()
                 mmprojs[index] = ConvertResult(folder / file, plan, False, time.perf_counter() - began, checks)
                 if not all(check.passed for check in checks):
                     raise Rejected

@@ -1,17 +1,25 @@
 """`vlmconv.verify`."""
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack, cast
 
-from vlmconv.api.opening import Source, open_source
-from vlmconv.api.options import Location, SourceOptions, check_options
+from vlmconv.api.opening import Source, open_recorded, open_source
+from vlmconv.api.options import Location, Options, SourceOptions, check_options, locations
+from vlmconv.api.plan import draft_source
 from vlmconv.conversion.cautions import require_references
 from vlmconv.conversion.choosing import converters_of
-from vlmconv.errors import OutputError, UsageError
+from vlmconv.conversion.workarounds import RUNTIMES
+from vlmconv.errors import OutputError, UsageError, VlmconvError
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.sources import Checkpoint
+from vlmconv.verification.fresh import Conversion
 from vlmconv.verification.results import VerifyResult
 from vlmconv.writing.atomic import write_text
 
@@ -20,47 +28,80 @@ __all__ = ["VerifyResult", "verify"]
 
 def verify(
     file: Location,
-    source: Source,
+    source: Source | None = None,
     *,
-    image: Location | None = None,
-    audio: Location | None = None,
-    video: Location | None = None,
+    image: Location | Sequence[Location] | None = None,
+    audio: Location | Sequence[Location] | None = None,
+    video: Location | Sequence[Location] | None = None,
     report: Location | None = None,
     only: str | None = None,
+    strict: bool = False,
+    llama_cpp: Location | None = None,
+    device: str | None = None,
     trust_remote_code: bool = False,
     progress: ProgressCallback | None = None,
     **options: Unpack[SourceOptions],
 ) -> VerifyResult:
-    """Run an mmproj `file` and the original model in `source` on the same input, and compare their embeddings.
+    """Tell whether an mmproj `file` is right for the model in `source`, what its type costs, and what is delivered.
 
+    Without a `source`, the hub model that the file records is taken.
     Every encoder of the file is checked on a generated input, unless `image`, `audio`, `video` or `only` choose.
-    `report` names an HTML page to write. A file that differs gives a result with `passed` false; one that cannot be
-    run raises a VlmconvError.
+    `report` names an HTML page to write. `passed` is false if the file is wrong, or if a given input meets a difference
+    of the runtime that another input avoids; with `strict`, any difference. What cannot be run raises a VlmconvError.
     """
     check_options({**options, "only": only})
     header = read_mmproj(file)
     page = None if report is None else _report_path(report)
-    given = {"vision": image, "audio": audio, "video": video}
-    inputs = {modality: path for modality, path in given.items() if path is not None}
-    if only and inputs.keys() - {only}:
+    named = {"vision": locations(image), "audio": locations(audio), "video": locations(video)}
+    if only and any(paths for encoder, paths in named.items() if encoder != only):
         raise UsageError(f"--only {only} leaves out the encoder that the given input is for")
     require_extra("verify", "verify", "torch", "transformers", "PIL")
-    checkpoint = open_source(source, options)
+
+    from vlmconv.verification.inputs import input_files
+
+    given = {encoder: input_files(paths, encoder) for encoder, paths in named.items() if paths}
+    checkpoint = open_recorded(header, options, trust_remote_code) if source is None else open_source(source, options)
     if not trust_remote_code:
-        in_file = [encoder for encoder in given if f"clip.has_{encoder}_encoder" in header.metadata]
-        encoders = [only] if only else list(inputs) or in_file
+        in_file = [encoder for encoder in named if f"clip.has_{encoder}_encoder" in header.metadata]
+        encoders = [only] if only else list(given) or in_file
         require_references(converters_of(checkpoint), encoders, "`vlmconv inspect` checks the file's structure")
 
-    from vlmconv.verification.report import render
-    from vlmconv.verification.session import compare_encoders, references_for
+    from vlmconv.verification.report import render, section
+    from vlmconv.verification.session import Session, references_for
 
-    references = references_for(checkpoint, trust_remote_code)
-    runtime, comparisons = compare_encoders(header, references, inputs, only, progress)
-    checks = tuple(comparison.check for comparison in comparisons)
-    result = VerifyResult(header.path, checkpoint.label, runtime, all(check.passed for check in checks), checks, page)
+    references, drafts = references_for(checkpoint, trust_remote_code), partial(conversions, checkpoint)
+    checks, sections = [], []
+    with Session(header, references, drafts, strict=strict, llama_cpp=llama_cpp, device=device) as session:
+        for comparison in session.compare_all(given, [only] if only else [], progress):
+            checks.append(comparison.check)
+            sections += [section(comparison)] if page else []
+    passed = all(check.passed for check in checks)
+    result = VerifyResult(header.path, checkpoint.label, session.runtime, passed, tuple(checks), page, strict)
     if page:
-        write_text(page, render(result, comparisons))
+        write_text(page, render(result, sections))
     return result
+
+
+def verify_written(file: Path, checkpoint: Checkpoint, options: Options) -> tuple[VerifyResult, ...]:
+    """One result for each encoder of a file that has just been converted with these options."""
+    from vlmconv.verification.session import Session, references_for
+
+    references, drafts = references_for(checkpoint, False), partial(conversions, checkpoint, known=options)
+    with Session(read_mmproj(file), references, drafts) as session:
+        checks = [comparison.check for comparison in session.compare_all({}, [], None)]
+    return tuple(VerifyResult(file, checkpoint.label, session.runtime, check.passed, (check,)) for check in checks)
+
+
+def conversions(checkpoint: Checkpoint, only: str | None, known: Options | None = None) -> Iterator[Conversion]:
+    """What the checkpoint gives with the `known` options, or else with each choice of switches and runtime."""
+    choices: dict[str, Sequence[Any]] = {"runtime": RUNTIMES}
+    for converter in converters_of(checkpoint):
+        for name, option in converter.declaration.options.items():
+            choices[name] = (None, True) if option.is_switch else (None, *option.choices)
+    each = (dict(zip(choices, values, strict=True), only=only) for values in product(*choices.values()))
+    for options in each if known is None else [known]:
+        with suppress(VlmconvError):
+            yield Conversion(draft_source(checkpoint, cast(Options, options))[0])
 
 
 def _report_path(report: Location) -> Path:

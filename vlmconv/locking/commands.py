@@ -138,9 +138,7 @@ def build(
             drift.compare_bytes(derived, locked)
             if drift.causes:
                 raise Rejected
-            checks = (
-                verify_encoders(temporary, path, derived.recipe, derived.plan, target.options) if target.verify else ()
-            )
+            checks = verify_encoders(temporary, path, derived.recipe, target.options) if target.verify else ()
             if not all(result.passed for result in checks):
                 raise VlmconvError("the file failed verification; `vlmconv convert --verify` shows where")
             if depfile:

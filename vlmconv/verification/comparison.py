@@ -1,24 +1,34 @@
-"""Runs one input through a file and through the original model, and judges the gap."""
+"""Gives the three answers for one encoder of a file, input by input."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
-from vlmconv.declaration import Difference
-from vlmconv.errors import RunError, VlmconvError
-from vlmconv.mmproj.reader import GgufFile, GgufTensor
-from vlmconv.running.encoding import Runner
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image, Media
-from vlmconv.text import printable
-from vlmconv.verification import diagnosis, metrics
-from vlmconv.verification.probes import Probes
-from vlmconv.verification.references.base import Pairing, Reference, Trial
-from vlmconv.verification.resizing import width_first
-from vlmconv.verification.results import Diagnosis, EncoderCheck, KnownDifference
+from vlmconv.declaration import Affects, Difference
+from vlmconv.running.media import Media
+from vlmconv.tensor import Floats
+from vlmconv.verification import cost, metrics
+from vlmconv.verification.diagnosis import stages
+from vlmconv.verification.inputs import Given
+from vlmconv.verification.passes import ModelPass, Run, Runners, plain_metadata
+from vlmconv.verification.proof import Finding, Proof
+from vlmconv.verification.references.base import Reference
+from vlmconv.verification.restoring import Restoration
+from vlmconv.verification.results import Cost, Delivery, Diagnosis, EncoderCheck, KnownDifference
+
+#: What the F16 arithmetic of a GPU may add to the cost of any type.
+_DEVICE_NOISE = 0.06
+
+OTHER_ROWS = Difference(
+    "other rows", "llama.cpp gives rows that the model lacks, leaves some out, or moves them", "", Affects.EVERY_INPUT
+)
+UNEXPLAINED = Difference(
+    "unexplained",
+    "A fresh conversion does no better on this input, for a reason that vlmconv does not know",
+    "An input of the generated one's size avoids it. Please report this.",
+)
+DEVICE = Difference("device", "The device computes other rows than the CPU", "Keep the encoder on the CPU.")
 
 
 @dataclass(frozen=True)
@@ -26,119 +36,157 @@ class Comparison:
     """A check, with what the report draws."""
 
     check: EncoderCheck
-    reference: Reference
-    trial: Trial
+    #: The file as it is stored, on what the runtime makes of the input.
+    run: Run
     #: The relative error of each of the model's rows; NaN where it was not compared.
     token_errors: metrics.Values
 
 
-def compare(file: GgufFile, runner: Runner, reference: Reference, media: Media | None = None) -> Comparison:
-    """Compare on `media`, or on the reference's default input."""
-    reference = reference.for_file(_plain_metadata(file))
-    comparison = _compare(file, runner, reference, media)
-    check = comparison.check
-    if media is None or check.diagnosis is None or check.diagnosis.where != "runtime":
-        return comparison
-    # A known difference could hide a fault of the file. The default input is free of those that can be avoided.
-    control = _compare(file, runner, reference, None).check
-    if control.diagnosis is None:
-        verdict = f"{check.diagnosis.message} The file is not at fault: it passes on a generated {control.input}."
-        found = replace(check.diagnosis, message=verdict)
-    else:
-        found = replace(control.diagnosis, message=f"On a generated {control.input}: {control.diagnosis.message}")
-    return replace(comparison, check=replace(check, diagnosis=found))
+class Examination:
+    """The file is proven once, on the generated input, which is made to meet no difference that could hide a fault."""
 
+    def __init__(self, restoration: Restoration, original: Reference, runners: Runners, strict: bool) -> None:
+        self._restoration, self._original, self._runners, self._strict = restoration, original, runners, strict
+        self._metadata = plain_metadata(restoration.stored)
+        self._reference = original.for_file(self._metadata)
+        self._proof = Proof(restoration, runners)
 
-def _compare(file: GgufFile, runner: Runner, reference: Reference, media: Media | None) -> Comparison:
-    trial, probes = _run(file, runner, reference, media)
-    pairing = reference.pair(trial) or _in_order(trial)
-    ours, theirs = np.asarray(pairing.actual, int), np.asarray(pairing.expected, int)
-    paired = _fits(ours, theirs, trial)
-    stored_type, limit = metrics.coarsest_type(_encoder_tensors(file, reference.modality))
-    token_errors = np.full(len(trial.expected), np.nan)
-    error = lowest = mean = None
-    if paired:
-        actual, expected = trial.actual.rows[ours], trial.expected[theirs]
-        token_errors[theirs] = metrics.token_errors(actual, expected)
-        cosines = metrics.cosines(actual, expected)
-        error, lowest, mean = metrics.relative_error(actual, expected), float(cosines.min()), float(cosines.mean())
-    passed = error is not None and error < limit
-    stages = diagnosis.stages(probes, trial)
-    met = () if passed else tuple(reference.differences(trial))
-    handled = pairing.why if isinstance(pairing.why, tuple) else (pairing.why,)
-    found = None if passed else _excuse(met) or diagnosis.diagnose(probes, trial, stages, limit, paired)
-    check = EncoderCheck(
-        modality=reference.modality,
-        input=str(trial.media),
-        reference=reference.name,
-        passed=passed,
-        tokens=len(trial.actual.rows),
-        reference_tokens=len(trial.expected),
-        compared_tokens=len(ours) if paired else 0,
-        relative_error=error,
-        min_cosine=lowest,
-        mean_cosine=mean,
-        stored_type=stored_type,
-        limit=limit,
-        stages=stages,
-        known_differences=tuple(dict.fromkeys(map(KnownDifference.of, filter(None, (*handled, *met))))),
-        diagnosis=found,
-    )
-    return Comparison(check, reference, trial, token_errors)
+    def compare(self, given: Given | None = None) -> Comparison:
+        """On an input of the user's, or on the generated one."""
+        proof = finding = self._generated
+        if given:
+            finding = self._proof.on_given(self._model_pass(self._reference, given.media))
+            if proof.agrees is not False and (finding.blames_file or (finding.agrees and not proof.agrees)):
+                proof = finding
+        loaded = given.loaded if given and given.loaded is not given.media else None
+        on_cpu = self._as_stored(finding, loaded)
+        run = on_cpu
+        if self._runners.device:
+            run = Run.of(self._restoration.stored, on_cpu.model, self._runners, media=loaded, on_device=True)
+        # What is due to the loader is not the type's.
+        stored, restored = (self._as_stored(self._generated), self._generated.run) if loaded else (on_cpu, finding.run)
+        if proof.agrees is not False and (fault := cost.type_fault(stored, restored, self._restoration)):
+            proof = replace(proof, agrees=False, diagnosis=fault)
+        differences = self._differences(given, proof, finding, metrics.gap(run.rows, on_cpu.rows))
+        diagnosis = self._diagnosis(given, proof, finding, differences)
+        price = cost.measure(stored, restored, self._restoration)
+        return self._comparison(given, run, proof, price, differences, diagnosis)
 
+    @cached_property
+    def _generated(self) -> Finding:
+        return self._proof.on_generated(self._model_pass(self._reference, None))
 
-def _run(file: GgufFile, runner: Runner, reference: Reference, media: Media | None) -> tuple[Trial, Probes]:
-    metadata = _plain_metadata(file)
-    with original_model_errors(reference):
-        media = media or reference.default_input()
-        with width_first() if isinstance(runner, Mtmd) else nullcontext():
-            inputs = reference.preprocess(media)
-        probes = Probes(reference, reference.added_blocks(metadata))
-        with probes.watching_model():
-            expected = reference.as_in_file(reference.embed(inputs), metadata)
-    if not np.isfinite(expected).all():
-        raise RunError(f"the original model in {reference.checkpoint.label} gives values that are not finite")
-    if isinstance(runner, Mtmd) and isinstance(media, Image) and runner.count(media) > 50 * len(expected) + 5000:
-        raise RunError(
-            f"{file.path} turns a {media} into {runner.count(media)} tokens, where the model has {len(expected)}. "
-            "Its sizes or limits are far too large to run; `vlmconv inspect` shows them"
+    @cached_property
+    def _generated_as_stored(self) -> Run:
+        return Run.of(self._restoration.stored, self._generated.run.model, self._runners)
+
+    def _model_pass(self, reference: Reference, media: Media | None) -> ModelPass:
+        return ModelPass(reference, self._metadata, self._restoration.graph.in_llama_cpp, media)
+
+    def _as_stored(self, finding: Finding, loaded: Media | None = None) -> Run:
+        if self._restoration.restored is self._restoration.stored and not loaded:
+            return finding.run
+        if finding is self._generated:
+            return self._generated_as_stored
+        return Run.of(self._restoration.stored, finding.run.model, self._runners, media=loaded)
+
+    def _differences(
+        self, given: Given | None, proof: Finding, finding: Finding, device_gap: float
+    ) -> list[Difference]:
+        """All that keeps the runtime from delivering the model's rows, but for faults of the file."""
+        run = finding.run
+        found = [*(given.differences if given else ()), *run.rearranged, *finding.met]
+        if finding.agrees and not run.in_order and not run.rearranged:
+            found += run.differences() or [OTHER_ROWS]
+        if finding.agrees is False and proof.agrees is not False:
+            found.append(UNEXPLAINED)
+        if device_gap > max(metrics.coarsest_type(self._restoration.own.values())[1], _DEVICE_NOISE):
+            found.append(DEVICE.detailed(explanation=f"{DEVICE.explanation}, by a relative error of {device_gap:.2g}"))
+        return list(dict.fromkeys(found))
+
+    def _diagnosis(
+        self, given: Given | None, proof: Finding, finding: Finding, differences: list[Difference]
+    ) -> Diagnosis | None:
+        """Why the check fails, if it does."""
+        generated = f"a generated {self._generated.run.model.media}"
+        if proof.diagnosis:
+            prefix = f"On {generated}: " if proof.run is not finding.run else ""
+            return replace(proof.diagnosis, message=prefix + proof.diagnosis.message)
+        if proof.agrees is None:
+            message = f"The file cannot be proven, because even {generated} meets a known difference of the runtime"
+            return Diagnosis("runtime", f"{message}: {_names(proof.met)}.")
+        if finding.diagnosis:
+            return finding.diagnosis
+        failing = [
+            each for each in differences if self._strict or (each.avoidable and (given or each.name == DEVICE.name))
+        ]
+        if not failing:
+            return None
+        return Diagnosis(
+            "runtime",
+            f"This input meets a known difference of the runtime: {_names(failing)}. The file is not at fault.",
         )
-    return Trial(media, inputs, expected, runner.encode(media, probes.taps), metadata), probes
+
+    def _comparison(
+        self,
+        given: Given | None,
+        run: Run,
+        proof: Finding,
+        price: Cost,
+        differences: list[Difference],
+        diagnosis: Diagnosis | None,
+    ) -> Comparison:
+        model, readable = run.model, given is None or given.loaded is not None
+        token_errors, cosines = np.full(len(model.rows), np.nan), np.empty(0)
+        if readable and run.pairs:
+            ours, theirs = run.pairs
+            token_errors[theirs] = metrics.token_errors(run.rows[ours], model.rows[theirs])
+            cosines = metrics.cosines(run.rows[ours], model.rows[theirs])
+        trained = self._unaltered_rows(model)
+        if trained is not model.rows and trained.shape == model.rows.shape:
+            differences = [
+                _measured(each, model.rows, trained) if each in run.rearranged[:1] else each for each in differences
+            ]
+        comparable = readable and run.rows.shape == trained.shape
+        causes = ["the file"] * (proof.agrees is False) + [difference.name for difference in differences]
+        stored_type, usual = metrics.coarsest_type(self._restoration.own.values())
+        check = EncoderCheck(
+            modality=self._reference.modality,
+            input=str(model.media),
+            reference=self._reference.name,
+            passed=diagnosis is None,
+            tokens=len(run.rows) * readable,
+            reference_tokens=len(model.rows),
+            compared_tokens=len(cosines),
+            relative_error=run.error() if readable else None,
+            min_cosine=float(cosines.min()) if len(cosines) else None,
+            mean_cosine=float(cosines.mean()) if len(cosines) else None,
+            stored_type=stored_type,
+            limit=usual,
+            stages=stages(run.errors) if readable else (),
+            known_differences=tuple(map(KnownDifference.of, differences)),
+            diagnosis=diagnosis,
+            path=given.path if given else None,
+            correctness=self._proof.answer(proof),
+            cost=price,
+            delivery=Delivery(
+                matches=not causes,
+                relative_error=metrics.relative_error(run.rows, trained) if comparable else None,
+                model_tokens=len(trained),
+                causes=tuple(dict.fromkeys(causes)),
+            ),
+        )
+        return Comparison(check, run, token_errors)
+
+    def _unaltered_rows(self, model: ModelPass) -> Floats:
+        return model.rows if self._reference is self._original else self._model_pass(self._original, model.media).rows
 
 
-@contextmanager
-def original_model_errors(reference: Reference) -> Iterator[None]:
-    """transformers answers a bad config or input with any kind of exception."""
-    try:
-        yield
-    except VlmconvError:
-        raise
-    except Exception as error:
-        cause = printable(f"{type(error).__name__}: {' '.join(str(error).split())}"[:500])
-        raise RunError(f"{reference.name} cannot run {reference.checkpoint.label}: {cause}") from error
+def _measured(alteration: Difference, altered: Floats, trained: Floats) -> Difference:
+    error = metrics.relative_error(altered, trained)
+    moved = f"On this input, that moves the model's rows by a relative error of {error:.2g}"
+    return alteration.detailed(explanation=f"{alteration.explanation}. {moved}")
 
 
-def _plain_metadata(file: GgufFile) -> dict[str, Any]:
-    return {key: value.plain() for key, value in file.metadata.items()}
-
-
-def _in_order(trial: Trial) -> Pairing:
-    return Pairing(range(len(trial.actual.rows)), range(len(trial.expected)))
-
-
-def _fits(ours: np.ndarray, theirs: np.ndarray, trial: Trial) -> bool:
-    """Whether there are pairs, and both sides have the rows that they name."""
-    (count, width), (expected_count, expected_width) = trial.actual.rows.shape, trial.expected.shape
-    if width != expected_width or not 0 < len(ours) == len(theirs):
-        return False
-    return bool(0 <= ours.min() <= ours.max() < count and 0 <= theirs.min() <= theirs.max() < expected_count)
-
-
-def _encoder_tensors(file: GgufFile, modality: str) -> list[GgufTensor]:
-    foreign = ("v.",) if modality == "audio" else ("a.", "mm.a.")
-    return [tensor for name, tensor in file.tensors.items() if not name.startswith(foreign)]
-
-
-def _excuse(met: tuple[Difference, ...]) -> Diagnosis | None:
-    names = ", ".join(difference.name for difference in met)
-    return Diagnosis("runtime", f"This input meets a known difference of the runtime: {names}.") if names else None
+def _names(differences: list[Difference] | tuple[Difference, ...]) -> str:
+    return ", ".join(dict.fromkeys(difference.name for difference in differences))

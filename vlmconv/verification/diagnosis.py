@@ -1,69 +1,67 @@
-"""Names the first place at which a failing file leaves the original model."""
+"""Names the first place at which a wrong file leaves the original model."""
 
 from collections.abc import Iterator
 
-from vlmconv.verification.probes import Probes
-from vlmconv.verification.references.base import Trial
+from vlmconv.verification.metrics import LIMIT
+from vlmconv.verification.passes import Run
+from vlmconv.verification.probes import Errors
 from vlmconv.verification.results import Diagnosis, Stage
 
-#: Resizing and normalizing agree far better than this, whatever the stored type.
-_INPUT_LIMIT = 2e-3
 #: An error that grows this many times in one step marks a fault even while it is still below the limit.
 _JUMP = 6
 
 
-def stages(probes: Probes, trial: Trial) -> tuple[Stage, ...]:
-    errors = {"preprocessing": probes.input_error(trial.inputs), "embeddings": probes.error("stem")}
-    errors |= {f"block {index}": probes.error(f"block-{index}") for index in range(len(probes.blocks))}
-    return tuple(Stage(name, error) for name, error in errors.items() if error is not None)
+def stages(errors: Errors) -> tuple[Stage, ...]:
+    blocks = sorted((place for place in errors if place.startswith("block")), key=lambda place: int(place[6:]))
+    names = {"input": "preprocessing", "stem": "embeddings"} | {place: place.replace("-", " ") for place in blocks}
+    return tuple(Stage(name, errors[place]) for place, name in names.items() if place in errors)
 
 
-def diagnose(probes: Probes, trial: Trial, measured: tuple[Stage, ...], limit: float, paired: bool) -> Diagnosis:
-    return next(_findings(probes, trial, measured, limit, paired))
+def diagnose(run: Run, errors: Errors, limit: float) -> Diagnosis:
+    """`errors` are free of the rounding of types, and those up to `limit` are of no account."""
+    return next(_findings(run, errors, limit))
 
 
-def _findings(
-    probes: Probes, trial: Trial, measured: tuple[Stage, ...], limit: float, paired: bool
-) -> Iterator[Diagnosis]:
+def _findings(run: Run, errors: Errors, limit: float) -> Iterator[Diagnosis]:
     """Everything that looks wrong, earliest first. Later entries may be mere consequences."""
-    (count, width), (expected_count, expected_width) = trial.actual.rows.shape, trial.expected.shape
-    errors = {stage.name: stage.error for stage in measured}
+    (count, width), (expected_count, expected_width) = run.rows.shape, run.model.rows.shape
     if width != expected_width:
         yield Diagnosis(
             "projector",
             f"The file's rows are {width} wide and the model's {expected_width}: it was made from another model.",
         )
-    if not paired:
+    if run.pairs is None:
         yield Diagnosis(
             "preprocessing",
             f"The file gives {count} tokens and the model {expected_count}. "
             "Check the file's sizes, tile and pixel limits and merge factor against the checkpoint's.",
         )
-    calibrated = "vlmconv.calibration" in trial.metadata
-    if (previous := errors.pop("preprocessing", 0)) > _INPUT_LIMIT:
+    tower = [stage for stage in stages(errors) if stage.name != "preprocessing"]
+    if (previous := errors.get("input", 0)) > min(limit, LIMIT):
         # A slight difference, such as in a sound's last frame, must not take the blame for a far larger one.
-        for name, error in errors.items():
-            if error > max(_JUMP * previous, limit):
-                yield _tower_fault(probes, name, error, calibrated)
-            previous = max(previous, error)
-        keys = "number of mel bins" if trial.media.modality == "audio" else "image_mean, image_std and sizes"
+        for stage in tower:
+            if stage.error > max(_JUMP * previous, limit, LIMIT):
+                yield _tower_fault(run, errors, stage)
+            previous = max(previous, stage.error)
+        keys = "number of mel bins" if run.model.media.modality == "audio" else "image_mean, image_std and sizes"
         yield Diagnosis(
             "preprocessing",
-            f"The input already differs by {measured[0].error:.1e} when it reaches the first weight. "
+            f"The input already differs by {errors['input']:.1e} when it reaches the first weight. "
             f"Check the file's {keys} against the checkpoint's processor.",
         )
     previous = limit / 8 / _JUMP
-    for name, error in errors.items():
-        if error > limit or (name != "embeddings" and error > max(_JUMP * previous, limit / 2)):
-            yield _tower_fault(probes, name, error, calibrated)
-        previous = max(previous, error)
-    ran = sum(name.startswith("block") for name in errors)
+    for stage in tower:
+        if stage.error > limit or (stage.name != "embeddings" and stage.error > max(_JUMP * previous, limit / 2)):
+            yield _tower_fault(run, errors, stage)
+        previous = max(previous, stage.error)
+    ran, needed = sum(place.startswith("block") for place in run.errors), len(run.model.trace.blocks)
     if not ran:
         yield Diagnosis("unknown", "The runtime shows no block of this encoder, so the fault cannot be placed.")
-    if ran < len(probes.blocks):
-        message = f"Block {ran} is missing: the file runs {ran} blocks, and the model needs {len(probes.blocks)}."
-        yield Diagnosis("block", message, ran)
-    if (probes.error("surplus") or 0) > limit:
+    if ran < needed:
+        yield Diagnosis(
+            "block", f"Block {ran} is missing: the file runs {ran} blocks, and the model needs {needed}.", ran
+        )
+    if (run.errors | errors).get("surplus", 0) > max(limit, 2 * run.errors.get(f"block-{ran - 1}", 0)):
         message = f"Block {ran} is one too many: the model takes its features after {ran} blocks."
         yield Diagnosis("block", message, ran)
     yield Diagnosis(
@@ -71,19 +69,20 @@ def _findings(
     )
 
 
-def _tower_fault(probes: Probes, name: str, error: float, calibrated: bool) -> Diagnosis:
-    if name == "embeddings":
+def _tower_fault(run: Run, errors: Errors, stage: Stage) -> Diagnosis:
+    if stage.name == "embeddings":
         return Diagnosis(
             "embeddings",
-            f"What enters block 0 is the first that diverges, by {error:.1e}. "
+            f"What enters block 0 is the first that diverges, by {stage.error:.1e}. "
             "Check the patch kernel and its bias, the position table, the class token and any first norm.",
         )
-    index = int(name.split()[1])
-    middle = probes.error(f"middle-{index}")
-    if middle is None or calibrated:  # Calibration moves scales into the norms, and keeps only block outputs.
+    index = int(stage.name.split()[1])
+    middle = errors.get(f"middle-{index}")
+    # Calibration moves scales into the norms, and keeps only block outputs.
+    if middle is None or "vlmconv.calibration" in run.trial.metadata:
         hint = "Check its tensors, the head count and the activation."
-    elif middle < error / 3:
+    elif middle < stage.error / 3:
         hint = "Its attention agrees: check its feed-forward tensors and the activation (clip.use_gelu, clip.use_silu)."
     else:
         hint = "It differs before its feed-forward network: check its attention tensors, its norms and the head count."
-    return Diagnosis("block", f"Block {index} is the first that diverges, by {error:.1e}. {hint}", index)
+    return Diagnosis("block", f"Block {index} is the first that diverges, by {stage.error:.1e}. {hint}", index)

@@ -10,8 +10,10 @@ from vlmconv.mmproj.reader import GgufTensor
 
 Values = NDArray[np.floating[Any]]
 
-#: The largest relative error that passes, by the coarsest type in the encoder. docs/verify.md has the measurements.
-LIMITS = {
+#: The largest relative error of a right file, once the rounding of its types is taken out.
+LIMIT = 2e-3
+#: The relative error that a file seldom exceeds, by the coarsest type in the encoder. It decides no verdict.
+USUAL_COSTS = {
     "f32": 2e-3, "f16": 2e-3, "bf16": 1.5e-2, "q8_0": 6e-2, "q6_k": 0.15,
     "q5_k": 0.25, "q5_1": 0.25, "q5_0": 0.25, "q4_k": 0.4, "q4_1": 0.4, "q4_0": 0.4,
 }  # fmt: skip
@@ -21,16 +23,21 @@ NOT_FINITE = 1e30
 
 
 def coarsest_type(tensors: Iterable[GgufTensor]) -> tuple[str, float]:
-    """The type that sets the limit, and that limit. Other programs' types get the limit of the coarsest known one."""
-    order = list(LIMITS)
-    names = sorted({tensor.type.name for tensor in tensors if tensor.type.block > 1 or tensor.type.name in LIMITS})
-    name = max(names, key=lambda name: order.index(name) if name in LIMITS else len(order), default="f32")
-    return name, LIMITS.get(name, max(LIMITS.values()))
+    """That type, and its usual cost. Other programs' types count as the coarsest known one."""
+    order = list(USUAL_COSTS)
+    names = sorted({tensor.type.name for tensor in tensors if tensor.type.block > 1 or tensor.type.name in USUAL_COSTS})
+    name = max(names, key=lambda name: order.index(name) if name in USUAL_COSTS else len(order), default="f32")
+    return name, USUAL_COSTS.get(name, max(USUAL_COSTS.values()))
 
 
 def relative_error(actual: Values, expected: Values) -> float:
     """The norm of the difference over the norm of what was expected."""
     return float(token_errors(actual.reshape(1, -1), expected.reshape(1, -1))[0])
+
+
+def gap(actual: Values, expected: Values) -> float:
+    """The relative error of arrays that need not have one shape: 1 if they do not."""
+    return relative_error(actual, expected) if actual.shape == expected.shape else 1.0
 
 
 def token_errors(actual: Values, expected: Values) -> Values:

@@ -1,4 +1,4 @@
-"""One self-contained page: the verdict, the error of each token over the image, and the error by block."""
+"""One self-contained page: the three answers, the error of each token over the image, and the error by block."""
 
 import base64
 import io
@@ -13,70 +13,64 @@ import PIL.Image
 
 from vlmconv.running.media import Image
 from vlmconv.text import printable
+from vlmconv.verification import wording
 from vlmconv.verification.comparison import Comparison
 from vlmconv.verification.metrics import Values
-from vlmconv.verification.results import EncoderCheck, Stage, VerifyResult
+from vlmconv.verification.results import Stage, VerifyResult
 
 # From well below the limit, through yellow at it, to the worst token.
 _COLOURS = np.array([(25, 85, 200), (60, 190, 200), (255, 225, 80), (240, 90, 10), (150, 0, 40)])
 _MOST_BARS = 180
+_CLASSES = {True: "pass", False: "fail", None: ""}
 
 
-def render(result: VerifyResult, comparisons: Sequence[Comparison]) -> str:
-    verdict = "Passed" if result.passed else "Failed"
+def render(result: VerifyResult, sections: Sequence[str]) -> str:
+    outcome = "Passed" if result.passed else "Failed"
     body = [
-        f'<h1><span class="{"pass" if result.passed else "fail"}">{verdict}</span> {_text(result.file.name)}</h1>',
+        f'<h1><span class="{_CLASSES[result.passed]}">{outcome}</span> {_text(result.file.name)}</h1>',
         f'<p class="soft">Run in {_text(result.runtime)}, against {_text(result.source)}</p>',
-        *(part for comparison in comparisons for part in _section(comparison)),
+        *sections,
     ]
     page = Template(files(__package__).joinpath("report.html").read_text("utf-8"))
-    return page.substitute(title=f"{verdict}: {_text(result.file.name)}", body="\n".join(body))
+    return page.substitute(title=f"{outcome}: {_text(result.file.name)}", body="\n".join(body))
+
+
+def section(comparison: Comparison) -> str:
+    return "\n".join(_parts(comparison))
 
 
 def _text(value: object) -> str:
     return escape(printable(str(value)))
 
 
-def _section(comparison: Comparison) -> Iterator[str]:
+def _parts(comparison: Comparison) -> Iterator[str]:
     check = comparison.check
     yield f"<h2>{_text(check.modality.capitalize())}: {_text(check.input)}, in {_text(check.reference)}</h2>"
-    if check.diagnosis:
-        yield f'<p class="note fault">{_text(check.diagnosis.message)}</p>'
-    for known in check.known_differences:
-        words = f"{_text(known.explanation)} {_text(known.advice)}"
-        yield f'<p class="note"><b>Known difference: {_text(known.name)}.</b> {words}</p>'
+    yield f'<p class="soft">Input: {_text(check.path or "generated")}</p>'
     yield "<dl>"
-    yield from (f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>" for name, value in _figures(check).items())
+    for question, short, good, details in wording.answers(check):
+        yield f'<div><dt>{_text(question)}</dt><dd class="{_CLASSES[good]}">{_text(short)}</dd>'
+        yield from (f'<dd class="detail">{_text(detail)}</dd>' for detail in details)
+        yield "</div>"
     yield "</dl>"
     if check.compared_tokens:
-        yield "<h3>Relative error by token</h3>"
+        yield "<h3>Relative error by token, as stored</h3>"
         yield from _tokens(comparison)
-    output = [] if check.relative_error is None else [Stage("output", check.relative_error)]
-    if stages := [*check.stages, *output]:
-        yield "<h3>Relative error by block</h3>"
+    proof = check.correctness
+    assert proof
+    output = [] if proof.relative_error is None else [Stage("output", proof.relative_error)]
+    if stages := [*proof.stages, *output]:
+        yield f"<h3>Relative error by block, without rounding, on a {_text(proof.input)}</h3>"
         short = {"preprocessing": "input", "embeddings": "stem", "output": "out"}
         yield _chart(
-            stages, [short.get(stage.name, stage.name.removeprefix("block ")) for stage in stages], check.limit
+            stages, [short.get(stage.name, stage.name.removeprefix("block ")) for stage in stages], proof.limit
         )
 
 
-def _figures(check: EncoderCheck) -> dict[str, str]:
-    def number(value: float | None, form: str) -> str:
-        return "none" if value is None else format(value, form)
-
-    return {
-        "Relative error": number(check.relative_error, ".1e"),
-        f"Limit for {check.stored_type}": f"{check.limit:.1e}",
-        "Lowest cosine": number(check.min_cosine, ".6f"),
-        "Mean cosine": number(check.mean_cosine, ".6f"),
-        "Tokens: file, model": f"{check.tokens}, {check.reference_tokens}",
-        "Tokens compared": str(check.compared_tokens),
-    }
-
-
 def _tokens(comparison: Comparison) -> Iterator[str]:
-    errors, limit, media = comparison.token_errors, comparison.check.limit, comparison.trial.media
-    boxes = comparison.reference.boxes(comparison.trial) if isinstance(media, Image) else None
+    errors, limit, trial = comparison.token_errors, comparison.check.limit, comparison.run.trial
+    media = trial.media
+    boxes = comparison.run.model.reference.boxes(trial) if isinstance(media, Image) else None
     if boxes is None or len(boxes) != len(errors):
         groups = np.array_split(np.flatnonzero(~np.isnan(errors)), min(comparison.check.compared_tokens, _MOST_BARS))
         worst = [group[errors[group].argmax()] for group in groups if len(group)]
@@ -103,7 +97,7 @@ def _tokens(comparison: Comparison) -> Iterator[str]:
     gradient = ", ".join(_colour(error, stops) for error in np.geomspace(stops[0], stops[-1], 24))
     yield f'</div><div class="scale soft">{stops[0]:.0e}'
     yield f'<i style="background: linear-gradient(90deg, {gradient})"></i>'
-    yield f"{stops[-1]:.0e}. Yellow is the limit.</div>"
+    yield f"{stops[-1]:.0e}. Yellow is what this type seldom exceeds.</div>"
 
 
 def _stops(errors: Values, limit: float) -> list[float]:

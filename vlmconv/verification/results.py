@@ -14,10 +14,13 @@ class KnownDifference:
     name: str
     explanation: str
     advice: str
+    #: Whether another input is free of it.
+    avoidable: bool = False
 
     @classmethod
     def of(cls, difference: Difference) -> "KnownDifference":
-        return cls(difference.name, f"{difference.explanation}.", difference.advice or "Nothing avoids it.")
+        advice = difference.advice or "Nothing avoids it."
+        return cls(difference.name, f"{difference.explanation}.", advice, difference.avoidable)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.explanation} {self.advice}"
@@ -35,14 +38,60 @@ class Stage:
 class Diagnosis:
     """Where the two sides part. `block` counts from 0, and is set if `where` is "block"."""
 
-    where: Literal["preprocessing", "embeddings", "block", "projector", "runtime", "unknown"]
+    where: Literal["preprocessing", "embeddings", "block", "projector", "type", "runtime", "unknown"]
     message: str
     block: int | None = None
 
 
 @dataclass(frozen=True)
+class Correctness:
+    """Is the file right, apart from the rounding of its types?"""
+
+    #: None if every input that was tried meets a difference of the runtime that spoils the comparison.
+    right: bool | None
+    #: The input that told, and the error on it with the rounding taken out.
+    input: str
+    relative_error: float | None
+    limit: float
+    stages: tuple[Stage, ...]
+    #: How the file is unlike a fresh conversion. In a right file, none of this changes the rows.
+    deviations: tuple[str, ...]
+    #: What could not be checked, or not sharply.
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What do the file's types cost?"""
+
+    #: Between the rows of the file and of its exact copy, whose matrices have the type `against`, on `input`.
+    relative_error: float
+    against: str
+    input: str
+    #: The largest magnitude that a product gives in the original model.
+    largest_product: float
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Does the runtime deliver the model's rows for this input, apart from rounding?"""
+
+    matches: bool
+    #: Row for row against the unaltered model; None if the two sides have different numbers of rows.
+    relative_error: float | None
+    #: The rows of the unaltered model.
+    model_tokens: int
+    #: The names of the known differences that are met, after "the file" if that is wrong.
+    causes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class EncoderCheck:
-    """One encoder of the file against the original model, on one input. Errors are None if no rows could be paired."""
+    """One encoder of the file against the original model, on one input.
+
+    Errors and cosines are those of the file as it is stored, over the rows that can be paired; None if there are none.
+    """
 
     modality: str
     input: str
@@ -55,15 +104,22 @@ class EncoderCheck:
     min_cosine: float | None
     mean_cosine: float | None
     stored_type: str
+    #: The error that this type seldom exceeds.
     limit: float
     stages: tuple[Stage, ...]
     known_differences: tuple[KnownDifference, ...]
     diagnosis: Diagnosis | None
+    #: The user's file; None for a generated input.
+    path: Path | None = None
+    # The three answers. `verify` always gives them.
+    correctness: Correctness | None = None
+    cost: Cost | None = None
+    delivery: Delivery | None = None
 
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """The verdict on a file, with one check per encoder."""
+    """The verdict on a file, with one check per encoder and input."""
 
     file: Path
     source: str
@@ -71,3 +127,4 @@ class VerifyResult:
     passed: bool
     checks: tuple[EncoderCheck, ...]
     report: Path | None = None
+    strict: bool = False

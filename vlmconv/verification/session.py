@@ -1,23 +1,27 @@
-"""From a file, a checkpoint and the user's inputs to one comparison per encoder."""
+"""From a file, a checkpoint and the user's inputs to one comparison per encoder and input."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Self
 
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.reader import GgufFile
-from vlmconv.running.media import Image, Media, Sound, Video
-from vlmconv.running.runner import open_runner
 from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.tensor import Floats
 from vlmconv.text import quoted
-from vlmconv.verification.comparison import Comparison, compare, original_model_errors
+from vlmconv.verification import inputs
+from vlmconv.verification.comparison import Comparison, Examination
+from vlmconv.verification.fresh import Conversion
+from vlmconv.verification.passes import Runners, original_model_errors
 from vlmconv.verification.references import find_references
 from vlmconv.verification.references.base import Reference
 from vlmconv.verification.references.remote import Remote
-
-#: Above this many pixels, plain attention over a whole image could need gigabytes.
-_LARGE_IMAGE = 1_000_000
+from vlmconv.verification.restoring import Restoration
 
 
 def references_for(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, Reference]:
@@ -36,46 +40,81 @@ def references_for(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str,
     return {"vision": Remote(checkpoint)}
 
 
-def compare_encoders(
-    file: GgufFile,
-    references: Mapping[str, Reference],
-    inputs: Mapping[str, str | os.PathLike[str]],
-    only: str | None,
-    progress: ProgressCallback | None,
-) -> tuple[str, list[Comparison]]:
-    """The runner's name, and the comparisons: for the modalities of `inputs` and `only`, else for all in the file."""
-    image = Image.read(inputs["vision"]) if "vision" in inputs else None
-    large = image is not None and image.size[0] * image.size[1] > _LARGE_IMAGE
-    with closing(open_runner(file, flash_attention=large)) as runner:
-        chosen = list(_choose(file, runner.modalities, references, [*inputs, *([only] if only else [])]))
-        comparisons: list[Comparison] = []
-        for reference in chosen:
+class Session:
+    """Holds a file's runners and scratch copies. Use it in a `with`.
+
+    `conversions` takes an encoder, or None for all, and gives the checkpoint's conversion under each choice of options.
+    """
+
+    def __init__(
+        self,
+        file: GgufFile,
+        references: Mapping[str, Reference],
+        conversions: Callable[[str | None], Iterator[Conversion]],
+        *,
+        strict: bool = False,
+        llama_cpp: str | os.PathLike[str] | None = None,
+        device: str | None = None,
+    ) -> None:
+        self._file, self._references, self._conversions, self._strict = file, references, conversions, strict
+        self._examinations: dict[str, Examination] = {}
+        with ExitStack() as stack:
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vlmconv-")))
+            self._runners = Runners(llama_cpp, device)
+            stack.callback(self._runners.close)
+            runner = self._runners.get(file, on_device=True)
+            self._resources = stack.pop_all()
+        self.runtime, self.encoders = runner.name, runner.modalities
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def compare_all(
+        self, given: Mapping[str, Sequence[Path]], only: Iterable[str], progress: ProgressCallback | None
+    ) -> Iterator[Comparison]:
+        """On the `given` files of each encoder, and on a generated input for `only`; without either, for all."""
+        if not self.encoders:
+            raise UsageError(f"{self._file.path} has no encoder")
+        encoders = dict.fromkeys([*given, *only] or self.encoders)
+        tasks = [(self._checked(encoder), path) for encoder in encoders for path in given.get(encoder, [None])]
+        for done, (encoder, path) in enumerate(tasks):
             if progress:
-                progress(Progress("verifying", len(comparisons), len(chosen), "encoder"))
-            media: Media | None = image if reference.modality == "vision" else None
-            if reference.modality == "audio" and "audio" in inputs:
-                with original_model_errors(reference):
-                    media = Sound.read(inputs["audio"], reference.processor.sampling_rate)
-            if reference.modality == "video" and "video" in inputs:
-                media = Video.read(inputs["video"])
-            comparisons.append(compare(file, runner, reference, media))
+                progress(Progress("verifying", done, len(tasks), "input"))
+            yield self.compare(encoder, inputs.read(path, encoder, self._runners.get(self._file)) if path else None)
         if progress:
-            progress(Progress("verifying", len(chosen), len(chosen), "encoder"))
-        return runner.name, comparisons
+            progress(Progress("verifying", len(tasks), len(tasks), "input"))
 
+    def compare(self, encoder: str, given: inputs.Given | None = None) -> Comparison:
+        if encoder not in self._examinations:
+            reference = self._references[encoder]
+            restoration = Restoration(
+                self._file,
+                "audio" if encoder == "audio" else "vision",
+                reference.checkpoint,
+                partial(self._conversions, encoder if len(self.encoders) == 1 else None),
+                partial(_matrices, reference),
+                self._folder,
+            )
+            self._examinations[encoder] = Examination(restoration, reference, self._runners, self._strict)
+        return self._examinations[encoder].compare(given)
 
-def _choose(
-    file: GgufFile, present: tuple[str, ...], references: Mapping[str, Reference], asked: list[str]
-) -> Iterator[Reference]:
-    if not present:
-        raise UsageError(f"{file.path} has no encoder")
-    for modality in dict.fromkeys(asked or present):
-        if modality not in present:
-            raise UsageError(f"{file.path} has no {modality} encoder, only {' and '.join(present)}")
-        if modality not in references:
-            label = next(iter(references.values())).checkpoint.label
+    def _checked(self, encoder: str) -> str:
+        if encoder not in self.encoders:
+            raise UsageError(f"{self._file.path} has no {encoder} encoder, only {' and '.join(self.encoders)}")
+        if encoder not in self._references:
+            label = next(iter(self._references.values())).checkpoint.label
             raise UsageError(
-                f"{file.path} has an encoder for {modality}, but {label} has none. Name the checkpoint that the "
+                f"{self._file.path} has an encoder for {encoder}, but {label} has none. Name the checkpoint that the "
                 "file was made from, or choose another encoder with --only"
             )
-        yield references[modality]
+        return encoder
+
+
+def _matrices(reference: Reference) -> list[Floats]:
+    """The original model's, but for those that are read only while their block runs."""
+    with original_model_errors(reference):
+        loaded = (value for value in reference.model.parameters() if value.ndim > 1 and not value.is_meta)
+        return [value.detach().numpy().reshape(len(value), -1) for value in loaded]

@@ -4,15 +4,17 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import vlmconv
 from vlmconv.api.opening import open_source
+from vlmconv.api.verify import conversions
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.runner import open_runner
-from vlmconv.verification.comparison import compare
+from vlmconv.verification.inputs import Given
 from vlmconv.verification.references import find_references
+from vlmconv.verification.session import Session
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +22,7 @@ class Case:
     name: str
     #: Writes the checkpoint into the folder that it is given. Usually a `Tiny`.
     write: Callable[[Path], object]
-    #: Inputs that must pass, beside each reference's default one.
+    #: Inputs on which the paired rows must be equal, beside each reference's default one.
     inputs: Sequence = ()
     #: Pairs of a known difference's name and an input on which `verify` must name it. None stands for the default
     #: inputs, which then need not pass.
@@ -57,8 +59,12 @@ class Workbench:
         (write or case.write)(self.source)
 
     @cached_property
+    def checkpoint(self):
+        return open_source(self.source, self.case.options)
+
+    @cached_property
     def references(self):
-        return find_references(open_source(self.source, self.case.options))
+        return find_references(self.checkpoint)
 
     def file(self, outtype="f32"):
         path = self.folder / f"{outtype}.gguf"
@@ -75,11 +81,11 @@ class Workbench:
         """The check of each encoder on its default input, and then that of each of `inputs`."""
         if not inputs and not defaults:
             return []
-        header = read_mmproj(file)
-        with closing(open_runner(header)) as runner:
-            trials = [(modality, None) for modality in runner.modalities if defaults]
-            trials += [(media.modality, media) for media in inputs]
-            return [compare(header, runner, self.references[modality], media).check for modality, media in trials]
+        drafts = partial(conversions, self.checkpoint)
+        with Session(read_mmproj(file), self.references, drafts) as session:
+            trials = [(encoder, None) for encoder in session.encoders if defaults]
+            trials += [(media.modality, Given(media, media)) for media in inputs]
+            return [session.compare(*trial).check for trial in trials]
 
 
 def all_cases():

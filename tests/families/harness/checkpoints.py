@@ -77,10 +77,14 @@ class Tiny:
 
 
 def seeded(name, shape):
-    """Values of the size that keeps every tensor's effect visible: matrices keep the signal's scale."""
     # A generator's raw bits are the same in every numpy; its distributions need not be.
     bits = np.random.PCG64(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])).random_raw(math.prod(shape))
-    noise = (((bits >> np.uint64(40)) / 2**23 - 1) * math.sqrt(3)).reshape(shape)
+    return styled(name, (((bits >> np.uint64(40)) / 2**23 - 1) * math.sqrt(3)).reshape(shape))
+
+
+def styled(name, noise):
+    """Values of the size that keeps every tensor's effect visible: matrices keep the signal's scale."""
+    shape = np.shape(noise)
     if name.endswith("bias"):
         return 0.2 * noise
     if re.search(r"pos(ition|_emb)|cls_|class_emb", name):

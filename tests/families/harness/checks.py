@@ -19,12 +19,14 @@ from tests.families.harness.settings import check_defaults, check_each_key
 from tests.families.harness.token_counts import compare_counts
 from vlmconv.api.opening import open_source
 from vlmconv.api.options import SourceOptions
+from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
 from vlmconv.conversion.choosing import converters_of
 from vlmconv.declaration import Affects
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.policy import OUTTYPES
 
 EXACT = 2e-3
+ANY_FAMILY = (OTHER_FILTER.name, OTHER_SIZE.name)
 DIGESTS = Path(__file__).parent.parent / "digests"
 
 
@@ -102,7 +104,9 @@ class FamilyChecks:
         if not case.variant:
             checks += bench.checks(bench.file("f16"), case.inputs, defaults=case.defaults_match)
         for check in checks:
-            assert check.passed, explain(check)
+            # An avoidable difference that leaves rows to pair fails the check, but those rows must be equal.
+            assert check.correctness.right and not check.correctness.deviations, explain(check)
+            assert check.passed or any(known.avoidable for known in check.known_differences), explain(check)
             assert check.relative_error < EXACT, explain(check)
             # Else a diagnosis would blame a sound block: see `Reference.blocks` and `block_tap`.
             if check.compared_tokens == check.tokens == check.reference_tokens:
@@ -114,23 +118,22 @@ class FamilyChecks:
     @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
     def test_coarser_types_pass_their_limits(self, bench, outtype):
         for check in bench.checks(bench.file(outtype)):
-            assert check.passed, explain(check)
+            assert _is_proven(check) and check.relative_error < check.limit, explain(check)
 
     @pytest.mark.parametrize("outtype", [name for name in OUTTYPES if name.startswith(("q4", "q5", "q6"))])
     def test_low_bit_types_run(self, bench, outtype):
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
         for check in bench.checks(bench.file(outtype)):
-            assert check.passed or check.mean_cosine > 0.8, explain(check)
+            assert _is_proven(check), explain(check)
+            assert check.relative_error < check.limit or check.mean_cosine > 0.8, explain(check)
 
     def test_swapping_two_tensors_fails(self, bench, case, tmp_path):
         file = bench.file("f32")
         faulty = edited(file, tmp_path / "faulty.gguf", swap(*(case.swap or _twins(file))))
         options = {key: value for key, value in case.options.items() if key in SourceOptions.__optional_keys__}
         result = vlmconv.verify(faulty, bench.source, report=tmp_path / "report.html", **options)
-        assert not result.passed
+        assert False in [check.correctness.right for check in result.checks] and not result.passed
         assert "Failed" in result.report.read_text("utf-8")
-        if not case.defaults_match:  # It fails anyway, so the swap must show in the error.
-            assert [bad.relative_error for bad in result.checks] != [good.relative_error for good in bench.checks(file)]
 
     def test_known_differences_are_named(self, bench, case):
         for name, media in case.differs:
@@ -139,8 +142,11 @@ class FamilyChecks:
             assert named, "\n".join(map(explain, checks))
             for check in named:
                 declared = {known.name: known for known in bench.references[check.modality].declaration.differences}
-                assert {known.name for known in check.known_differences} <= declared.keys()
-                assert check.passed or any(known.name in check.diagnosis.message for known in check.known_differences)
+                assert {known.name for known in check.known_differences} <= {*declared, *ANY_FAMILY}
+                assert check.correctness.right or not case.defaults_match, explain(check)
+                assert not check.delivery.matches and name in check.delivery.causes
+                if media and check.correctness.right:
+                    assert check.passed != any(known.avoidable for known in check.known_differences)
             _assert_warned(bench, declared[name])
 
     def test_other_differences_show(self, bench, case):
@@ -166,7 +172,7 @@ class FamilyChecks:
             other = Workbench(case, tmp_path / name, write)
             assert _digest(other.file("f16")) == _digest(bench.file("f16")), f"layout {name}"
             for check in other.checks(other.file("f16"), defaults=case.defaults_match):
-                assert check.passed, f"layout {name}: {explain(check)}"
+                assert _is_proven(check) and check.relative_error < EXACT, f"layout {name}: {explain(check)}"
 
     def test_token_counts(self, bench):
         compare_counts(bench, np.random.default_rng(0))
@@ -203,6 +209,11 @@ def explain(check):
         f"{check.input}, {check.stored_type}: error {check.relative_error}, tokens {check.tokens} and "
         f"{check.reference_tokens}; {stages}. {check.diagnosis.message if check.diagnosis else ''}"
     )
+
+
+def _is_proven(check):
+    proof = check.correctness
+    return check.passed and proof.relative_error < EXACT and not proof.deviations and not proof.warnings
 
 
 def _assert_warned(bench, difference):

@@ -52,7 +52,7 @@ def write_weightless(folder, layouts=(), extra=(), names=None):
     return _write_sparse(folder, shapes)
 
 
-def write_stand_in(source, folder):
+def write_stand_in(source, folder, change=dict):
     """`source` holds real configs and a `tensors.json` of shapes, in whose names `{0..26}` stands for those numbers."""
     listing = json.loads((source / "tensors.json").read_text())
     write_files(folder, {path.name: path.read_bytes() for path in source.glob("*config.json")})
@@ -64,7 +64,7 @@ def write_stand_in(source, folder):
         before, first, last, after = re.fullmatch(r"(.*?)(?:\{(\d+)\.\.(\d+)\}(.*))?", name).groups()
         names = [f"{before}{number}{after}" for number in range(int(first), int(last) + 1)] if first else [name]
         shapes |= dict.fromkeys(names, shape)
-    return _write_sparse(folder, shapes)
+    return _write_sparse(folder, change(shapes))
 
 
 def _write_sparse(folder, shapes):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,7 @@ from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference,
 from vlmconv.registry import register
 from vlmconv.running.media import Sound
 from vlmconv.tensor import Floats
-from vlmconv.verification.metrics import relative_error
-from vlmconv.verification.references.base import Inputs, Pairing, Trial, rows_of, text_stand_in
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 
 
 @register(QWEN2_AUDIO)
@@ -55,27 +55,44 @@ class Thinker(MelReference):
 
 @register(QWEN25_OMNI)
 class Qwen25Omni(Thinker, ChunkedReference):
-    """No input lets llama.cpp equal this model, so the file is held against the model with llama.cpp's window."""
-
     model_class = "Qwen2_5OmniThinkerForConditionalGeneration"
-    name = f"transformers' {model_class}, with its audio window set to llama.cpp's 30 s"
     optional = "audio_bos_eos_token"
     frame_step = FRAMES
 
-    def forward(self, inputs: Inputs, window: int = FRAMES // 2) -> Any:
-        self.model.model.audio_tower.n_window = window
-        return super().forward(inputs)
+    def for_file(self, metadata: Mapping[str, Any]) -> Reference:
+        return self._widened
+
+    @cached_property
+    def _widened(self) -> Reference:
+        return WideWindow(self)
+
+
+class WideWindow(Qwen25Omni):
+    """No input lets llama.cpp equal Qwen2.5-Omni, so its files are held against the model with llama.cpp's window."""
+
+    name = f"transformers' {Qwen25Omni.model_class}, with its audio window set to llama.cpp's 30 s"
+
+    def __init__(self, original: Qwen25Omni) -> None:
+        super().__init__(original.checkpoint, original.declaration)
+        self._original = original
+
+    @cached_property
+    def model(self) -> Any:
+        return self._original.model
+
+    def forward(self, inputs: Inputs) -> Any:
+        tower = self.model.model.audio_tower
+        trained, tower.n_window = tower.n_window, FRAMES // 2
+        try:
+            return super().forward(inputs)
+        finally:
+            tower.n_window = trained
 
     def pair(self, trial: Trial) -> Pairing:
-        window = self.config.audio_config.n_window
-        with torch.inference_mode():
-            trained = rows_of(self.forward(trial.inputs, window))
-        moved = relative_error(trial.expected, trained)
-        why = AUDIO_WINDOW.detailed(
-            explanation=f"the model encodes each {window / 50:g} s on its own, but llama.cpp attends over 30 s. On "
-            f"this input, that moves the model's rows by a relative error of {moved:.2g}"
-        )
-        return replace(super().pair(trial), why=why)
+        seconds = self.config.audio_config.n_window / 50
+        explanation = f"the model encodes each {seconds:g} s on its own, but llama.cpp attends over 30 s"
+        pairing, window = super().pair(trial), AUDIO_WINDOW.detailed(explanation=explanation)
+        return replace(pairing, why=(window, pairing.why) if isinstance(pairing.why, Difference) else window)
 
 
 @register(QWEN3_OMNI)

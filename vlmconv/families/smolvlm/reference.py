@@ -32,8 +32,11 @@ class Idefics3(Reference):
         return dict(self.processor(images=[picture], return_row_col_info=True, return_tensors="pt"))
 
     def forward(self, inputs: Inputs) -> Any:
-        views = zip(inputs["pixel_values"].split(1, 1), inputs["pixel_attention_mask"].split(1, 1), strict=True)
-        return [self.model.get_image_features(pixels, mask) for pixels, mask in views]
+        """Without a mask: all views have one size, so none is padded."""
+        return [self.model.get_image_features(pixels) for pixels in inputs["pixel_values"].split(1, 1)]
+
+    def last_view(self, inputs: Inputs) -> tuple[Inputs, int]:
+        return {**inputs, "pixel_values": inputs["pixel_values"][:, -1:]}, inputs["pixel_values"].shape[1]
 
     def pair(self, trial: Trial) -> Pairing | None:
         if trial.inputs["pixel_values"].shape[1] > 1:

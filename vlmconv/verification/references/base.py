@@ -114,6 +114,9 @@ class Reference:
     def processor_settings(self) -> dict[str, Any]:
         document = self.checkpoint.processor("audio" if self.modality == "audio" else "image")
         settings = {key: value for key, value in plain_settings(document.data).items() if value is not None}
+        if self.processor_class:  # A setting such as "normalize" would take the place of the method of that name.
+            methods = transformers_class(self.processor_class)
+            settings = {key: value for key, value in settings.items() if not callable(getattr(methods, key, None))}
         published = self.declaration.published_processor if self.declaration and self.modality == "vision" else {}
         for key, value in published.items():
             section, _, inner = key.rpartition(".")
@@ -163,6 +166,13 @@ class Reference:
     def as_in_file(self, rows: Floats, metadata: Mapping[str, Any]) -> Floats:
         """The model's rows in the form that a workaround of the file gives them."""
         return rows
+
+    def last_view(self, inputs: Inputs) -> tuple[Inputs, int] | None:
+        """The arguments for the last view alone, and the number of views, if the default input must have several.
+
+        Each view must give equally many rows, be a chunk of its own in the runtime, and come in the same order there.
+        """
+        return None
 
     def pair(self, trial: Trial) -> Pairing | None:
         """Which rows are to be equal, or None for all of them in order."""

@@ -1,0 +1,147 @@
+"""The first answer is as sharp in every type, and for files that vlmconv did not or cannot make."""
+
+from dataclasses import replace
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import vlmconv
+from tests.families.harness import Case, Workbench, edited, image
+from tests.families.harness.checks import explain
+from tests.families.test_gemma4 import CASES as GEMMA4
+from tests.families.test_qwen import CASES as QWEN
+from tests.verification.faults import quick_gelu, small_faults, zero
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.verification import passes, restoring
+
+TYPES = ("f16", "bf16", "q8_0", "q4_k_m", "calibrated")
+
+
+def file_of(bench, type_):
+    path = bench.folder / "calibrated.gguf"
+    if type_ == "calibrated" and not path.exists():
+        (bench.folder / "samples").mkdir()
+        PIL.Image.fromarray(image(64, 64, 1).pixels).save(bench.folder / "samples/one.png")
+        vlmconv.convert(bench.source, path, outtype="q4_k_m", calibrate=bench.folder / "samples")
+    return bench.file(type_)
+
+
+def assert_sharp(bench, file, scratch):
+    (check,) = bench.checks(file)
+    assert check.passed and not check.correctness.deviations and not check.correctness.warnings, explain(check)
+    assert check.correctness.relative_error < check.correctness.limit == 2e-3
+    for name, (edit, where, block, word) in small_faults(read_mmproj(file)).items():
+        (bad,) = bench.checks(edited(file, scratch / "faulty.gguf", edit))
+        assert bad.correctness.right is False and bad.delivery.causes[0] == "the file", name
+        assert (bad.diagnosis.where, bad.diagnosis.block) == (where, block) and word in bad.diagnosis.message, name
+    return check
+
+
+def as_foreign(metadata, _):
+    for key in [key for key in metadata if key.startswith("vlmconv.")]:
+        del metadata[key]
+
+
+@pytest.mark.parametrize("type_", TYPES)
+def test_small_faults_are_found_in_every_type(intern, type_, tmp_path):
+    assert_sharp(intern, file_of(intern, type_), tmp_path)
+
+
+def test_one_coarse_matrix_lifts_no_limit(smol, tmp_path):
+    mixed = vlmconv.convert(smol.source, tmp_path / "m.gguf", outtype="f16", tensor_type={"blk.1.attn_q.w": "q4_0"})
+    assert assert_sharp(smol, mixed.path, tmp_path).stored_type == "q4_0"
+
+
+def test_another_converters_file_is_judged_as_sharply(smol, tmp_path):
+    assert_sharp(smol, edited(smol.file("q4_0"), tmp_path / "foreign.gguf", as_foreign), tmp_path)
+
+
+def test_another_converter_may_lay_tensors_out_in_its_own_way(smol, tmp_path):
+    def rescale(metadata, tensors):
+        as_foreign(metadata, tensors)
+        for part in ("weight", "bias"):
+            tensors[f"v.blk.1.attn_q.{part}"] *= 3
+            tensors[f"v.blk.1.attn_k.{part}"] /= 3
+
+    (check,) = smol.checks(edited(smol.file(), tmp_path / "foreign.gguf", rescale))
+    assert check.passed and len(check.correctness.deviations) == 4, explain(check)
+
+
+def test_a_damaged_row_of_a_rounded_matrix_is_found(smol, tmp_path):
+    name = "v.blk.1.ffn_up.weight"
+    (check,) = smol.checks(edited(smol.file("q4_0"), tmp_path / "f.gguf", lambda _, tensors: tensors[name][5].fill(0)))
+    assert check.diagnosis.block == 1 and check.correctness.deviations[0].startswith(name)
+
+
+def test_a_fault_of_the_converter_is_found_in_a_small_type(smol, tmp_path, monkeypatch):
+    """The fresh conversion then has the same fault, so only the original model can tell."""
+    from vlmconv.conversion import hparams
+
+    monkeypatch.setitem(hparams.ACTIVATIONS, "gelu_pytorch_tanh", hparams.Activation.QUICK_GELU)
+    result = vlmconv.convert(smol.source, tmp_path / "f.gguf", outtype="q4_0", verify=True)
+    (check,) = result.verification[0].checks
+    assert not result.written and not check.correctness.deviations
+    assert check.diagnosis.block == 0 and "activation" in check.diagnosis.message
+
+
+def test_without_a_converter_the_exact_values_come_from_the_model(smol, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.families.harness.cases.conversions", lambda *_: iter(()))
+    (good,) = smol.checks(smol.file("q4_0"))
+    assert good.passed and good.correctness.limit == 2e-3 and "only by running" in good.correctness.warnings[0]
+    (bad,) = smol.checks(edited(smol.file("q4_0"), tmp_path / "bad.gguf", quick_gelu))
+    assert bad.diagnosis.block == 0
+    monkeypatch.setattr("vlmconv.verification.session._matrices", lambda _: [])
+    (blunt,) = smol.checks(smol.file("q4_0"))
+    assert blunt.passed and blunt.correctness.limit == 0.4 and "can pass" in blunt.correctness.warnings[1]
+
+
+def test_a_large_encoder_is_restored_in_f16(smol, tmp_path, monkeypatch):
+    monkeypatch.setattr(restoring, "F32_LIMIT", 0)
+    monkeypatch.setattr(passes, "_RESIDENT_BYTES", 0)
+    assert assert_sharp(smol, smol.file("q8_0"), tmp_path).cost.against == "f16"
+
+
+def test_one_view_of_a_costly_input_is_enough(smol, tmp_path, monkeypatch):
+    monkeypatch.setattr(passes, "_COSTLY_IMAGE", 0)
+    check = assert_sharp(smol, smol.file("bf16"), tmp_path)
+    assert (check.tokens, check.reference_tokens, check.compared_tokens) == (36, 36, 9)
+    assert check.delivery.matches and check.delivery.relative_error == pytest.approx(check.relative_error)
+
+
+def test_limits_are_checked_at_sizes_that_never_run(tmp_path):
+    bench, key = Workbench(QWEN[0], tmp_path / "bench"), "clip.vision.image_max_pixels"
+    assert_sharp(bench, bench.file("q8_0"), tmp_path)
+
+    def leave_out(metadata, tensors):
+        as_foreign(metadata, tensors)
+        del metadata[key]
+
+    default, large = bench.checks(edited(bench.file(), tmp_path / "f.gguf", leave_out), [image(700, 700)])
+    assert default.passed and f"{key} is absent" in default.correctness.warnings[0]
+    assert large.correctness.right is False and key in large.diagnosis.message
+
+
+def test_amplified_rounding_is_a_cost_and_no_fault(tmp_path):
+    tiny = GEMMA4[0].write.but({"vision_config.num_hidden_layers": 12})
+    sharp = replace(tiny, values={**tiny.values, r"[qk]_norm": lambda gains: 2 * gains})
+    bench = Workbench(Case("sharp attention", sharp, options={"only": "vision"}), tmp_path / "bench")
+    (check,) = bench.checks(bench.file("bf16"))
+    assert check.passed and check.cost.relative_error > 0.1, explain(check)
+    assert "worse than most" in check.cost.warnings[0]
+    (bad,) = bench.checks(edited(bench.file("bf16"), tmp_path / "bad.gguf", zero("v.blk.9.ln2.weight")))
+    assert bad.diagnosis.block == 9
+
+
+def test_the_cost_grows_as_the_type_shrinks(smol):
+    costs = [smol.checks(smol.file(type_))[0].cost for type_ in ("f32", "bf16", "q8_0", "q4_0")]
+    errors = [cost.relative_error for cost in costs]
+    assert errors[0] == 0 and np.all(np.diff(errors) > 0) and not any(cost.warnings for cost in costs)
+
+
+def test_a_product_near_the_end_of_f16_is_a_warning(smol, tmp_path):
+    loud = replace(smol.case.write, values={r"layers\.1\.mlp\.fc2\.weight": lambda values: 2e4 * values})
+    bench = Workbench(Case("loud", loud), tmp_path)
+    (check,) = bench.checks(bench.file("bf16"))
+    assert check.passed and check.cost.largest_product > 2e4
+    assert "in block 1" in check.cost.warnings[0] and "65504" in check.cost.warnings[0]

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.types import F32, TYPES
+from vlmconv.quant.encoding import encode
+from vlmconv.verification.nearest import matching
+from vlmconv.verification.rounding import is_rounding
+
+RANDOM = np.random.default_rng(0)
+NORMAL = RANDOM.standard_normal((96, 512), np.float32)
+MATRICES = {
+    "normal": 0.02 * NORMAL,
+    "heavy tails": 0.02 * RANDOM.standard_t(2, NORMAL.shape).astype(np.float32),
+    "loud columns": NORMAL * np.exp(2 * RANDOM.standard_normal(512, np.float32)),
+    "rows down to nothing": NORMAL * np.geomspace(1, 1e-12, 96, dtype=np.float32)[:, None],
+    "padded": np.pad(NORMAL[:90, :300], ((0, 6), (0, 212))),
+    "constant": np.full_like(NORMAL, 0.3),
+    "offset": 1 + 0.1 * NORMAL,
+}
+
+
+def rounded(values, type_):
+    return decode(encode(values, "F32", type_), type_).reshape(values.shape)
+
+
+@pytest.mark.parametrize("type_", TYPES.values(), ids=str)
+def test_every_rounding_is_taken_for_one(type_):
+    assert [name for name, exact in MATRICES.items() if not is_rounding(rounded(exact, type_), exact, type_)] == []
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("type_", TYPES.values(), ids=str)
+def test_other_values_are_not(type_, calibrated):
+    exact, keep = MATRICES["normal"], np.arange(512) != 7
+    faults = {
+        "rows exchanged": exact[[1, 0, *range(2, 96)]],
+        "a zero row": exact * keep[:96, None],
+        "a zero column": exact * keep,
+        "a factor": exact * np.float32(1.04),
+        "not a number": np.full_like(exact, np.nan),
+    }
+    stored = {name: values if name == "not a number" else rounded(values, type_) for name, values in faults.items()}
+    assert [name for name, values in stored.items() if is_rounding(values, exact, type_, calibrated)] == []
+
+
+@pytest.mark.parametrize("narrow", ["f16", "bf16"])
+def test_widened_floats_keep_their_tolerance(narrow):
+    assert is_rounding(rounded(NORMAL, TYPES[narrow]), NORMAL, F32)
+
+
+def test_matching_takes_each_of_equal_rows_once():
+    rows, order = np.concatenate([NORMAL, np.zeros((30, 512), np.float32)]), RANDOM.permutation(126)
+    found = matching(rows[order], rows)
+    assert sorted(found) == list(range(126)) and np.array_equal(rows[found], rows[order])

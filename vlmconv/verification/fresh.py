@@ -1,0 +1,138 @@
+"""What a file is held to: a fresh conversion of the checkpoint, in the form that the file has."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmconv.declaration import Difference
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.graphs import graphs_of
+from vlmconv.mmproj.metadata import Metadata, Value
+from vlmconv.mmproj.reader import MAX_DIMENSIONS
+from vlmconv.mmproj.rewrites import pad_ffn
+from vlmconv.quant import conditioning
+from vlmconv.quant.calibration import Rewrites
+from vlmconv.tensor import Floats, Tensor
+from vlmconv.verification.nearest import matching
+
+Tensors = Mapping[str, Tensor]
+
+#: Keys that are only logged, that have two spellings, or that tell how the file was made.
+_IDLE_KEYS = (
+    *(".feed_forward_length", ".projection_dim", "projector_type", "_encoder"),
+    *(".family", ".workarounds", ".calibration"),
+)
+#: So many of a hidden unit's weights tell it from the others.
+_FINGERPRINT = 128
+
+
+class Conversion(NamedTuple):
+    draft: Draft
+    #: How the runtime resizes otherwise than this checkpoint's processor, which no reference knows.
+    resizing: tuple[Difference, ...] = ()
+
+
+def closest(file: Draft, conversions: Iterable[Conversion]) -> Conversion | None:
+    """Of the conversions with the file's projector types, the one whose options the file was most likely made with."""
+    best, least = None, (math.inf, math.inf)
+    for conversion in conversions:
+        if _projectors(draft := conversion.draft) != _projectors(file):
+            continue
+        reshaped = [name for name, tensor in draft.tensors.items() if not same_shape(tensor, file.tensors.get(name))]
+        unlike = len(differing_keys(file.metadata, draft.metadata)) + sum(".ffn_" not in name for name in reshaped)
+        distance = len(_workarounds(draft) ^ _workarounds(file)), unlike
+        if distance < least:
+            best, least = conversion, distance
+        if not any(distance):
+            break
+    return best
+
+
+def same_shape(first: Tensor, second: Tensor | None) -> bool:
+    """GGUF writers add and drop leading 1s freely."""
+    ones = (1,) * MAX_DIMENSIONS
+    return second is not None and (ones + first.shape)[-len(ones) :] == (ones + second.shape)[-len(ones) :]
+
+
+def differing_keys(ours: Metadata, theirs: Metadata) -> list[str]:
+    keys = (key for key in sorted({*ours, *theirs}) if key.startswith(("clip.", "vlmconv.")))
+    return [key for key in keys if not key.endswith(_IDLE_KEYS) and not _same_value(ours.get(key), theirs.get(key))]
+
+
+def in_form_of(file: Draft, fresh: Draft) -> Draft:
+    """`fresh` with the exact rewrites that the file's types and its calibration brought: see `quant.conditioning`."""
+    blocks = [
+        block
+        for block in conditioning.plain_ffns(fresh.metadata, fresh.tensors)
+        if _is_padding_of(file.tensors, fresh.tensors, block)
+    ]
+    tensors = dict(fresh.tensors)
+    if "vlmconv.calibration" in file.metadata:
+        with np.errstate(all="ignore"):
+            tensors = Rewrites(folds=_folds(file.tensors, tensors)).apply(tensors)
+            tensors = Rewrites(orders={block: _order(file.tensors, tensors, block) for block in blocks}).apply(tensors)
+    for block in blocks:
+        tensors |= pad_ffn(tensors, block, file.tensors[f"{block}.ffn_down.weight"].shape[1])
+    return Draft(fresh.metadata, tensors)
+
+
+def _projectors(draft: Draft) -> list[str]:
+    return [graph.projector for graph in graphs_of(draft.metadata, draft.tensors)]
+
+
+def _workarounds(draft: Draft) -> set[str]:
+    return {name for graph in graphs_of(draft.metadata, draft.tensors) for name in graph.workarounds}
+
+
+def _same_value(first: Value | None, second: Value | None) -> bool:
+    """An absent flag is false, and numbers may have been typed with fewer digits."""
+    if first is None or second is None:
+        return all(value is None or value.value is False for value in (first, second))
+    ours, theirs = (value.value if value.is_array else (value.value,) for value in (first, second))
+    return len(ours) == len(theirs) and all(
+        math.isclose(a, b, rel_tol=2e-4) if isinstance(a, float) and isinstance(b, float) else a == b
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _is_padding_of(stored: Tensors, exact: Tensors, block: str) -> bool:
+    up, down = (stored.get(f"{block}.ffn_{layer}.weight") for layer in ("up", "down"))
+    width, hidden = exact[f"{block}.ffn_down.weight"].shape
+    if up is None or down is None or len(down.shape) != 2:
+        return False
+    return up.shape == down.shape[::-1] and down.shape[0] == width and down.shape[1] >= hidden
+
+
+def _folds(stored: Tensors, exact: Tensors) -> dict[str, Floats]:
+    """Norms are stored exactly, so each factor is a quotient of gains; of biases, where the gain is zero."""
+    folds = {}
+    for norm in (name.removesuffix(".weight") for name in exact if name.endswith(".weight")):
+        parts = [name for name in (f"{norm}.bias", f"{norm}.weight") if name in exact]
+        if conditioning.readers(exact, norm) and all(same_shape(exact[name], stored.get(name)) for name in parts):
+            factors = np.ones(exact[parts[0]].size, np.float32)
+            for name in parts:
+                quotients = exact[name].numpy().ravel() / stored[name].numpy().ravel()
+                factors = np.where(np.isfinite(quotients) & (quotients > 0), quotients, factors)
+            folds[norm] = factors
+    return folds
+
+
+def _order(stored: Tensors, exact: Tensors, block: str) -> NDArray[np.int32]:
+    """Which of the exact FFN's hidden units each of the file's is, by the weights that enter and leave it."""
+    hidden = exact[f"{block}.ffn_down.weight"].shape[1]
+
+    def units(tensors: Tensors) -> Floats:
+        up, down = (tensors[f"{block}.ffn_{layer}.weight"] for layer in ("up", "down"))
+        entering = up.slice(0, hidden).numpy()[:, :_FINGERPRINT]
+        leaving = down.slice(0, min(_FINGERPRINT, down.shape[0])).numpy().T[:hidden]
+        return np.hstack([_directions(entering), leaving / (np.linalg.norm(leaving, axis=1).mean() + 1e-30)])
+
+    return matching(units(stored), units(exact)).astype(np.int32)
+
+
+def _directions(rows: Floats) -> Floats:
+    directions: Floats = rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30)
+    return directions

@@ -1,0 +1,49 @@
+"""Checks a file's limits by arithmetic, at sizes that would take minutes to run or that no default input has."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from vlmconv.errors import VlmconvError
+from vlmconv.mmproj.graphs import Graph, Layout
+
+_SIDES = (4, 14, 30, 57, 100, 170, 280, 450, 700, 1000, 1500, 2200, 3000, 4000, 6000, 9000, 16000)
+_SECONDS = (0.1, 1, 7, 30, 45, 600)
+
+
+def size_gap(ours: Graph, fresh: Graph, keys: Sequence[str]) -> tuple[str, list[str]] | None:
+    """An input of which the file makes other rows than a fresh conversion, and which of the differing `keys` do that.
+
+    It counts only where the fresh conversion is no farther from the model's processor.
+    """
+    for name, size in _inputs(fresh):
+        found, wanted = _layout(ours, size), _layout(fresh, size)
+        if found is None or wanted is None or found == wanted:
+            continue
+        trained = (fresh.trained_audio(*size) if len(size) == 1 else fresh.trained_image(*size)) or wanted.tokens
+        if abs(found.tokens - trained) < abs(wanted.tokens - trained):
+            continue
+        gap = f"{found.tokens} tokens instead of {wanted.tokens}" if found.tokens != wanted.tokens else "other views"
+        causes = [key for key in keys if _layout(_with_key_of(fresh, ours, key), size) != wanted]
+        return f"{name} gets {gap}", causes or list(keys)
+    return None
+
+
+def _inputs(graph: Graph) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The most ordinary first, since the first gap is the one that is reported."""
+    if graph.modality == "audio":
+        return ((f"A sound of {seconds} s", (round(seconds * graph.sample_rate),)) for seconds in _SECONDS)
+    sizes = sorted(product(_SIDES, _SIDES), key=lambda size: sum(max(side / 1000, 1000 / side) for side in size))
+    return (("An image of {}x{}".format(*size), size) for size in sizes)
+
+
+def _layout(graph: Graph, size: Sequence[int]) -> Layout | None:
+    try:
+        return graph.audio(*size) if len(size) == 1 else graph.image(*size)
+    except (VlmconvError, ArithmeticError):
+        return None
+
+
+def _with_key_of(graph: Graph, other: Graph, key: str) -> Graph:
+    metadata = {name: value for name, value in graph.metadata.items() if name != key}
+    metadata |= {key: other.metadata[key]} if key in other.metadata else {}
+    return type(graph)(metadata, graph.tensors, graph.modality, graph.projector)
