@@ -75,7 +75,7 @@ TWO_HEADS = {f"{SAM}.num_attention_heads": 2}
 SIDES = (300, 2500)
 ROWS = ("v.image_newline", "v.view_seperator")
 
-REMAINS = {"tile positions": None, "odd margin": None}
+REMAINS = {"tile positions": None, "odd margin": None, "resized twice": 5e-2}
 CASES = [
     Case("deepseek-ocr", OCR.laid_out(as_published), remains=REMAINS, inputs=[image(331, 203)], sides=SIDES, swap=ROWS,
          differs=[("odd margin", image(333, 200))]),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 
 import vlmconv
@@ -75,6 +76,15 @@ def test_the_orientation_tag(mmproj, tmp_path, suffix):
     written = PIL.Image.open(done.output)
     assert done.original_size == (90, 50) and not written.getexif()
     assert np.abs(np.asarray(written, int) - pixels(mmproj, photo())).mean() < 10
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_turning_late_changes_no_pixel(mmproj, orientation):
+    picture = photo(173, 301)
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    picture.info["exif"] = exif.tobytes()
+    assert np.array_equal(pixels(mmproj, picture), pixels(mmproj, PIL.ImageOps.exif_transpose(picture)))
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "L", "1", "CMYK"])

@@ -169,20 +169,20 @@ def _guard_output(path: Path, force: bool) -> None:
 
 def _one(geometry: Geometry, item: Path | Picture, output: Path | None) -> tuple[PreprocessedImage, Flags]:
     path = item if isinstance(item, Path) else None
-    with pictures.opened(item) if isinstance(item, Path) else nullcontext(item) as stored:
-        upright = pictures.upright_rgb(stored, geometry.background)
-        shaping = shape(geometry, upright.size)
+    with pictures.opened(item) if isinstance(item, Path) else nullcontext(item) as original:
+        stored = pictures.Stored.of(original, geometry.background)
+        shaping = shape(geometry, stored.size)
         for step in shaping.steps:
             pictures.check_size(step.size, f"a step in reshaping {path or 'the Pillow image'}")
-        picture = pictures.reshaped(upright, shaping.steps)
+        picture = stored.reshaped(shaping.steps)
     if output:
         with replacing(output) as temporary:
             pictures.save_png(picture, temporary)
-    scale, offset = way_back(upright.size, shaping.steps)
+    scale, offset = way_back(stored.size, shaping.steps)
     result = PreprocessedImage(
         input=path,
         output=output,
-        original_size=upright.size,
+        original_size=stored.size,
         size=shaping.size,
         scale=scale,
         offset=offset,

@@ -2,16 +2,18 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin
 
 from vlmconv.errors import UsageError
 from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.preprocessing.steps import WHITE, Colour, Resize, Step
+from vlmconv.preprocessing.steps import Colour, Filter, Resize, Step
 from vlmconv.text import natural_key
 
 Picture = Image.Image
@@ -20,6 +22,10 @@ Picture = Image.Image
 MAX_PIXELS = 80_000_000
 
 _SOFTWARE = "vlmconv preprocess"
+_TURN = Image.Transpose
+_SIDEWAYS = (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
+#: By the values of the orientation tag.
+_TURNS = dict(enumerate((_TURN.FLIP_LEFT_RIGHT, _TURN.ROTATE_180, _TURN.FLIP_TOP_BOTTOM, *_SIDEWAYS), 2))
 
 
 @contextmanager
@@ -65,38 +71,66 @@ def images_in(folder: Path) -> tuple[list[Path], list[Path]]:
     return images, [path for path in files if path.suffix.lower() not in suffixes]
 
 
-def upright_rgb(picture: Picture, background: Colour | None = WHITE) -> Picture:
-    """Turned as its orientation tag says, and flattened. It may be `picture` itself, which is never changed."""
-    picture.load()  # A TIFF is turned by this, and loses its tag.
-    if picture.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        picture = ImageOps.exif_transpose(picture) or picture
-    if picture.mode.startswith("I;16"):  # `convert` would clip all but the darkest greys to white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if background and picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+@dataclass(frozen=True)
+class Stored:
+    """An image in RGB as its file holds it, and what turns it upright."""
+
+    picture: Picture
+    turn: Image.Transpose | None
+
+    @classmethod
+    def of(cls, picture: Picture, background: Colour | None) -> "Stored":
+        """Laid on `background`; without one, the alpha channel is dropped. `picture` is never changed."""
+        picture.load()  # A TIFF is turned by this, and loses its tag.
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        if picture.mode.startswith("I;16"):  # `convert` would clip all but the darkest greys to white.
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        if background and picture.has_transparency_data:
+            picture = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA"))
+        return cls(picture if picture.mode == "RGB" else picture.convert("RGB"), turn)
+
+    @property
+    def size(self) -> Size:
+        """Once it is upright."""
+        return self._turned(self.picture.size)
+
+    def reshaped(self, steps: Sequence[Step] = ()) -> Picture:
+        """A new, upright image, without the metadata of the old one."""
+        picture = self.picture
+        # Turning a photograph costs a third of what decoding it does, so it waits for a resize that is symmetric.
+        if steps and isinstance(steps[0], Resize) and steps[0].filter not in (Filter.NEAREST, Filter.BOX):
+            for size in _passes(self.size, steps[0].size):
+                picture = picture.resize(self._turned(size), steps[0].filter.value)
+            steps = steps[1:]
+        if self.turn is not None:
+            picture = picture.transpose(self.turn)
+        for step in steps:
+            picture = _applied(step, picture)
+        picture = picture.copy() if picture is self.picture else picture
+        picture.info = {}
+        return picture
+
+    def _turned(self, size: Size) -> Size:
+        return size[::-1] if self.turn in _SIDEWAYS else size
 
 
-def reshaped(picture: Picture, steps: Iterable[Step]) -> Picture:
-    """A new image, without the metadata of the old one."""
-    result = picture
-    for step in steps:
-        if step.size == result.size:
-            continue
-        if isinstance(step, Resize):
-            # Models were trained with the width resized first. Since version 13, Pillow may start with the height.
-            for size in ((step.size[0], result.height), step.size):
-                result = result.resize(size, step.filter.value)
-        else:
-            inner, result = result, Image.new("RGB", step.size, step.fill)
-            result.paste(inner, step.at)
-    result = picture.copy() if result is picture else result
-    result.info = {}
-    return result
+def _passes(size: Size, target: Size) -> list[Size]:
+    """Models were trained with the width resized first. Since version 13, Pillow may start with the height."""
+    return [new for old, new in pairwise([size, (target[0], size[1]), target]) if new != old]
+
+
+def _applied(step: Step, picture: Picture) -> Picture:
+    if isinstance(step, Resize):
+        for size in _passes(picture.size, step.size):
+            picture = picture.resize(size, step.filter.value)
+        return picture
+    canvas = Image.new("RGB", step.size, step.fill)
+    canvas.paste(picture, step.at)
+    return canvas
 
 
 def save_png(picture: Picture, path: Path) -> None:
-    """With the quickest compression: the usual level takes several times as long, for a file a sixth smaller."""
+    """With the quickest compression: the usual level would take longer than all the rest."""
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", _SOFTWARE)
     picture.save(path, "PNG", compress_level=1, pnginfo=text)

@@ -7,6 +7,7 @@ from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.steps import Colour, Filter, Frame, Step, centred
 
+RESIZED_TWICE = Difference("resized twice", "llama.cpp resizes the reshaped image again, which softens it a little")
 OVERVIEW = Difference(
     "overview", "llama.cpp makes the overview from the reshaped image, so it is resized twice, and a little softer"
 )

@@ -52,10 +52,10 @@ class Image:
     @classmethod
     def read(cls, path: str | os.PathLike[str], background: tuple[int, ...] | None = None) -> Image:
         """Upright. Without a `background` the alpha channel is dropped, as llama.cpp drops it."""
-        from vlmconv.preprocessing.pictures import opened, upright_rgb
+        from vlmconv.preprocessing.pictures import Stored, opened
 
         with opened(os.path.expanduser(path)) as picture:
-            return cls(np.asarray(upright_rgb(picture, background)))
+            return cls(np.asarray(Stored.of(picture, background).reshaped()))
 
     @classmethod
     def of(cls, value: Any) -> Image:

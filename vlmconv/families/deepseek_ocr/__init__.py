@@ -11,7 +11,8 @@ TILE_POSITIONS = Difference(
 ODD_MARGIN = Difference(
     "odd margin",
     "where the overview's margin is odd, llama.cpp places the image one pixel later than transformers does",
-    "Pad the image to a square first.",
+    "In an image no larger than a tile it can be lessened.",
+    preprocess=True,
 )
 _BOTH = (TILE_POSITIONS, ODD_MARGIN)
 
