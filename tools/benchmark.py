@@ -1,8 +1,9 @@
-"""Times vlmconv, llama.cpp's converter and a plain copy as whole processes, and measures their peak memory.
+"""Times vlmconv beside llama.cpp's tools, a plain copy or an earlier vlmconv, as whole processes that take turns.
 
-    python -m tools.benchmark --llama-cpp PATH/TO/llama.cpp
+    python -m tools.benchmark --llama-cpp PATH/TO/llama.cpp --baseline PATH/TO/OTHER/CHECKOUT [ROW ...]
 
-It needs about 7 GB of disk, GNU time and cp, and this Python must have that converter's requirements.
+A ROW is a pattern such as 'quantize/*/q4_k'; --list names them all. All rows need about 12 GB of disk, GNU time and cp,
+the `dev` extra, and the requirements of llama.cpp's converter.
 """
 
 import argparse
@@ -13,89 +14,175 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 
-import vlmconv
+from tools import benchmark_peer
 from tools.synthetic import Synthetic
 
+ROOT = Path(__file__).parent.parent
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SMALL = Synthetic(width=1024, heads=16, ffn=4096, blocks=12, image_size=448, text_width=896)
-LARGE = Synthetic(width=2560, heads=20, ffn=10240, blocks=19, image_size=448, text_width=2048)
-
-Input = tuple[str, Path, tuple[str, ...]]
-
-
-def measure(command: list[str], output: Path) -> tuple[float, float]:
-    """Seconds and peak resident MiB. The disk is idle at the start, and the output is new."""
-    output.unlink(missing_ok=True)
-    os.sync()
-    # A child's own peak starts at that of its parent, so a small program must be the one to start it.
-    peak = output.with_suffix(".peak")
-    start = time.perf_counter()
-    done = subprocess.run(["/usr/bin/time", "-f", "%M", "-o", str(peak), *command], capture_output=True, text=True)
-    seconds = time.perf_counter() - start
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    output.unlink()
-    return seconds, int(peak.read_text()) / 1024
+GENERATED = {
+    "3gb": Synthetic(width=2560, heads=20, ffn=10240, blocks=19, image_size=448, text_width=2048),
+    # The sizes of SigLIP so400m at 224 pixels.
+    "400m": Synthetic(width=1152, heads=16, ffn=4304, blocks=27, image_size=224, text_width=896),
+}
+#: Our choices of type, and llama.cpp's beside them. `--max-size` gets the size of our own q4_k_m.
+SMALL_TYPES = {"q4_k": "Q4_K_S", "q5_k": "Q5_K_S", "q6_k": "Q6_K", "max-size": "Q4_K_M"}
 
 
-def compare(source: Path, outtype: str, peer: Path, output: Path, runs: int) -> str:
-    flags = [str(source), "--mmproj", "--outtype", outtype, "--outfile", str(output)]
-    commands = [
-        [sys.executable, "-m", "vlmconv", "convert", *flags],
-        [sys.executable, str(peer / "convert_hf_to_gguf.py"), *flags],
-        ["cp", "--reflink=never", str(source / "model.safetensors"), str(output)],
-    ]
-
-    def primed(command: list[str]) -> tuple[float, float]:
-        # A virtual machine hands idle memory back to its host, and whoever writes next pays to get it again.
-        measure(commands[-1], output)
-        return measure(command, output)
-
-    # They take turns, so that a slow spell of the machine hits all three. The first round only warms the caches.
-    rounds = [[primed(command) for command in commands] for _ in range(runs + 1)][1:]
-    ours, theirs, copy = (statistics.median(seconds for seconds, _ in column) for column in zip(*rounds, strict=True))
-    our_peak, their_peak, _ = (max(peak for _, peak in column) for column in zip(*rounds, strict=True))
-    return (
-        f"{ours:.2f} s | {theirs:.2f} s | {copy:.2f} s | {theirs / ours:.1f}x | {ours / copy:.2f}x | "
-        f"{our_peak:.0f} MiB | {their_peak:.0f} MiB"
-    )
+class Command(NamedTuple):
+    label: str
+    words: Sequence[object]
+    #: `python -m vlmconv` takes the package that is in this folder.
+    folder: Path = ROOT
+    status: int = 0
 
 
-def inputs(scratch: Path, chosen: list[str]) -> Iterator[Input]:
-    makers: dict[str, Callable[[], Input]] = {
-        "smolvlm": lambda: (
-            "SmolVLM-256M",
-            Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])),
-            ("f16",),
-        ),
-        "small": lambda: ("generated InternVL", SMALL.write(scratch / "small"), ("f16", "q8_0")),
-        "large": lambda: ("generated InternVL", LARGE.write(scratch / "large"), ("f16", "q8_0")),
-    }
-    return (makers[name]() for name in chosen or makers)
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float
+
+
+def ours(*arguments: object, label: str = "vlmconv") -> Command:
+    return Command(label, [sys.executable, "-m", "vlmconv", *arguments])
+
+
+class Rows:
+    """Each row gives the commands to compare, ours first. Their inputs are made when first needed."""
+
+    def __init__(self, scratch: Path, llama_cpp: Path | None, baseline: Path | None) -> None:
+        self.scratch, self.llama_cpp, self.baseline = scratch, llama_cpp, baseline
+        self.output = scratch / "output.gguf"
+
+    def all(self) -> dict[str, Callable[[], list[Command]]]:
+        rows: dict[str, Callable[[], list[Command]]] = {"convert/smolvlm/f16": partial(self.convert, "smolvlm", "f16")}
+        rows |= {f"convert/3gb/{each}": partial(self.convert, "3gb", each) for each in ("bf16", "f16", "q8_0")}
+        for model in ("smolvlm", "3gb"):
+            rows |= {f"quantize/{model}/{each}": partial(self.quantize, model, each) for each in SMALL_TYPES}
+        rows |= {"diff/3gb": self.diff, "verify/smolvlm": self.verify}
+        return rows | {f"calibrate/{model}": partial(self.calibrate, model) for model in ("smolvlm", "400m")}
+
+    def convert(self, model: str, outtype: str) -> list[Command]:
+        flags = [self.source(model), "--mmproj", "--outtype", outtype, "--outfile", self.output]
+        commands = [ours("convert", *flags), self.copy(model)]
+        if self.llama_cpp:
+            commands.append(Command("llama.cpp", [sys.executable, self.llama_cpp / "convert_hf_to_gguf.py", *flags]))
+        return commands
+
+    def quantize(self, model: str, choice: str) -> list[Command]:
+        f16 = self.file(model, "f16")
+        flags = ["--outtype", choice]
+        if choice == "max-size":
+            import vlmconv
+
+            flags = ["--max-size", str(vlmconv.quantize(f16, outtype="q4_k_m", dry_run=True).plan.size)]
+        peer = benchmark_peer.command(f16, self.output, SMALL_TYPES[choice])
+        return [ours("quantize", f16, *flags, "--outfile", self.output), Command("llama.cpp", peer)]
+
+    def diff(self) -> list[Command]:
+        """Of two q8_0 files in which every matrix differs, as one was rounded to q4_0 on the way."""
+        other = self.made("other.gguf", "quantize", self.file("3gb", "q4_0"))
+        converting = ours("convert", self.source("3gb"), "--outtype", "q8_0", "--outfile", self.output, label="convert")
+        return [ours("diff", self.file("3gb", "q8_0"), other)._replace(status=1), converting]
+
+    def verify(self) -> list[Command]:
+        return self.beside_baseline(ours("convert", self.source("smolvlm"), "--verify", "--outfile", self.output))
+
+    def calibrate(self, model: str) -> list[Command]:
+        from tools.benchmark_images import write_calibration_images
+
+        images = write_calibration_images(self.scratch / "images")
+        flags = ["--outtype", "q4_k_m", "--calibrate", images, "--save-calibration", self.scratch / f"{model}.saved"]
+        return self.beside_baseline(ours("convert", self.source(model), *flags, "--outfile", self.output))
+
+    def beside_baseline(self, command: Command) -> list[Command]:
+        return [command, command._replace(label="baseline", folder=self.baseline)] if self.baseline else [command]
+
+    def copy(self, model: str) -> Command:
+        return Command("cp", ["cp", "--reflink=never", self.source(model) / "model.safetensors", self.output])
+
+    def source(self, model: str) -> Path:
+        if model not in GENERATED:
+            return Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+        folder = self.scratch / model
+        return folder if folder.exists() else GENERATED[model].write(folder)
+
+    def file(self, model: str, outtype: str) -> Path:
+        return self.made(f"{model}-{outtype}.gguf", "convert", self.source(model), "--outtype", outtype)
+
+    def made(self, name: str, *arguments: object) -> Path:
+        if not (path := self.scratch / name).exists():
+            self.measure(ours(*arguments, "--outfile", path))
+        return path
+
+    def measure(self, command: Command) -> Cost:
+        """The disk is idle at the start, and the output is new."""
+        os.sync()
+        # A child's own peak starts at that of its parent, so a small program must be the one to start it.
+        usage = self.scratch / "usage"
+        words = ["/usr/bin/time", "--quiet", "-f", "%U %S %M", "-o", str(usage), *map(str, command.words)]
+        start = time.perf_counter()
+        done = subprocess.run(words, capture_output=True, text=True, errors="replace", cwd=command.folder)
+        seconds = time.perf_counter() - start
+        self.output.unlink(missing_ok=True)
+        if done.returncode != command.status:
+            sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr[-2000:]}")
+        user, system, peak = map(float, usage.read_text().split())
+        return Cost(seconds, user + system, peak / 1024)
+
+    def compare(self, name: str, runs: int) -> None:
+        commands, model = self.all()[name](), name.split("/")[1]
+
+        def primed(command: Command) -> Cost:
+            # A virtual machine hands idle memory back to its host, and whoever writes next pays to get it again.
+            self.measure(self.copy(model))
+            return self.measure(command)
+
+        # They take turns, so that a slow spell of the machine hits all.
+        columns = list(zip(*[[primed(command) for command in commands] for _ in range(runs)], strict=True))
+        medians = [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in columns]
+        for command, costs, median in zip(commands, columns, medians, strict=True):
+            print(
+                f"| {name} | {command.label} | {median.seconds:.2f} s | {min(costs).seconds:.2f} to "
+                f"{max(costs).seconds:.2f} | {median.seconds / medians[0].seconds:.2f} | {median.cpu_seconds:.2f} s | "
+                f"{max(cost.peak_mib for cost in costs):.0f} MiB |",
+                flush=True,
+            )
 
 
 def main() -> None:
+    def folder(text: str) -> Path:
+        return Path(text).resolve()
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds convert_hf_to_gguf.py")
+    parser.add_argument("rows", nargs="*", metavar="ROW", default=["*"], help="default: all")
+    parser.add_argument("--list", action="store_true", help="name the rows, and run none")
+    parser.add_argument("--llama-cpp", type=folder, help="the folder that holds convert_hf_to_gguf.py, for convert/*")
+    parser.add_argument(
+        "--baseline", type=folder, help="another checkout, built in place, for verify/* and calibrate/*"
+    )
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--input", action="append", choices=("smolvlm", "small", "large"), help="default: all")
-    parser.add_argument("--scratch", type=Path, help="where to write (default: the temporary folder)")
+    parser.add_argument("--scratch", type=folder, help="where to write, and to keep the inputs for another run")
     args = parser.parse_args()
-    for package in (Path(vlmconv.__file__).parent, args.llama_cpp / "conversion", args.llama_cpp / "gguf-py"):
-        compileall.compile_dir(package, quiet=2)  # As pip does on installing.
-    print("| Input | Type | vlmconv | llama.cpp | cp | Speed-up | Of a copy | Our peak | Its peak |")
-    print("|---" * 9 + "|")
-    with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
-        for name, source, outtypes in inputs(Path(scratch), args.input):
-            size = (source / "model.safetensors").stat().st_size / 1e9
-            for outtype in outtypes:
-                figures = compare(source, outtype, args.llama_cpp, Path(scratch, "mmproj.gguf"), args.runs)
-                print(f"| {name}, {size:.1f} GB | {outtype} | {figures} |", flush=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        rows = Rows(args.scratch or Path(temporary), args.llama_cpp, args.baseline)
+        chosen = [name for name in rows.all() if any(fnmatch(name, pattern) for pattern in args.rows)]
+        if args.list or not chosen:
+            parser.exit(0 if args.list else 2, "\n".join(rows.all()) + "\n")
+        rows.scratch.mkdir(parents=True, exist_ok=True)
+        for root in filter(None, (ROOT, args.baseline, args.llama_cpp)):
+            for package in filter(Path.is_dir, (root / "vlmconv", root / "conversion", root / "gguf-py")):
+                compileall.compile_dir(package, quiet=2)  # As pip does on installing.
+        print("| Row | Command | Time | Range | Times the first | CPU time | Peak |\n" + "|---" * 7 + "|")
+        for name in chosen:
+            rows.compare(name, args.runs)
 
 
 if __name__ == "__main__":
