@@ -64,7 +64,7 @@ class _Parts:
     def rounded(self, grid: Grid) -> tuple[Floats, Floats]:
         """The nearest codes, and by how much they miss."""
         step, values = self.scale_unit * grid[0], self.values - self.offset_unit * grid[1]
-        codes = _whole(values * _inverse(step), self.lowest, self.highest)
+        codes = _whole(values * _reciprocal(step), self.lowest, self.highest)
         return codes, values - step * codes
 
     def best(self, grids: Iterator[Grid]) -> Grid:
@@ -81,10 +81,10 @@ class _Parts:
         weighted = self.weights * code
         total, codes, squares = _sum(self.weights), _sum(weighted), _sum(weighted * code)
         misses, products = _sum(self.weights * miss), _sum(weighted * miss)
-        share = self.zero if self.lowest else _inverse(total)
+        share = self.zero if self.lowest else _reciprocal(total)
         mean = codes * share
         spread = squares - mean * codes
-        change = (products - mean * misses) * _inverse(np.where(spread > 1e-4 * squares, spread, self.zero))
+        change = (products - mean * misses) * _reciprocal(np.where(spread > 1e-4 * squares, spread, self.zero))
         return grid[0] + change, grid[1] + (misses * share - change * mean)
 
     def signed_step(self) -> Floats:
@@ -105,7 +105,7 @@ class _Parts:
     def whole_scales(self) -> Iterator[Grid]:
         step = self.signed_step()
         self.scale_unit = self.units(step, 118)
-        nearest = np.abs(step) * _inverse(self.scale_unit)
+        nearest = np.abs(step) * _reciprocal(self.scale_unit)
         return ((np.copysign(_whole(nearest + coarser, 0, 127), step + 0), self.zero) for coarser in range(-2, 16))
 
     def whole_scales_and_offsets(self) -> Iterator[Grid]:
@@ -113,9 +113,9 @@ class _Parts:
         step = (self.high - low) / self.highest
         self.scale_unit, self.offset_unit = self.units(step, 62), -self.units(low, 62)
         for coarser, shift in product(range(-3, 3), range(-2, 3)):
-            scale = _whole(step * _inverse(self.scale_unit) + coarser, 0, 63)
+            scale = _whole(step * _reciprocal(self.scale_unit) + coarser, 0, 63)
             origin = (self.high + low - self.scale_unit * scale * self.highest) / 2
-            yield scale, _whole(origin * _inverse(self.offset_unit) + shift, 0, 63)
+            yield scale, _whole(origin * _reciprocal(self.offset_unit) + shift, 0, 63)
 
 
 def _sum(rows: Floats) -> Floats:
@@ -127,7 +127,7 @@ def _whole(values: NDArray[np.floating], low: int, high: int) -> Floats:
     return np.asarray(np.rint(values.clip(low, high)))
 
 
-def _inverse(values: Floats) -> Floats:
+def _reciprocal(values: Floats) -> Floats:
     return np.asarray(np.divide(1, values, out=np.zeros_like(values), where=np.abs(values) > np.float32(1e-12)))
 
 

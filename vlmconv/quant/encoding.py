@@ -15,7 +15,8 @@ from vlmconv.quant import _fallback
 from vlmconv.tensor import FLOAT_STORAGE, Bytes, Floats, widen
 
 try:
-    from vlmconv.quant import _native
+    from vlmconv.quant._native import AVX2, convert
+    from vlmconv.quant._native import compare as _compare
 except ImportError:
     _COMPILED = False
 else:
@@ -46,7 +47,7 @@ def backend() -> str:
     forced = os.environ.get("VLMCONV_KERNEL")
     if not _COMPILED or forced == "numpy":
         return "numpy"
-    return "avx2" if _native.AVX2 and forced != "portable" else "portable"
+    return "avx2" if AVX2 and forced != "portable" else "portable"
 
 
 def is_small(type: TensorType) -> bool:
@@ -73,7 +74,7 @@ def encode(values: NDArray[Any], dtype: str, type: TensorType, importance: Float
         check_range(_fallback.peak(wide), type)
         return flat.view(np.uint8) if source == type else _fallback.narrow(wide, type, weights)
     out = np.empty(0 if source == type else type.nbytes(flat.shape), np.uint8)
-    check_range(_native.convert(flat, _FORMATS[source], out, _FORMATS[type], path == "portable", weights), type)
+    check_range(convert(flat, _FORMATS[source], out, _FORMATS[type], path == "portable", weights), type)
     return flat.view(np.uint8) if source == type else out
 
 
@@ -87,7 +88,7 @@ def check_range(peak: float, type: TensorType, limit: float | None = None) -> No
 def compare(a: Bytes, a_type: TensorType, b: Bytes, b_type: TensorType) -> tuple[float, float]:
     """The sums of the squares of `a - b` and of `a`, for as many stored values of any two types."""
     if (path := backend()) != "numpy" and a_type in _FORMATS and b_type in _FORMATS:
-        return _native.compare(a, _FORMATS[a_type], b, _FORMATS[b_type], path == "portable")
+        return _compare(a, _FORMATS[a_type], b, _FORMATS[b_type], path == "portable")
     with np.errstate(all="ignore"):
         values = decode(a, a_type).astype(np.float64)
         return float(np.square(values - decode(b, b_type)).sum()), float(np.square(values).sum())

@@ -35,7 +35,7 @@ INLINE float clamp(float value, float low, float high) { return smaller(larger(v
 INLINE float whole(float value, float low, float high) { return clamp(value, low, high) + 12582912.0f - 12582912.0f; }
 
 /* Zero for what is far too small to be stored. */
-INLINE float inverse_of(float value) { return fabsf(value) > 1e-12f ? 1 / value : 0; }
+INLINE float reciprocal(float value) { return fabsf(value) > 1e-12f ? 1 / value : 0; }
 
 /* The nearest finite F16, and never minus zero. */
 INLINE float half_of(float value) { return from_half(to_half(clamp(value, -65504, 65504))) + 0.0f; }
@@ -68,7 +68,7 @@ INLINE void try_grid(Parts *p, const float scale[LANES], const float offset[LANE
     EACH_LANE {
         step[lane] = p->scale_unit[lane] * scale[lane];
         origin[lane] = p->offset_unit[lane] * offset[lane];
-        inverse[lane] = inverse_of(step[lane]);
+        inverse[lane] = reciprocal(step[lane]);
         error[lane] = 0;
     }
     for (size_t at = 0; at < (size_t)p->format.part; at += SMALLEST_PART) EACH_LANE {
@@ -93,7 +93,7 @@ INLINE void refit(Parts *p) {
     const float lowest = (float)p->format.lowest, highest = (float)p->format.highest;
     float inverse[LANES], total[LANES] = {0}, codes[LANES] = {0}, squares[LANES] = {0};
     float misses[LANES] = {0}, products[LANES] = {0};
-    EACH_LANE inverse[lane] = inverse_of(p->scale[lane]);
+    EACH_LANE inverse[lane] = reciprocal(p->scale[lane]);
     for (int i = 0; i < p->format.part; i++) EACH_LANE {
         const float value = p->values[i][lane] - p->offset[lane], weight = p->weights[i][lane];
         const float code = whole(value * inverse[lane], lowest, highest), miss = value - p->scale[lane] * code;
@@ -105,11 +105,11 @@ INLINE void refit(Parts *p) {
     }
     const float has_offset = p->format.lowest ? 0.0f : 1.0f;
     EACH_LANE {
-        const float share = has_offset * inverse_of(total[lane]), mean = codes[lane] * share;
+        const float share = has_offset * reciprocal(total[lane]), mean = codes[lane] * share;
         const float spread = squares[lane] - mean * codes[lane];
         /* Where the codes that count are all alike, the spread is only rounding error. */
         const float trusted = spread > 1e-4f * squares[lane] ? spread : 0;
-        const float change = (products[lane] - mean * misses[lane]) * inverse_of(trusted);
+        const float change = (products[lane] - mean * misses[lane]) * reciprocal(trusted);
         p->scale[lane] += change;
         p->offset[lane] += misses[lane] * share - change * mean;
     }
@@ -168,7 +168,7 @@ INLINE void search_whole_scale(Parts *p) {
     float step[LANES], nearest[LANES], scale[LANES], zero[LANES] = {0};
     EACH_LANE step[lane] = signed_step(p, lane);
     choose_units(p, step, 118, p->scale_unit);
-    EACH_LANE nearest[lane] = fabsf(step[lane]) * inverse_of(p->scale_unit[lane]);
+    EACH_LANE nearest[lane] = fabsf(step[lane]) * reciprocal(p->scale_unit[lane]);
     for (int coarser = -2; coarser <= 15; coarser++) {
         EACH_LANE scale[lane] = whole(nearest[lane] + (float)coarser, 0, 127) * (step[lane] < 0 ? -1.0f : 1.0f);
         try_grid(p, scale, zero);
@@ -188,9 +188,9 @@ INLINE void search_whole_scale_and_offset(Parts *p) {
     EACH_LANE p->offset_unit[lane] = -p->offset_unit[lane];
     for (int coarser = -3; coarser <= 2; coarser++) {
         EACH_LANE {
-            scale[lane] = whole(step[lane] * inverse_of(p->scale_unit[lane]) + (float)coarser, 0, 63);
+            scale[lane] = whole(step[lane] * reciprocal(p->scale_unit[lane]) + (float)coarser, 0, 63);
             const float origin = (p->high[lane] + p->low[lane] - p->scale_unit[lane] * scale[lane] * top) / 2;
-            centred[lane] = origin * inverse_of(p->offset_unit[lane]);
+            centred[lane] = origin * reciprocal(p->offset_unit[lane]);
         }
         for (int shift = -2; shift <= 2; shift++) {
             EACH_LANE offset[lane] = whole(centred[lane] + (float)shift, 0, 63);
@@ -208,7 +208,7 @@ INLINE void put(const Parts *p, const float *__restrict tile, Coded *__restrict 
     for (size_t lane = 0, part = first; lane < count; lane++, part++) {
         coded->scale_unit[part] = p->scale_unit[lane], coded->scale[part] = p->scale[lane];
         coded->offset_unit[part] = p->offset_unit[lane], coded->offset[part] = p->offset[lane];
-        const float inverse = inverse_of(p->scale_unit[lane] * p->scale[lane]);
+        const float inverse = reciprocal(p->scale_unit[lane] * p->scale[lane]);
         const float origin = p->offset_unit[lane] * p->offset[lane];
         for (size_t i = part * size; i < (part + 1) * size; i++) codes[i] = (tile[i] - origin) * inverse;
     }
