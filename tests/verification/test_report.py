@@ -35,7 +35,7 @@ def test_shows_the_verdict_each_token_and_each_block(smol, tmp_path):
     # The input, the stem, three blocks and the output.
     assert [bar["class"] == "over" for bar in page.rects("class")] == [False, False, False, True, True, True]
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
-    assert result.report.read_text().count("url(") == result.report.read_text().count("url(data:image/jpeg") == 1
+    assert result.report.read_text().count("url(") == result.report.read_text().count("url(data:image/jpeg") > 0
 
 
 def test_names_stay_text(smol, tmp_path):

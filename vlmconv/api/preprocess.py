@@ -172,8 +172,7 @@ def _one(geometry: Geometry, item: Path | Picture, output: Path | None) -> tuple
     with pictures.opened(item) if isinstance(item, Path) else nullcontext(item) as original:
         stored = pictures.Stored.of(original, geometry.background)
         shaping = shape(geometry, stored.size)
-        for step in shaping.steps:
-            pictures.check_size(step.size, f"a step in reshaping {path or 'the Pillow image'}")
+        pictures.check_steps(shaping.steps, str(path or "the Pillow image"))
         picture = stored.reshaped(shaping.steps)
     if output:
         with replacing(output) as temporary:

@@ -55,6 +55,12 @@ def check_size(size: Size, name: str) -> None:
         raise UsageError(f"{name} has no pixels")
 
 
+def check_steps(steps: Sequence[Step], name: str) -> None:
+    """A processor may pad or enlarge a sliver to any size."""
+    for step in steps:
+        check_size(step.size, f"a step in reshaping {name}")
+
+
 def _too_large(name: str) -> UsageError:
     return UsageError(f"{name} is above the limit of {MAX_PIXELS // 10**6} megapixels; shrink or crop the image first")
 

@@ -9,6 +9,7 @@ from vlmconv.declaration import Affects, Difference
 from vlmconv.running.media import Media
 from vlmconv.tensor import Floats
 from vlmconv.verification import cost, metrics
+from vlmconv.verification.curing import Cure
 from vlmconv.verification.diagnosis import stages
 from vlmconv.verification.inputs import Given
 from vlmconv.verification.passes import ModelPass, Run, Runners, plain_metadata
@@ -55,7 +56,7 @@ class Examination:
         """On an input of the user's, or on the generated one."""
         proof = finding = self._generated
         if given:
-            finding = self._proof.on_given(self._model_pass(self._reference, given.media))
+            finding = self._proof.on_given(self._model_pass(self._reference, given.media, given.cure))
             if proof.agrees is not False and (finding.blames_file or (finding.agrees and not proof.agrees)):
                 proof = finding
         loaded = given.loaded if given and given.loaded is not given.media else None
@@ -80,8 +81,8 @@ class Examination:
     def _generated_as_stored(self) -> Run:
         return Run.of(self._restoration.stored, self._generated.run.model, self._runners)
 
-    def _model_pass(self, reference: Reference, media: Media | None) -> ModelPass:
-        return ModelPass(reference, self._metadata, self._restoration.graph.in_llama_cpp, media)
+    def _model_pass(self, reference: Reference, media: Media | None, cure: Cure | None = None) -> ModelPass:
+        return ModelPass(reference, self._metadata, self._restoration.graph.in_llama_cpp, media, cure)
 
     def _as_stored(self, finding: Finding, loaded: Media | None = None) -> Run:
         if self._restoration.restored is self._restoration.stored and not loaded:
@@ -96,6 +97,8 @@ class Examination:
         """All that keeps the runtime from delivering the model's rows, but for faults of the file."""
         run = finding.run
         found = [*(given.differences if given else ()), *run.rearranged, *finding.met]
+        if run.model.cure:  # It has said all that is left.
+            found = list(finding.met)
         if finding.agrees and not run.in_order and not run.rearranged:
             found += run.differences() or [OTHER_ROWS]
         if finding.agrees is False and proof.agrees is not False:
@@ -174,6 +177,8 @@ class Examination:
                 relative_error=metrics.relative_error(run.rows, trained) if comparable else None,
                 model_tokens=len(trained),
                 causes=tuple(dict.fromkeys(causes)),
+                preprocessed=model.cure and model.cure.image.size,
+                flags=model.cure.flags.words() if model.cure else (),
             ),
         )
         return Comparison(check, run, token_errors)

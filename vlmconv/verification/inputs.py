@@ -11,12 +11,14 @@ import PIL.ExifTags
 from vlmconv.calibration.excerpts import media_files, no_media
 from vlmconv.declaration import Affects, Difference
 from vlmconv.errors import UsageError
+from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.pictures import opened
 from vlmconv.preprocessing.steps import WHITE
 from vlmconv.running.libmtmd import Mtmd
 from vlmconv.running.media import Image, Media, Sound, Video
 from vlmconv.running.runner import Runtime
 from vlmconv.text import natural_key
+from vlmconv.verification.curing import Cure
 from vlmconv.verification.metrics import gap
 
 #: Two decoders of one image format agree better than this, and two of one sound format in its length.
@@ -68,6 +70,8 @@ class Given:
     loaded: Media | None
     differences: tuple[Difference, ...] = ()
     path: Path | None = None
+    #: What the runtime gets in its place under --preprocess.
+    cure: Cure | None = None
 
 
 def input_files(paths: Iterable[str | os.PathLike[str]], modality: str) -> list[Path]:
@@ -83,6 +87,12 @@ def input_files(paths: Iterable[str | os.PathLike[str]], modality: str) -> list[
         else:
             raise no_media(path, [modality])
     return list(dict.fromkeys(files))
+
+
+def preprocessed(path: Path, geometry: Geometry) -> Given:
+    """llama.cpp reads the PNG that `preprocess` writes exactly, so its loader plays no part."""
+    image = Image.read(path, geometry.background)
+    return Given(image, image, path=path, cure=Cure.of(image, geometry))
 
 
 def read(path: Path, modality: str, runner: Runtime) -> Given:

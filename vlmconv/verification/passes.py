@@ -19,6 +19,7 @@ from vlmconv.running.runner import Runtime, open_runner
 from vlmconv.tensor import Floats
 from vlmconv.text import printable
 from vlmconv.verification.arithmetic import Arithmetic
+from vlmconv.verification.curing import Cure
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.nearest import Indices
 from vlmconv.verification.probes import Errors, ModelTrace, RuntimeTrace
@@ -32,6 +33,9 @@ _COSTLY_IMAGE = 2 * 512**2
 #: Files that are larger than this together are not kept loaded side by side.
 _RESIDENT_BYTES = 4e9
 
+#: The values of --image-min-tokens and --image-max-tokens.
+Tokens = tuple[int | None, int | None]
+
 
 class Runners:
     """Opens each file once. Only the run as delivered takes place on the user's `device`."""
@@ -39,14 +43,18 @@ class Runners:
     def __init__(self, llama_cpp: str | os.PathLike[str] | None = None, device: str | None = None) -> None:
         self._llama_cpp = llama_cpp
         self.device = None if device is None or str(device).lower() == "cpu" else device
-        self._open: dict[tuple[Path, bool, bool], tuple[Runtime, int]] = {}
+        self._open: dict[tuple[Path, bool, bool, Tokens], tuple[Runtime, int]] = {}
 
-    def get(self, file: GgufFile, *, flash_attention: bool = False, on_device: bool = False) -> Runtime:
+    def get(
+        self, file: GgufFile, *, flash_attention: bool = False, on_device: bool = False, tokens: Tokens = (None, None)
+    ) -> Runtime:
         device = self.device if on_device else None
-        if (key := (file.path, flash_attention, device is not None)) not in self._open:
+        if (key := (file.path, flash_attention, device is not None, tokens)) not in self._open:
             if file.size + sum(size for _, size in self._open.values()) > _RESIDENT_BYTES:
                 self.close()
-            runner = open_runner(file, flash_attention=flash_attention, llama_cpp=self._llama_cpp, device=device)
+            runner = open_runner(
+                file, flash_attention=flash_attention, llama_cpp=self._llama_cpp, device=device, image_tokens=tokens
+            )
             self._open[key] = runner, file.size
         return self._open[key][0]
 
@@ -56,9 +64,17 @@ class Runners:
 
 
 class ModelPass:
-    """The original model on `media`, or on its default input."""
+    """The original model on `media`, or on its default input. With a `cure`, files run on that in its place."""
 
-    def __init__(self, reference: Reference, metadata: dict[str, Any], in_libmtmd: bool, media: Media | None) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        metadata: dict[str, Any],
+        in_libmtmd: bool,
+        media: Media | None,
+        cure: Cure | None = None,
+    ) -> None:
+        self.cure = cure
         self.reference, self.in_libmtmd, self._metadata = reference, in_libmtmd, metadata
         with original_model_errors(reference):
             self.media = media or reference.default_input()
@@ -107,9 +123,11 @@ class Run:
         followed: bool = False,
     ) -> "Run":
         """`media` is what the runtime makes of the user's file. A run that is to be `followed` keeps more values."""
-        media, metadata, reference = media or model.media, plain_metadata(file), model.reference
+        metadata, reference, cure = plain_metadata(file), model.reference, model.cure
+        media = cure.image if cure else media or model.media
+        tokens = (cure.flags.min_tokens, cure.flags.max_tokens) if cure else (None, None)
         flash_attention = model.views == 1 and _pixels(media) > _LARGE_IMAGE
-        runner = runners.get(file, flash_attention=flash_attention, on_device=on_device)
+        runner = runners.get(file, flash_attention=flash_attention, on_device=on_device, tokens=tokens)
         counts = []
         if isinstance(media, Image) and (isinstance(runner, Mtmd) or model.views > 1):
             counts = [part for part in runner.layout(media) if isinstance(part, int)]
@@ -133,7 +151,8 @@ class Run:
     @cached_property
     def _pairing(self) -> Pairing:
         with original_model_errors(self.model.reference):
-            pairing = self.model.reference.pair(self.trial)
+            cure = self.model.cure
+            pairing = None if cure and cure.keeps_order else self.model.reference.pair(self.trial)
         return pairing or Pairing(range(len(self.rows)), range(len(self.model.rows)))
 
     @cached_property

@@ -67,6 +67,9 @@ class Proof:
     def on_given(self, model: ModelPass) -> Finding:
         """For a file in which the generated input has shown no fault."""
         finding = self._against_model(self._run(model))
+        if model.cure:
+            met = model.cure.met(bool(finding.agrees) and finding.run.in_order, finding.error)
+            return replace(finding, agrees=None if met else True, diagnosis=None, met=met)
         if finding.agrees is not False:
             return finding
         return self._against_mended(finding.run) or replace(finding, blames_file=self._restoration.fresh is None)

@@ -1,4 +1,4 @@
-"""One self-contained page: the three answers, the error of each token over the image, and the error by block."""
+"""One self-contained page: the three answers, what each side saw, the error of each token, and the error by block."""
 
 import base64
 import io
@@ -11,9 +11,10 @@ from string import Template
 import numpy as np
 import PIL.Image
 
+from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.running.media import Image
-from vlmconv.text import printable
-from vlmconv.verification import wording
+from vlmconv.text import counted, printable, some
+from vlmconv.verification import views, wording
 from vlmconv.verification.comparison import Comparison
 from vlmconv.verification.metrics import Values
 from vlmconv.verification.results import Stage, VerifyResult
@@ -21,6 +22,7 @@ from vlmconv.verification.results import Stage, VerifyResult
 # From well below the limit, through yellow at it, to the worst token.
 _COLOURS = np.array([(25, 85, 200), (60, 190, 200), (255, 225, 80), (240, 90, 10), (150, 0, 40)])
 _MOST_BARS = 180
+_MOST_VIEWS = 36
 _CLASSES = {True: "pass", False: "fail", None: ""}
 
 
@@ -35,15 +37,15 @@ def render(result: VerifyResult, sections: Sequence[str]) -> str:
     return page.substitute(title=f"{outcome}: {_text(result.file.name)}", body="\n".join(body))
 
 
-def section(comparison: Comparison) -> str:
-    return "\n".join(_parts(comparison))
+def section(comparison: Comparison, geometry: Geometry | None = None) -> str:
+    return "\n".join(_parts(comparison, geometry))
 
 
 def _text(value: object) -> str:
     return escape(printable(str(value)))
 
 
-def _parts(comparison: Comparison) -> Iterator[str]:
+def _parts(comparison: Comparison, geometry: Geometry | None) -> Iterator[str]:
     check = comparison.check
     yield f"<h2>{_text(check.modality.capitalize())}: {_text(check.input)}, in {_text(check.reference)}</h2>"
     yield f'<p class="soft">Input: {_text(check.path or "generated")}</p>'
@@ -53,6 +55,12 @@ def _parts(comparison: Comparison) -> Iterator[str]:
         yield from (f'<dd class="detail">{_text(detail)}</dd>' for detail in details)
         yield "</div>"
     yield "</dl>"
+    if isinstance(comparison.run.model.media, Image) and comparison.run.model.in_libmtmd and check.tokens:
+        model, remark = views.of_model(comparison.run, geometry)
+        yield '<div class="maps">'
+        yield from _seen("What llama.cpp saw", views.of_runtime(comparison.run), "")
+        yield from _seen("What the model saw", model, remark)
+        yield "</div>"
     if check.compared_tokens:
         yield "<h3>Relative error by token, as stored</h3>"
         yield from _tokens(comparison)
@@ -65,6 +73,20 @@ def _parts(comparison: Comparison) -> Iterator[str]:
         yield _chart(
             stages, [short.get(stage.name, stage.name.removeprefix("block ")) for stage in stages], proof.limit
         )
+
+
+def _seen(title: str, pictures: Sequence[PIL.Image.Image], remark: str) -> Iterator[str]:
+    """A single view is shown large, and tiles small."""
+    side = 420 if len(pictures) == 1 else 140
+    yield f'<figure><h3>{title}</h3><div class="seen">'
+    for number, picture in enumerate(pictures[:_MOST_VIEWS], 1):
+        width = max(side * picture.width // max(picture.size), 1)
+        frame = f"width: {width}px; aspect-ratio: {picture.width} / {picture.height}"
+        style = f"{frame}; --picture: url({_data_url(picture, 2 * side)})"
+        yield f'<div class="map" style="{style}" role="img" aria-label="{title}, view {number}"></div>'
+    sizes = some(dict.fromkeys("{}x{}".format(*picture.size) for picture in pictures))
+    caption = ", ".join(filter(None, (f"{counted(len(pictures), 'view')} of {sizes}", remark)))
+    yield f"</div><figcaption>{_text(caption)}</figcaption></figure>"
 
 
 def _tokens(comparison: Comparison) -> Iterator[str]:
@@ -114,8 +136,12 @@ def _colour(error: float, stops: Sequence[float]) -> str:
 
 def _picture(image: Image) -> str:
     """In grey, so that its own colours do not read as errors."""
-    picture, buffer = PIL.Image.fromarray(image.pixels).convert("L"), io.BytesIO()
-    picture.thumbnail((900, 900))
+    return _data_url(PIL.Image.fromarray(image.pixels).convert("L"), 900)
+
+
+def _data_url(picture: PIL.Image.Image, side: int) -> str:
+    picture, buffer = picture.copy(), io.BytesIO()
+    picture.thumbnail((side, side))
     picture.save(buffer, "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 

@@ -84,6 +84,9 @@ class Delivery:
     model_tokens: int
     #: The names of the known differences that are met, after "the file" if that is wrong.
     causes: tuple[str, ...]
+    #: With `preprocess`: the size of the image that the runtime got, and the llama.cpp flags that it ran with.
+    preprocessed: tuple[int, int] | None = None
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

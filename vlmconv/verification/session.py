@@ -11,6 +11,7 @@ from typing import Self
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.reader import GgufFile
+from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Floats
 from vlmconv.text import quoted
@@ -73,9 +74,16 @@ class Session:
         self._resources.close()
 
     def compare_all(
-        self, given: Mapping[str, Sequence[Path]], only: Iterable[str], progress: ProgressCallback | None
+        self,
+        given: Mapping[str, Sequence[Path]],
+        only: Iterable[str],
+        progress: ProgressCallback | None,
+        geometry: Geometry | None = None,
     ) -> Iterator[Comparison]:
-        """On the `given` files of each encoder, and on a generated input for `only`; without either, for all."""
+        """On the `given` files of each encoder, and on a generated input for `only`; without either, for all.
+
+        With a `geometry`, the runtime gets the given images preprocessed.
+        """
         if not self.encoders:
             raise UsageError(f"{self._file.path} has no encoder")
         encoders = dict.fromkeys([*given, *only] or self.encoders)
@@ -83,7 +91,10 @@ class Session:
         for done, (encoder, path) in enumerate(tasks):
             if progress:
                 progress(Progress("verifying", done, len(tasks), "input"))
-            yield self.compare(encoder, inputs.read(path, encoder, self._runners.get(self._file)) if path else None)
+            if path and geometry and encoder == "vision":
+                yield self.compare(encoder, inputs.preprocessed(path, geometry))
+            else:
+                yield self.compare(encoder, inputs.read(path, encoder, self._runners.get(self._file)) if path else None)
         if progress:
             progress(Progress("verifying", len(tasks), len(tasks), "input"))
 

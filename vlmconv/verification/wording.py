@@ -72,6 +72,9 @@ def _delivery(check: EncoderCheck) -> Answer:
 def _delivered(check: EncoderCheck) -> Iterator[str]:
     assert check.delivery
     error, right = check.delivery.relative_error, _proof(check).right
+    if size := check.delivery.preprocessed:
+        flags = f", and run with {' '.join(check.delivery.flags)}" if check.delivery.flags else ""
+        yield f"Preprocessed to {size[0]}x{size[1]}{flags}."
     counts = f"Tokens: {check.tokens} from the file, {check.delivery.model_tokens} from the model"
     if check.delivery.matches and check.compared_tokens < check.tokens:
         counts += f"; the last {check.compared_tokens} were run"
