@@ -75,7 +75,8 @@ class Config:
 
     def section(self, *keys: str) -> Config:
         """The first of these subsections that exists, else an empty one. "" stands for this section itself."""
-        key = next((key for key in keys if not key or isinstance(self._find(key), Mapping)), keys[0])
+        key = next((key for key in keys if not key or self._find(key) is not None), None)
+        key = key if key is not None else next((key for key in keys if self._non_section(key)), keys[0])
         return replace(self, prefix=f"{self.prefix}{key}.", defaults={}) if key else self
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Config:

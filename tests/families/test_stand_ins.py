@@ -5,7 +5,17 @@ from tests.families.harness.published import write_stand_in
 
 UNKNOWN = "neither vlmconv nor llama.cpp's converter knows"
 NOT_YET = "vlmconv has no family"
-REFUSED = {}
+REFUSED = {
+    "aya-vision-8b": UNKNOWN,
+    "EXAONE-4.5-33B": NOT_YET,
+    "GLM-ASR-Nano": UNKNOWN,
+    "granite-speech-3.3-2b": NOT_YET,
+    "Kimi-K3": UNKNOWN,
+    "llava-onevision-qwen2-0.5b-ov-hf": UNKNOWN,
+    "llava-onevision-qwen2-7b-ov-hf": UNKNOWN,
+    "moondream": UNKNOWN,
+    "Phi-3-vision": UNKNOWN,
+}
 
 
 def test_each_stand_in_plans_or_is_refused_for_its_reason(stand_ins, tmp_path):

@@ -29,6 +29,7 @@ OTHER_SIZE = Difference(
 
 _FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")
 _SIZE_KEYS = ("size", "size.shortest_edge", "size.height", "size.width", "crop_size.height", "crop_size.width")
+_STATED_SIZE = ("size", "image_size")
 _BLOCK_TENSOR = re.compile(r"[va]\.blk\.\d+\.(attn_(q|k|v|qkv|out|[qk]_norm)|ffn_(up|gate|down|norm)|l[ns][12])\.\w+")
 
 
@@ -39,6 +40,11 @@ def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> 
             converter.warn_of(difference)
     for difference in _processor_differences(converter, hparams):
         converter.warn_of(replace(difference, preprocess=is_reshaped(graph)))
+    if converter.square_input and converter.processor.document.found and not converter.processor.has(*_STATED_SIZE):
+        converter.findings.warn(
+            f"{converter.processor.document.file} states no size; took the tower's image_size, as this family's "
+            "published checkpoints do"
+        )
     for warning in (*converter.differences, *_token_ceiling(graph), *_unchecked(converter, graph)):
         converter.findings.warn(warning)
     if converter.reference == PEER_ONLY:

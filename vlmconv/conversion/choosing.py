@@ -1,7 +1,7 @@
 """The one dispatcher: which model a checkpoint is, and which converter takes each of its encoders."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from vlmconv.config import Config, Document, SettingsLog
 from vlmconv.conversion.converter import AnyConverter
@@ -65,6 +65,9 @@ def why_no_converter(config: Config, checkpoint: Checkpoint) -> str:
         )
     related = next((models[0] for models in _candidates(config) if models), None)
     describes = any(_ENCODER_KEY.search(key) and config.get(key) for key in config.document.data)
+    sections = {key: value for key, value in config.document.data.items() if key.endswith("_config") and value}
+    if related and (odd := [key for key, value in sections.items() if not isinstance(value, Mapping)]):
+        return f"{file}: {odd[0]} is {quoted(sections[odd[0]])}, but must be an object of settings"
     if not related and upstream.ARCHITECTURES & {*names, *_architectures(config.section("vision_config"))}:
         verdict = f"vlmconv has no family for {quoted(name)} yet, but llama.cpp's convert_hf_to_gguf.py --mmproj has"
     elif not describes and (related or not _MULTIMODAL_NAME.search(name)):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmconv.config import Document
+from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import ProcessorKind
 from vlmconv.sources.files import Files
@@ -42,7 +43,9 @@ class Documents:
         nested = self.get(NESTED)
         own = next((document for file in _OWN_FILES[kind] if (document := self.get(file)).found), None)
         sections = _SECTIONS[kind] + (_SECTIONS["image"] if kind == "video" and own is None else ())
-        section = next((key for key in sections if isinstance(nested.data.get(key), Mapping)), None)
+        section = next((key for key in sections if nested.data.get(key) is not None), None)
+        if section is not None and not isinstance(stated := nested.data[section], Mapping):
+            raise SourceError(f"{NESTED}: {section} is {quoted(stated)}, but must be an object of settings")
         below = {key: value for key, value in nested.data.items() if not any(key in s for s in _SECTIONS.values())}
         if section is not None:
             if own is not None and own.file == _OWN_FILES[kind][0]:

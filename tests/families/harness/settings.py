@@ -6,16 +6,21 @@ import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import vlmconv
 from tests.families.harness.cases import Case, Workbench
-from vlmconv.verification.metrics import relative_error
+from tests.families.harness.checkpoints import write_files
+from vlmconv.api.opening import open_source
+from vlmconv.verification.references import find_references
 
 #: These say which model it is, or describe the text model.
 _NOT_SETTINGS = re.compile(r"architectures|model_type|(text|llm|language)_config\.(?!hidden_size$)")
+_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -56,83 +61,95 @@ def _at(value, path):
 
 
 def check_each_key(bench, folder):
-    """With any one key dropped or mistyped, the converter refuses, or its file is what the reference computes."""
-    original = _digest(bench.file("f32"))
-    rows = {modality: _rows(reference) for modality, reference in bench.references.items()}
-    faults = []
-    for number, (file, key, how, data) in enumerate(_changes(bench.source)):
+    """With any one key dropped or mistyped, a side refuses; the changes that both take must keep them in agreement.
 
-        def write(target, file=file, data=data):
-            shutil.copytree(bench.source, target, dirs_exist_ok=True)
-            (target / file).write_text(json.dumps(data))
+    Running a model for each key would take too long, so those changes are piled up, and compared once.
+    """
+    stated = {path.name: json.loads(path.read_text()) for path in _settings_files(bench.source)}
+    for change in (_dropped, _mistyped):
+        changed = Workbench(bench.case, folder / change.__name__, partial(_copy, bench.source))
+        taken, keys = stated, []
+        for file, path in _keys(stated):
+            if _plans(changed, change(stated, file, path), _named(stated[file], path, change)):
+                piled = change(taken, file, path)
+                if _plans(changed, piled) and _runs(changed, bench):
+                    taken, keys = piled, [*keys, ".".join(path)]
+        write_files(changed.source, taken)
+        for check in changed.checks(changed.file(), defaults=bench.case.defaults_match) if keys else ():
+            assert check.passed, f"{change.__name__} {', '.join(keys)}: {check.diagnosis.message}"
 
-        changed = Workbench(bench.case, folder / str(number), write)
-        if fault := _fault(changed, key, how, original, rows):
-            faults.append(f"{file}: {key} {how}: {fault}")
-        shutil.rmtree(changed.folder)
-    assert not faults, "\n".join(faults)
+
+def _named(document, path, change):
+    """What each problem must name. A flag that is read rightly may yet contradict the weights."""
+    return path[-1] if change is _mistyped and not isinstance(_at(document, path), bool) else ""
 
 
-def _fault(bench, key, how, original, rows):
+def _plans(changed, documents, named=""):
+    write_files(changed.source, documents)
     try:
-        file = bench.file("f32")
+        vlmconv.plan(changed.source, **changed.case.options)
     except vlmconv.PlanError as error:
-        name = key.rpartition(".")[2]
-        if how == "mistyped" and (others := [problem for problem in error.problems if name not in problem]):
-            return f"an error that does not name it: {others[0]}"
-        return None
+        assert all(named in problem for problem in error.problems), f"{named} is mistyped: {error}"
+        return False
+    return True
+
+
+def _runs(changed, bench):
     try:
-        if _digest(file) == original:
-            modalities = [bench.case.options["only"]] if "only" in bench.case.options else None
-            for modality in modalities or [name for name in rows if name != "video"]:
-                media, expected = rows[modality]
-                _, actual = _rows(bench.references[modality], media)
-                if actual.shape != expected.shape or relative_error(actual, expected) > 2e-3:
-                    return "the file is as before, but the model's rows are not"
-            return None
-    except Exception:  # The original model refuses too, in any of transformers' ways.
-        return None
-    try:
-        wrong = [check for check in bench.checks(file) if not check.passed]
-    except (vlmconv.RunError, vlmconv.SourceError):
-        return None
-    return wrong and bench.case.defaults_match and f"the file is not the model's: {wrong[0].diagnosis.message}"
+        references = find_references(open_source(changed.source, changed.case.options))
+        return all(_fits(references[kind], usual) for kind, usual in bench.references.items())
+    except Exception:  # transformers refuses in many ways.
+        return False
 
 
-def _rows(reference, media=None):
-    media = media or reference.default_input()
-    return media, reference.embed(reference.preprocess(media))
+def _fits(reference, usual):
+    """Whether the weights still load, and a default of a real model's size has not made the input too large to run."""
+    loads = reference.settings() == usual.settings() or reference.model is not None
+    same_processor = reference.processor_settings() == usual.processor_settings()
+    return loads and (same_processor or _input_size(reference) <= _GROWTH * _input_size(usual))
 
 
-def _digest(path):
-    return hash(path.read_bytes())
+def _input_size(reference):
+    inputs = reference.preprocess(reference.default_input()).values()
+    return max(value.numel() for value in inputs if torch.is_tensor(value))
 
 
-def _changes(source):
-    for path in sorted([*source.glob("*config.json"), *source.glob("params.json")]):
-        if path.name.startswith("tokenizer"):
-            continue
-        stated = json.loads(path.read_text())
-        for parts, value in _entries(stated):
-            if value is None or _NOT_SETTINGS.search(key := ".".join(parts)):
-                continue
-            for how in ("dropped", "mistyped"):
-                data = copy.deepcopy(stated)
-                section = _at(data, parts[:-1])
-                del section[parts[-1]]
-                section.update({parts[-1]: _mistyped(value)} if how == "mistyped" else {})
-                yield path.name, key, how, data
+def _copy(source, target):
+    shutil.copytree(source, target, dirs_exist_ok=True)
+
+
+def _settings_files(source):
+    paths = [*source.glob("*config.json"), *source.glob("params.json")]
+    return sorted(path for path in paths if not path.name.startswith("tokenizer"))
+
+
+def _keys(documents):
+    """Inner keys come before their section."""
+    for file, data in documents.items():
+        for path, value in _entries(data):
+            if value is not None and not _NOT_SETTINGS.search(".".join(path)):
+                yield file, path
 
 
 def _entries(section, path=()):
     for key, value in section.items():
-        yield (*path, key), value
         if isinstance(value, dict):
             yield from _entries(value, (*path, key))
+        yield (*path, key), value
 
 
-def _mistyped(value):
+def _dropped(documents, file, path):
+    documents = copy.deepcopy(documents)
+    del _at(documents[file], path[:-1])[path[-1]]
+    return documents
+
+
+def _mistyped(documents, file, path):
     """As people slip: a number for a flag, text for a number or a list, a list for text or a section."""
-    if isinstance(value, bool):
-        return int(not value)
-    return [value] if isinstance(value, str | dict) else json.dumps(value)
+    documents = copy.deepcopy(documents)
+    section = _at(documents[file], path[:-1])
+    if isinstance(value := section[path[-1]], bool):
+        section[path[-1]] = int(not value)
+    else:
+        section[path[-1]] = [value] if isinstance(value, str | dict) else json.dumps(value)
+    return documents

@@ -27,10 +27,6 @@ class Cohere2Vision(Reference):
             settings["text_config"] = text_stand_in(width)
         return settings
 
-    def build(self) -> Any:
-        self.config.vision_config.vision_use_head = False  # It pools the patches, and nothing reads the result.
-        return super().build()
-
     def preprocess(self, media: Image) -> Inputs:
         tile, (columns, rows) = self.config.vision_config.image_size, self.tile_grid(*media.size)
         picture, resample = PIL.Image.fromarray(media.pixels), self.processor.resample

@@ -14,7 +14,9 @@ class Gemma3(Reference):
     model_class = "Gemma3Model"
     processor_class = "Gemma3ImageProcessorPil"
     parts = ("vision_tower", "multi_modal_projector")
-    optional = r"\.head\."
+
+    def processor_settings(self) -> dict[str, Any]:
+        return self.tower_sized(super().processor_settings())
 
     def forward(self, inputs: Inputs) -> Any:
         return self.model.get_image_features(inputs["pixel_values"]).pooler_output

@@ -34,7 +34,7 @@ class InternVL(Reference):
 
     def processor_settings(self) -> dict[str, Any]:
         # InternVLProcessor turns tiling on whatever the image processor's file says.
-        return super().processor_settings() | {"crop_to_patches": True}
+        return self.tower_sized(super().processor_settings()) | {"crop_to_patches": True}
 
     def default_input(self) -> Image:
         return Image.generate(self.processor.size["width"], self.processor.size["height"])

@@ -17,6 +17,9 @@ class Janus(Reference):
     processor_class = "JanusImageProcessorPil"
     parts = ("vision_model", "aligner")
 
+    def processor_settings(self) -> dict[str, Any]:
+        return self.tower_sized(super().processor_settings())
+
     def differences(self, trial: Trial) -> Iterator[Difference]:
         short, long = sorted(trial.media.size)
         scaled, rest = divmod(short * self.processor.size["height"], long)

@@ -35,6 +35,14 @@ class Llava(Reference):
     tower = "vision_tower"
     parts: tuple[str, ...] = (tower, "multi_modal_projector")
 
+    def processor_settings(self) -> dict[str, Any]:
+        settings = super().processor_settings()
+        if not str(settings.get("image_processor_type")).startswith("Siglip"):
+            settings.setdefault("size", {"shortest_edge": self.config.vision_config.image_size})
+        if pinpoints := getattr(self.config, "image_grid_pinpoints", None):
+            settings["image_grid_pinpoints"] = pinpoints  # The model cannot stitch any others.
+        return self.tower_sized(settings)
+
     @cached_property
     def processor(self) -> Any:
         settings = self.processor_settings()
@@ -45,10 +53,6 @@ class Llava(Reference):
     @property
     def side(self) -> int:
         return int(self.config.vision_config.image_size // self.config.vision_config.patch_size)
-
-    def build(self) -> nn.Module:
-        self.config.vision_config.vision_use_head = False  # SigLIP's pooling, which nothing reads and saves may lack.
-        return super().build()
 
     def forward(self, inputs: Inputs) -> Any:
         return self.model.get_image_features(**inputs, output_hidden_states=True)

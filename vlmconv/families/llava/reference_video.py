@@ -24,10 +24,6 @@ class Frames(Reference):
     modality = "video"
     processor_class = "CLIPImageProcessorPil"
 
-    def build(self) -> nn.Module:
-        self.config.vision_config.vision_use_head = False  # SigLIP's pooling, which nothing reads and saves may lack.
-        return super().build()
-
     def processor_settings(self) -> dict[str, Any]:
         settings = plain_settings(self.checkpoint.processor("video").data)
         return {key: settings[key] for key in _FRAME_SETTINGS if settings.get(key) is not None}

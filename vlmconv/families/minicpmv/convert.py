@@ -65,7 +65,7 @@ class MiniCPMV(SlicedSiglip):
     def _version(self, config: Config) -> int:
         """Configs state it as a number or as text. Those of 2.5 predate the key, and only they have 96 queries."""
         stated = config.get("version")
-        if stated is None and config.get("query_num") == 96 and "2.5" in self.versions:
+        if stated is None and config.has("query_num") and config.integer("query_num") == 96 and "2.5" in self.versions:
             return self.versions["2.5"]
         if str(stated) not in self.versions:
             known = ", ".join(version for version in self.versions if "." in version)

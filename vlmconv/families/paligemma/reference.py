@@ -15,16 +15,18 @@ class PaliGemma(Reference):
     model_class = "PaliGemmaModel"
     processor_class = "SiglipImageProcessorPil"
     parts = ("vision_tower", "multi_modal_projector")
-    optional = r"\.head\."
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
         return dict(settings.get("vlm_config", settings))
 
+    def processor_settings(self) -> dict[str, Any]:
+        return self.tower_sized(super().processor_settings())
+
     def forward(self, inputs: Inputs) -> Any:
         """On the scale of the stored token embeddings, since llama.cpp's Gemma scales up all rows alike."""
         rows = self.model.get_image_features(inputs["pixel_values"]).pooler_output
-        return rows / math.sqrt(self.config.text_config.hidden_size)
+        return rows / math.sqrt(rows.shape[-1])
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.size[0] != trial.media.size[1]:

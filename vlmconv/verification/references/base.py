@@ -93,6 +93,8 @@ class Reference:
 
     def build(self) -> nn.Module:
         """The model, without weights: this runs on the meta device."""
+        if tower := getattr(self.config, "vision_config", None):
+            tower.vision_use_head = False  # SigLIP's pooling, which nothing reads and saves may lack.
         model: nn.Module = transformers_class(self.model_class)(self.config)
         return model
 
@@ -123,6 +125,12 @@ class Reference:
             if isinstance(place := settings.setdefault(section, {}) if section else settings, dict):
                 place.setdefault(inner, list(value) if isinstance(value, tuple) else value)
         return settings
+
+    def tower_sized(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """For a tower of one size, which published processors always state."""
+        side = int(np.ravel(self.config.vision_config.image_size)[0])
+        square = {"height": side, "width": side}
+        return {"size": square, "crop_size": square, **settings}
 
     @cached_property
     def processor(self) -> Any:

@@ -85,6 +85,9 @@ class Visual(DynamicSize):
     def settings(self) -> dict[str, Any]:
         return dict(_model_settings(super().settings())["vision_config"])
 
+    def processor_settings(self) -> dict[str, Any]:
+        return {"patch_size": self.config.patch_size, **super().processor_settings()}
+
     @property
     def name(self) -> str:
         return f"transformers' {self.tower_class.__name__}"
