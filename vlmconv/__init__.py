@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from vlmconv.api.convert import ConvertResult as ConvertResult
     from vlmconv.api.convert import convert as convert
     from vlmconv.api.diff import DiffResult as DiffResult
+    from vlmconv.api.diff import KeyDifference as KeyDifference
+    from vlmconv.api.diff import TensorDifference as TensorDifference
     from vlmconv.api.diff import diff as diff
     from vlmconv.api.encode import Encoder as Encoder
     from vlmconv.api.encode import EncodeResult as EncodeResult
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
     from vlmconv.api.encode import load_encoder as load_encoder
     from vlmconv.api.export import ExportResult as ExportResult
     from vlmconv.api.export import export as export
+    from vlmconv.api.inspect import EncoderInfo as EncoderInfo
     from vlmconv.api.inspect import InspectResult as InspectResult
+    from vlmconv.api.inspect import TensorInfo as TensorInfo
     from vlmconv.api.inspect import inspect as inspect
     from vlmconv.api.models import Family as Family
     from vlmconv.api.models import models as models
@@ -29,18 +33,27 @@ if TYPE_CHECKING:
     from vlmconv.api.preprocess import preprocess as preprocess
     from vlmconv.api.quantize import quantize as quantize
     from vlmconv.api.recipe import Plan as Plan
+    from vlmconv.api.tokens import Cost as Cost
     from vlmconv.api.tokens import TokensResult as TokensResult
     from vlmconv.api.tokens import tokens as tokens
     from vlmconv.api.verify import VerifyResult as VerifyResult
     from vlmconv.api.verify import verify as verify
     from vlmconv.config import Config as Config
     from vlmconv.conversion.converter import Converter as Converter
+    from vlmconv.conversion.hparams import Activation as Activation
     from vlmconv.conversion.hparams import Audio as Audio
     from vlmconv.conversion.hparams import Vision as Vision
     from vlmconv.conversion.names import Bare as Bare
+    from vlmconv.conversion.names import Changed as Changed
     from vlmconv.conversion.names import Drop as Drop
     from vlmconv.conversion.names import Names as Names
+    from vlmconv.conversion.names import Rotary as Rotary
     from vlmconv.conversion.names import Split as Split
+    from vlmconv.conversion.names import Transposed as Transposed
+    from vlmconv.conversion.workarounds import Workaround as Workaround
+    from vlmconv.declaration import Affects as Affects
+    from vlmconv.declaration import Difference as Difference
+    from vlmconv.declaration import Model as Model
     from vlmconv.errors import FormatError as FormatError
     from vlmconv.errors import LockError as LockError
     from vlmconv.errors import MissingExtraError as MissingExtraError
@@ -56,29 +69,52 @@ if TYPE_CHECKING:
     from vlmconv.locking.commands import lock as lock
     from vlmconv.locking.results import TargetResult as TargetResult
     from vlmconv.locking.results import TargetsResult as TargetsResult
+    from vlmconv.mmproj.contents import Entry as Entry
+    from vlmconv.mmproj.graphs.base import Graph as Graph
+    from vlmconv.mmproj.graphs.base import Layout as Layout
+    from vlmconv.mmproj.graphs.base import Slot as Slot
+    from vlmconv.mmproj.graphs.base import graph as graph
+    from vlmconv.mmproj.metadata import Kind as Kind
+    from vlmconv.mmproj.metadata import Value as Value
+    from vlmconv.mmproj.types import Role as Role
+    from vlmconv.mmproj.types import TensorType as TensorType
+    from vlmconv.option import Option as Option
     from vlmconv.quant.policy import Policy as Policy
     from vlmconv.registry import register as register
+    from vlmconv.running.media import Image as Image
+    from vlmconv.running.media import Sound as Sound
+    from vlmconv.running.media import Video as Video
+    from vlmconv.sources.checkpoint import Checkpoint as Checkpoint
+    from vlmconv.tensor import Tensor as Tensor
+    from vlmconv.verification.references.base import Pairing as Pairing
+    from vlmconv.verification.references.base import Reference as Reference
+    from vlmconv.verification.references.base import Trial as Trial
+    from vlmconv.verification.results import Diagnosis as Diagnosis
+    from vlmconv.verification.results import EncoderCheck as EncoderCheck
+    from vlmconv.verification.results import KnownDifference as KnownDifference
+    from vlmconv.verification.results import Stage as Stage
 
 __version__ = "0.1.0"
 
 _EXPORTS = {
     "api.convert": ("convert", "ConvertResult"),
-    "api.diff": ("diff", "DiffResult"),
+    "api.diff": ("diff", "DiffResult", "KeyDifference", "TensorDifference"),
     "api.encode": ("encode", "load_encoder", "Encoder", "EncodeResult"),
     "api.export": ("export", "ExportResult"),
-    "api.inspect": ("inspect", "InspectResult"),
+    "api.inspect": ("inspect", "InspectResult", "EncoderInfo", "TensorInfo"),
     "api.models": ("models", "Family"),
     "api.plan": ("plan",),
     "api.preprocess": ("preprocess", "PreprocessResult", "PreprocessedImage", "Remainder"),
-    "api.recipe": ("Plan",),
     "api.quantize": ("quantize",),
-    "api.tokens": ("tokens", "TokensResult"),
+    "api.recipe": ("Plan",),
+    "api.tokens": ("tokens", "TokensResult", "Cost"),
     "api.verify": ("verify", "VerifyResult"),
     "config": ("Config",),
     "conversion.converter": ("Converter",),
-    "conversion.hparams": ("Audio", "Vision"),
-    "conversion.names": ("Bare", "Drop", "Names", "Split"),
-    "registry": ("register",),
+    "conversion.hparams": ("Audio", "Vision", "Activation"),
+    "conversion.names": ("Bare", "Drop", "Names", "Split", "Changed", "Rotary", "Transposed"),
+    "conversion.workarounds": ("Workaround",),
+    "declaration": ("Affects", "Difference", "Model"),
     "errors": (
         "FormatError", "LockError", "MissingExtraError", "OutputError", "PlanError", "RunError", "SourceError",
         "UsageError", "VlmconvError",
@@ -86,7 +122,18 @@ _EXPORTS = {
     "findings": ("Progress",),
     "locking.commands": ("build", "check", "lock"),
     "locking.results": ("TargetResult", "TargetsResult"),
+    "mmproj.contents": ("Entry",),
+    "mmproj.graphs.base": ("Graph", "Layout", "Slot", "graph"),
+    "mmproj.metadata": ("Kind", "Value"),
+    "mmproj.types": ("Role", "TensorType"),
+    "option": ("Option",),
     "quant.policy": ("Policy",),
+    "registry": ("register",),
+    "running.media": ("Image", "Sound", "Video"),
+    "sources.checkpoint": ("Checkpoint",),
+    "tensor": ("Tensor",),
+    "verification.references.base": ("Pairing", "Reference", "Trial"),
+    "verification.results": ("Diagnosis", "EncoderCheck", "KnownDifference", "Stage"),
 }  # fmt: skip
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

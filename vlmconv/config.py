@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -36,6 +36,8 @@ class SettingsLog:
     #: The absent settings that took a default, and those that took a published value: by file, then by dotted key.
     defaulted: dict[str, dict[str, Any]] = field(default_factory=dict)
     published: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The keys in `found` of the lock that this conversion must match, if there is one.
+    locked: Collection[str] | None = None
     #: A needed value was absent or unusable, and a stand-in was returned so that more problems can be found.
     incomplete: bool = False
 
@@ -216,11 +218,15 @@ class Config:
 
     def _for_absent(self, keys: tuple[str, ...], default: object) -> Any:
         value = next((self.defaults[key] for key in keys if key in self.defaults), default)
-        published = next((self.published[self.prefix + k] for k in keys if self.prefix + k in self.published), value)
-        if published is not None:
-            log = self.reading.defaulted if published == value else self.reading.published
-            log.setdefault(self.document.file, {})[self.prefix + keys[0]] = published
-        return published
+        log, file = self.reading, self.document.file
+        whole = next((self.prefix + key for key in keys if self.prefix + key in self.published), None)
+        # A size limit only bounds the inputs, so a file that was locked with the code's own was not wrong.
+        kept = whole and whole.startswith("size.") and log.locked is not None and whole not in log.locked
+        if whole and self.published[whole] != value and not kept:
+            value = log.found[whole] = log.published.setdefault(file, {})[self.prefix + keys[0]] = self.published[whole]
+        elif value is not None:
+            log.defaulted.setdefault(file, {})[self.prefix + keys[0]] = value
+        return value
 
     def _absence(self, key: str) -> str:
         fix = f"Supply it with --set {self.prefix}{key}=VALUE, or name the original model with --base"

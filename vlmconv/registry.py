@@ -1,7 +1,7 @@
 """`@register`, and the models that are declared, built in or by plugins.
 
-A declaration lies in a package's `__init__`. The package's `convert*`, `reference*` and `network*` modules are imported
-only when one of those parts is asked for.
+A declaration lies in a package's `__init__`. The package's `convert*`, `reference*`, `network*` and `graph*` modules
+are imported only when one of those parts is asked for.
 """
 
 from collections import defaultdict
@@ -17,7 +17,7 @@ from vlmconv.errors import UsageError
 ENTRY_POINTS = "vlmconv.families"
 
 #: A registered class states which of these it is in its attribute `registered_as`.
-Part = Literal["convert", "reference", "network"]
+Part = Literal["convert", "reference", "network", "graph"]
 C = TypeVar("C", bound=type[Any])
 
 _CLASSES: dict[Model, list[type[Any]]] = defaultdict(list)

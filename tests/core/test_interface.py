@@ -4,8 +4,11 @@ import inspect
 import json
 from pathlib import Path
 
+import pytest
+
 import vlmconv
 from tests.core.interface import describe, hints_of, own_types, result_types
+from vlmconv.cli.dispatch import COMMANDS, _parser
 
 RELEASED = json.loads(Path(__file__).with_name("released-interface.json").read_text())
 
@@ -48,3 +51,10 @@ def test_every_type_in_a_hook_or_a_result_is_public():
             if name[0] != "_" and hook.__module__.startswith("vlmconv"):
                 needed |= set(own_types(hints_of(hook).values()))
     assert sorted(cls.__name__ for cls in needed if getattr(vlmconv, cls.__name__, None) is not cls) == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_ends_with_examples_that_parse(command):
+    parser = _parser(command)
+    shown = parser._subparsers._group_actions[0].choices[command].format_help().split("examples:\n")[1].splitlines()
+    assert shown and all(parser.parse_args(line.split()[1:]).command == command for line in shown)

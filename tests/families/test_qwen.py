@@ -221,6 +221,25 @@ class TestQwen(FamilyChecks):
         assert_video_counts(benches(THIRD).file(), whole_video_count(32, 20_000, 150_000), presized=True)
 
 
+def test_absent_settings_are_those_of_the_published_checkpoints(tmp_path):
+    absent = dict.fromkeys(("image_mean", "image_std", "size"))
+    plan = vlmconv.plan(QWEN3.but(absent, "preprocessor_config.json")(tmp_path))
+    keys = ("mean", "std", "min_pixels", "max_pixels")
+    assert [plan.metadata[f"clip.vision.image_{key}"].plain() for key in keys] == [[0.5] * 3, [0.5] * 3, 2**16, 2**24]
+    assert sum("published checkpoints" in line for line in plan.warnings) == 1
+
+
+def test_a_lock_keeps_the_size_limit_that_it_was_made_with(tmp_path, monkeypatch):
+    QWEN2.but({"max_pixels": None}, "preprocessor_config.json")(tmp_path / "model")
+    (tmp_path / "vlmconv.toml").write_text('[targets.tower]\nsource = "model"')
+    with monkeypatch.context() as as_in_the_first_release:
+        as_in_the_first_release.delitem(qwen.Qwen2VL.declaration.published_processor, "size.longest_edge")
+        vlmconv.lock(tmp_path)
+    assert vlmconv.check(tmp_path).ok and "UINT32 1003520" in (tmp_path / "vlmconv.lock").read_text()
+    vlmconv.lock(tmp_path, upgrade=True)
+    assert vlmconv.check(tmp_path).ok and "UINT32 12845056" in (tmp_path / "vlmconv.lock").read_text()
+
+
 def test_qwen3_omni_can_give_up_deepstack(tmp_path):
     source, file = THINKER3(tmp_path), tmp_path / "mmproj.gguf"
     assert "n_deepstack_layers=int:2" in " ".join(vlmconv.plan(source).warnings)

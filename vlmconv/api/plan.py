@@ -40,14 +40,16 @@ def prepare(
 ) -> Recipe:
     check_options(options)
     policy = policy_of(options)
-    draft, job = draft_source(source, options, pins)
+    draft, job = draft_source(source, options, pins, precedent)
     metadata = options.get("metadata")
     others = () if metadata is None or isinstance(metadata, Mapping) else (Path(os.path.expanduser(metadata)),)
     prepared = prepare_policy(draft, policy, progress, threads, precedent)
     return Recipe(job.checkpoint.label, prepared, job.reading.findings, job.checkpoint, job.reading.found, others)
 
 
-def draft_source(source: Source, options: Options, pins: Mapping[str, str] | None = None) -> tuple[Draft, Job]:
+def draft_source(
+    source: Source, options: Options, pins: Mapping[str, str] | None = None, precedent: Precedent | None = None
+) -> tuple[Draft, Job]:
     """The checked keys and tensors of a source, before any has a type."""
     findings = Findings()
     extra = authorship(options.get("model_name"), options.get("metadata"), findings)
@@ -56,7 +58,12 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
     own = {
         name: stated[name] for name, option in family_options(stated).items() if not option.is_default(stated.get(name))
     }
-    job = Job(checkpoint, SettingsLog(findings), options.get("runtime") or "current", own)
+    job = Job(
+        checkpoint,
+        SettingsLog(findings, locked=precedent.settings if precedent else None),
+        options.get("runtime") or "current",
+        own,
+    )
     if not (converters := converters_for(job.config)):
         raise PlanError(checkpoint.label, [why_no_converter(job.config, checkpoint)])
     draft = draft_file(select(converters, options.get("only")), job)

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 
 from vlmconv import __version__
 from vlmconv.cli.console import Console, write_output
+from vlmconv.cli.examples import examples
 from vlmconv.errors import UsageError, VlmconvError
 from vlmconv.text import quoted
 
@@ -136,6 +138,9 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
         if name == chosen:
             module = import_module(f"vlmconv.cli.{name}")
             module.add_arguments(command)
+            notes = [textwrap.fill(command.epilog, 79)] if command.epilog else []
+            command.epilog = "\n\n".join([*notes, examples(name)])
+            command.formatter_class = argparse.RawDescriptionHelpFormatter
             command.set_defaults(execute=module.execute)
             output = command.add_argument_group("messages")
             output.add_argument("--json", action="store_true", help="print the result as JSON")

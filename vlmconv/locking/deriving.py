@@ -68,7 +68,11 @@ def precedent_of(locked: Locked, target: Target) -> Precedent:
     """The choices that vlmconv made for the lock. What `auto` chose does not carry over to another source."""
     same_source = locked.options.get("source") == recorded_options(target)["source"]
     was_auto = type_name(locked.options.get("outtype", "auto")) == "auto" and locked.outtype in ("f16", "bf16")
-    return Precedent(outtype=locked.outtype if was_auto and same_source else None, by_ggml=_by_ggml(locked))
+    return Precedent(
+        outtype=locked.outtype if was_auto and same_source else None,
+        by_ggml=_by_ggml(locked),
+        settings=locked.settings if same_source else None,
+    )
 
 
 def _by_ggml(locked: Locked) -> bool:

@@ -1,5 +1,6 @@
 """What a lock has settled of the choices that a policy leaves to vlmconv."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 
@@ -11,3 +12,5 @@ class Precedent:
     outtype: str | None = None
     #: Whether ggml's quantizer encoded the types below 8 bits, as it did in vlmconv 0.1.0.
     by_ggml: bool = False
+    #: The settings that were read. A size limit that was absent then keeps the default of the model's own code.
+    settings: Collection[str] | None = None

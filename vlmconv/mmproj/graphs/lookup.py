@@ -8,6 +8,7 @@ from vlmconv.mmproj.graphs.base import GRAPHS, Graph, Slot
 from vlmconv.mmproj.graphs.header import EncoderHeader
 from vlmconv.mmproj.metadata import Metadata
 from vlmconv.mmproj.types import Role
+from vlmconv.registry import classes_of, known_models
 from vlmconv.tensor import Tensor
 
 MODALITIES = ("vision", "audio")
@@ -29,6 +30,8 @@ def graph_class(projector: str, modality: str) -> type[Graph]:
     for prefix in (re.sub(r"\W", "_", projector), ""):
         if (projector, modality) not in GRAPHS:
             import_all("vlmconv.mmproj.graphs", prefix)
+    for model in known_models(plugins=True) if (projector, modality) not in GRAPHS else ():
+        classes_of(model, "graph")  # A plugin's lies in its package.
     return GRAPHS.get((projector, modality), Undescribed)
 
 

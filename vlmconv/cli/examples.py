@@ -1,0 +1,25 @@
+"""The examples that end each command's `--help`."""
+
+EXAMPLES = {
+    "convert": (
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "./finetune --lora ./adapter --outtype q8_0 -o mmproj.gguf",
+        "./finetune --verify",
+    ),
+    "export": ("./adapter --text-model base.gguf --output out", "./finetune --llama-cpp ~/llama.cpp --output out"),
+    "models": ("", "qwen3"),
+    "inspect": ("mmproj.gguf --text-model model.gguf",),
+    "diff": ("mmproj-f16.gguf mmproj-q8_0.gguf",),
+    "verify": ("mmproj.gguf --source ./finetune", "mmproj.gguf --source ./finetune --image photo.jpg --report r.html"),
+    "tokens": ("mmproj.gguf --image 1920x1080 --image photo.jpg",),
+    "preprocess": ("mmproj.gguf photo.jpg --output ready.png", "mmproj.gguf photos --output ready"),
+    "quantize": ("mmproj-f16.gguf --outtype q4_k_m", "mmproj-f16.gguf --max-size 66M --calibrate ./photos"),
+    "encode": ("mmproj.gguf --image photo.jpg --output rows.npy",),
+    "lock": ("", "tower --upgrade"),
+    "check": ("", "--full"),
+    "build": ("tower",),
+}
+
+
+def examples(command: str) -> str:
+    return "\n".join(["examples:", *(f"  vlmconv {command} {line}".rstrip() for line in EXAMPLES[command])])
