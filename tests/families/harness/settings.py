@@ -79,6 +79,14 @@ def check_each_key(bench, folder):
             assert check.passed, f"{change.__name__} {', '.join(keys)}: {check.diagnosis.message}"
 
 
+def _changes(source):
+    """Each change on its own: the file, the dotted key, "dropped" or "mistyped", and the file's new content."""
+    stated = {path.name: json.loads(path.read_text()) for path in _settings_files(source)}
+    for file, path in _keys(stated):
+        for change in (_dropped, _mistyped):
+            yield file, ".".join(path), change.__name__[1:], change(stated, file, path)[file]
+
+
 def _named(document, path, change):
     """What each problem must name. A flag that is read rightly may yet contradict the weights."""
     return path[-1] if change is _mistyped and not isinstance(_at(document, path), bool) else ""
