@@ -42,13 +42,12 @@ _CMAKE_FILE = Path(__file__).parent.with_name("vlmconv.cmake")
 class _Single(argparse.Action):
     """Stores a value. The last one wins, as scripts that append flags expect, but another value is noted."""
 
-    given = False
-
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        if self.given and (earlier := getattr(namespace, self.dest)) != value:
+        given = vars(namespace).setdefault("flags_given", set())
+        if self.dest in given and (earlier := getattr(namespace, self.dest)) != value:
             warning = f"{self.option_strings[0]} is given more than once; {quoted(value)} replaces {quoted(earlier)}"
             vars(namespace).setdefault("repeated", []).append(warning)
-        self.given = True
+        given.add(self.dest)
         setattr(namespace, self.dest, value)
 
 
