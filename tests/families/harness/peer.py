@@ -25,7 +25,7 @@ from vlmconv.running.runner import open_runner
 from vlmconv.verification.metrics import relative_error
 
 FOLDER = Path(__file__).parent.parent / "recorded" / "peer"
-#: How far a tensor may lie from the recorded one, by the type that that was stored in.
+#: How far a tensor may lie from the recorded one, by the coarser of their types.
 ROUNDING = {"f32": 1e-5, "f16": 1e-3}
 
 
@@ -87,8 +87,8 @@ def unequal(ours, theirs):
     """The keys and tensors in which two descriptions differ."""
     found = {key for key in {*ours["keys"], *theirs["keys"]} if ours["keys"].get(key) != theirs["keys"].get(key)}
     for name in ours["tensors"].keys() & theirs["tensors"].keys():
-        (our_shape, _, our_values), (shape, type_, values) = ours["tensors"][name], theirs["tensors"][name]
-        if our_shape != shape or distance(our_values, values) > ROUNDING[type_]:
+        (our_shape, our_type, our_values), (shape, type_, values) = ours["tensors"][name], theirs["tensors"][name]
+        if our_shape != shape or distance(our_values, values) > max(ROUNDING[our_type], ROUNDING[type_]):
             found.add(name)
     return found | (ours["tensors"].keys() ^ theirs["tensors"].keys())
 
