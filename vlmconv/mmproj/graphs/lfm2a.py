@@ -14,11 +14,27 @@ WIDTH, TAPS, SHRINK = 512, 9, 8
 TABLE = "a.position_embd.weight"
 
 
+def subsampling(graph: Graph) -> Iterator[Slot]:
+    """The kernels stay in F32, which is all that some back ends take in a direct convolution."""
+    channels = graph.shape("a.conv1d.0.weight", 4)[0] if "a.conv1d.0.weight" in graph.tensors else None
+    for index in (0, 2, 3, 5, 6):
+        yield Slot(f"a.conv1d.{index}.weight", (channels, channels, 1, 1) if index in (3, 6) else (channels, 1, 3, 3))
+        yield Slot(f"a.conv1d.{index}.bias", (channels, 1, 1))
+    flattened = channels and channels * ceil_div(graph.integer("num_mel_bins"), SHRINK)
+    yield from parts.linear("a.pre_encode.out", graph.width, flattened)
+
+
+def adapter(graph: Graph) -> Iterator[Slot]:
+    yield from parts.norm("mm.a.mlp.0", graph.width)
+    yield from parts.linear("mm.a.mlp.1", "projector width", graph.width)
+    yield from parts.linear("mm.a.mlp.3", OUT, "projector width")
+
+
 class Conformer(Graph):
     pads_ffn = False
 
     def slots(self) -> Iterator[Slot]:
-        yield from self._subsampling()
+        yield from subsampling(self)
         width = self.width
         for block in parts.block_names(self):
             for name in ("ffn_norm", "ln1", "norm_conv", "conv_norm", "ffn_norm_1", "ln2"):
@@ -32,20 +48,7 @@ class Conformer(Graph):
             yield from parts.linear(f"{block}.conv_pw2", width, width)
             yield from parts.linear(f"{block}.ffn_up_1", parts.ffn_width(block), width)
             yield from parts.linear(f"{block}.ffn_down_1", width, parts.ffn_width(block))
-        yield from parts.norm("mm.a.mlp.0", width)
-        yield from parts.linear("mm.a.mlp.1", "projector width", width)
-        yield from parts.linear("mm.a.mlp.3", OUT, "projector width")
-
-    def _subsampling(self) -> Iterator[Slot]:
-        channels = self.shape("a.conv1d.0.weight", 4)[0] if "a.conv1d.0.weight" in self.tensors else None
-        for index in (0, 2, 3, 5, 6):
-            # Some back ends take only F32 in the direct convolutions.
-            yield Slot(
-                f"a.conv1d.{index}.weight", (channels, channels, 1, 1) if index in (3, 6) else (channels, 1, 3, 3)
-            )
-            yield Slot(f"a.conv1d.{index}.bias", (channels, 1, 1))
-        flattened = channels and channels * ceil_div(self.integer("num_mel_bins"), SHRINK)
-        yield from parts.linear("a.pre_encode.out", self.width, flattened)
+        yield from adapter(self)
 
     def faults(self) -> Iterator[str]:
         if self.width != WIDTH:

@@ -28,12 +28,13 @@ _FIXED = {
 }
 
 
-def _matrix(tensor: Tensor, _: Audio) -> Tensor:
+def as_matrix(tensor: Tensor, _: Audio) -> Tensor:
     """A kernel with one tap, or with one input for each channel."""
     return tensor.reshape(tensor.shape[0], -1) if len(tensor.shape) == 3 else tensor
 
 
-def _per_plane(tensor: Tensor, _: Audio) -> Tensor:
+def per_plane(tensor: Tensor, _: Audio) -> Tensor:
+    """The bias of a 2-D convolution, shaped to be added to its planes. The kernel stays as it is."""
     return tensor.reshape(-1, 1, 1) if len(tensor.shape) == 1 else tensor
 
 
@@ -46,13 +47,13 @@ _BLOCK = {
     "self_attn.linear_pos": "linear_pos",
     **{f"self_attn.pos_bias_{side}": Bare(f"pos_bias_{side}") for side in "uv"},
     "norm_conv": "norm_conv",
-    "conv.pointwise_conv1": Changed("conv_pw1", _matrix),
-    "conv.depthwise_conv": Changed("conv_dw", _matrix),
+    "conv.pointwise_conv1": Changed("conv_pw1", as_matrix),
+    "conv.depthwise_conv": Changed("conv_dw", as_matrix),
     "conv.batch_norm": "conv_norm",
     "conv.batch_norm.running_mean": Bare("conv_norm.mean"),
     "conv.batch_norm.running_var": Bare("conv_norm.variance"),
     "conv.batch_norm.num_batches_tracked": Drop(),
-    "conv.pointwise_conv2": Changed("conv_pw2", _matrix),
+    "conv.pointwise_conv2": Changed("conv_pw2", as_matrix),
     "norm_feed_forward2": "ffn_norm_1",
     "feed_forward2.linear1": "ffn_up_1",
     "feed_forward2.linear2": "ffn_down_1",
@@ -61,7 +62,7 @@ _BLOCK = {
 
 
 def conformer_names(root: str) -> Names:
-    stem = {"conv.{layer}": Changed("conv1d.{layer}", _per_plane), "out": "pre_encode.out"}
+    stem = {"conv.{layer}": Changed("conv1d.{layer}", per_plane), "out": "pre_encode.out"}
     return Names(f"{root}.pre_encode", "a", stem) | Names(f"{root}.layers.{{block}}", "a.blk.{block}", _BLOCK)
 
 
