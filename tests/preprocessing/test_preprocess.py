@@ -60,6 +60,12 @@ def test_a_folder(mmproj, tmp_path):
     assert "live.heic" in result.notes[-1]
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_name(cli, mmproj, tmp_path):
+    photo().save("~nobody-has-this-name.jpg")
+    assert cli("preprocess", mmproj, "~nobody-has-this-name.jpg", "-o", "~nor-this").status == 0
+    assert (tmp_path / "~nor-this" / "~nobody-has-this-name.png").exists()
+
+
 def test_a_pillow_image_is_not_changed(mmproj):
     picture = photo(112, 56)
     picture.info["comment"] = "mine"

@@ -123,7 +123,7 @@ def _inputs(image: Input | Sequence[Input], findings: Findings) -> list[Path | P
         elif not isinstance(item, str | os.PathLike):
             raise UsageError(f"an image must be a path or a Pillow image, not {quoted(type(item).__name__)}")
         else:
-            inputs += _files(Path(item).expanduser(), findings)
+            inputs += _files(Path(os.path.expanduser(item)), findings)
     if not inputs:
         raise UsageError("name at least one image")
     return inputs
@@ -142,7 +142,7 @@ def _files(path: Path, findings: Findings) -> list[Path]:
 
 
 def _outputs(inputs: Sequence[Path | Picture], output: Location) -> Sequence[Path | None]:
-    path = Path(output).expanduser()
+    path = Path(os.path.expanduser(output))
     if not (path.is_dir() or os.fspath(output).endswith(("/", os.sep))):
         if path.suffix.lower() == ".png" and len(inputs) == 1:
             return [path]

@@ -42,7 +42,7 @@ class Shaping:
     #: The embedding rows that llama.cpp gives for the result, when it runs with `flags`.
     tokens: int
     flags: Flags
-    remains: tuple[...]
+    remains: tuple[Difference, ...]
 
 
 def shape(geometry: Geometry, size: Size) -> Shaping:
