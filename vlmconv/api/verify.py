@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from vlmconv.api.geometries import geometry_of
 from vlmconv.api.opening import Source, open_recorded, open_source
 from vlmconv.api.options import Location, Options, SourceOptions, check_options, locations
 from vlmconv.api.plan import draft_source
@@ -16,8 +17,9 @@ from vlmconv.conversion.choosing import converters_of
 from vlmconv.conversion.workarounds import RUNTIMES
 from vlmconv.errors import OutputError, UsageError, VlmconvError
 from vlmconv.extras import require_extra
-from vlmconv.findings import ProgressCallback
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.findings import Findings, ProgressCallback
+from vlmconv.mmproj.reader import GgufFile, read_mmproj
+from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.sources import Checkpoint
 from vlmconv.verification.fresh import Conversion
 from vlmconv.verification.results import VerifyResult
@@ -36,6 +38,7 @@ def verify(
     report: Location | None = None,
     only: str | None = None,
     strict: bool = False,
+    preprocess: bool = False,
     llama_cpp: Location | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
@@ -46,6 +49,7 @@ def verify(
 
     Without a `source`, the hub model that the file records is taken.
     Every encoder of the file is checked on a generated input, unless `image`, `audio`, `video` or `only` choose.
+    With `preprocess`, the runtime gets each `image` as `vlmconv.preprocess` reshapes it, and the model the original.
     `report` names an HTML page to write. `passed` is false if the file is wrong, or if a given input meets a difference
     of the runtime that another input avoids; with `strict`, any difference. What cannot be run raises a VlmconvError.
     """
@@ -55,6 +59,8 @@ def verify(
     named = {"vision": locations(image), "audio": locations(audio), "video": locations(video)}
     if only and any(paths for encoder, paths in named.items() if encoder != only):
         raise UsageError(f"--only {only} leaves out the encoder that the given input is for")
+    if preprocess and not named["vision"]:
+        raise UsageError("--preprocess needs an image; give one with --image")
     require_extra("verify", "verify", "torch", "transformers", "PIL")
 
     from vlmconv.verification.inputs import input_files
@@ -70,11 +76,13 @@ def verify(
     from vlmconv.verification.session import Session, references_for
 
     references, drafts = references_for(checkpoint, trust_remote_code), partial(conversions, checkpoint)
+    cure = _geometry(header, checkpoint) if preprocess else None
+    shown = _geometry_to_show(header, checkpoint) if page else None
     checks, sections = [], []
     with Session(header, references, drafts, strict=strict, llama_cpp=llama_cpp, device=device) as session:
-        for comparison in session.compare_all(given, [only] if only else [], progress):
+        for comparison in session.compare_all(given, [only] if only else [], progress, cure):
             checks.append(comparison.check)
-            sections += [section(comparison)] if page else []
+            sections += [section(comparison, shown)] if page else []
     passed = all(check.passed for check in checks)
     result = VerifyResult(header.path, checkpoint.label, session.runtime, passed, tuple(checks), page, strict)
     if page:
@@ -102,6 +110,18 @@ def conversions(checkpoint: Checkpoint, only: str | None, known: Options | None 
     for options in each if known is None else [known]:
         with suppress(VlmconvError):
             yield Conversion(draft_source(checkpoint, cast(Options, options))[0])
+
+
+def _geometry(file: GgufFile, checkpoint: Checkpoint) -> Geometry:
+    """A checkpoint that only its own code runs has no settings that vlmconv could read."""
+    return geometry_of(file, checkpoint if converters_of(checkpoint) else None, {}, Findings())
+
+
+def _geometry_to_show(file: GgufFile, checkpoint: Checkpoint) -> Geometry | None:
+    """A report is also written of files that `preprocess` refuses."""
+    with suppress(VlmconvError):
+        return _geometry(file, checkpoint)
+    return None
 
 
 def _report_path(report: Location) -> Path:

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", metavar="PATH", action="append", help=f"compare on this {what}; repeatable")
     parser.add_argument("--video", metavar="PATH", action="append", help="compare on this video, or folder of frames")
     parser.add_argument("--strict", action="store_true", help="fail for any difference, even one that no input avoids")
+    parser.add_argument("--preprocess", action="store_true", help="give llama.cpp each image as `preprocess` writes it")
     runtime_flags.add_arguments(parser)
     parser.add_argument("--only", choices=ENCODERS, help="check one encoder of several")
     parser.add_argument("--report", metavar="OUT.html", help="write a page with the error by token and by block")
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    own = ("image", "audio", "video", "only", "strict", "report", "trust_remote_code")
+    own = ("image", "audio", "video", "only", "strict", "preprocess", "report", "trust_remote_code")
     options = arguments.given(args, (*own, *runtime_flags.NAMES, *SourceOptions.__optional_keys__))
     result = verify(args.file, args.source, progress=console.progress, **options)
     return console.result(result, result_lines(result), ok=result.passed)
