@@ -33,6 +33,11 @@ class Mlp(Graph):
             raise FormatError("clip.vision.image_grid_pinpoints must hold pairs of a positive width and height")
         return list(zip(sides[::2], sides[1::2], strict=True))
 
+    @property
+    def view_side(self) -> int:
+        """The rows along one side of a view."""
+        return self.side
+
     def slots(self) -> Iterator[Slot]:
         width, has_class = self.width, "v.class_embd" in self.tensors
         yield from parts.patch_embedding(self, bias=None)
@@ -67,10 +72,14 @@ class Mlp(Graph):
         return Layout((rows_per_view,) * (columns * rows + 1), canvas, (columns, rows))
 
     def trained_image(self, width: int, height: int) -> int:
-        overview = self.side**2
         if not self.canvases:
-            return overview
-        columns, rows = (count * self.side for count in self._grid(_trained_canvas(width, height, self.canvases)))
+            return self.view_side**2
+        return self.stitched_rows(width, height, _trained_canvas(width, height, self.canvases))
+
+    def stitched_rows(self, width: int, height: int, canvas: Size) -> int:
+        """The rows that the model makes of an overview and of the tiles of this canvas."""
+        overview = self.view_side**2
+        columns, rows = (count * self.view_side for count in self._grid(canvas))
         if not self.flag(STITCHES, True):
             return overview + columns * rows
         if width / height > columns / rows:
