@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
+from numpy.typing import ArrayLike
 
 
-def normalized(picture: PIL.Image.Image, settings: Mapping[str, Any]) -> torch.Tensor:
+def normalized(picture: PIL.Image.Image | ArrayLike, settings: Mapping[str, Any]) -> torch.Tensor:
     """Channels first, scaled and shifted as a processor with these settings does it; by default to -1 to 1."""
     values = np.asarray(picture, np.float64)
     if settings.get("do_rescale", True):
