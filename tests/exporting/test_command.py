@@ -9,11 +9,14 @@ import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import PIL.Image
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import vlmconv
+import vlmconv.calibration
 from tests.exporting.fine_tune import EMBEDDING, QUERIES, TOKENS, WIDTH, values, write_text_gguf
+from tests.families.harness import image
 from tests.support import process
 from vlmconv.mmproj.reader import read_gguf
 
@@ -231,3 +234,56 @@ def test_a_mixed_file_claims_no_type(tuned, tmp_path):
     assert mixed.path.name == "mmproj-tiny-mixed.gguf" and vlmconv.inspect(mixed.path).ok
     assert "general.file_type" in read_gguf(plain.path).metadata.keys() - read_gguf(mixed.path).metadata.keys()
     assert "general.file_type" in vlmconv.plan(tuned.base, max_size=size).metadata  # As in the locks that exist.
+
+
+def test_a_model_saved_with_its_adapter_inside_is_unwrapped(tuned, tmp_path):
+    update, model = tuned.add_lora(QUERIES, WIDTH, WIDTH), tuned.model
+    plain = set(model.tensors)
+    model.tensors[f"{QUERIES}.base_layer.weight"] = model.tensors.pop(f"{QUERIES}.weight")
+    model.tensors = {f"base_model.model.{name}": tensor for name, tensor in model.tensors.items()} | tuned.tensors
+    shutil.copy(tuned.adapter / "adapter_config.json", model.save())
+    assert vlmconv.export(tuned.base, tmp_path / "one", text_model=tuned.text).text_lora.exists()
+    vlmconv.export(tuned.base, tmp_path / "two", llama_cpp=tuned.checkout)
+    merged = load_file(tuned.checkout / "given/model.safetensors")
+    assert merged.keys() == plain
+    np.testing.assert_allclose(merged[f"{QUERIES}.weight"], values("queries", WIDTH, WIDTH) + update, atol=1e-6)
+
+
+def test_mlx_text_weights_are_not_replaced_by_the_bases(tuned, tmp_path):
+    (folder := tmp_path / "mlx").mkdir()
+    (folder / "config.json").write_text(json.dumps({"quantization": {"bits": 4, "group_size": 32}}))
+    save_file({"model.embed_tokens.weight": np.zeros((8, 20), np.uint32)}, folder / "model.safetensors")
+    with pytest.raises(vlmconv.PlanError, match="MLX's, and its base's would stand in"):
+        vlmconv.export(folder, tmp_path / "out", base=tuned.base, llama_cpp=tuned.checkout)
+
+
+def test_one_calibration_serves_the_types_that_gain_by_it(tuned, tmp_path, monkeypatch):
+    (pictures := tmp_path / "pictures").mkdir()
+    PIL.Image.fromarray(image(56, 56).pixels).save(pictures / "one.png")
+    runs, calibrate = [], vlmconv.calibration.calibrate
+    monkeypatch.setattr(vlmconv.calibration, "calibrate", lambda *a, **k: runs.append(a) or calibrate(*a, **k))
+    result = vlmconv.export(tuned.base, tmp_path / "out", outtype=["f16", "q5_1", "q4_0"], calibrate=pictures)
+    plain, one, other = (each.plan.metadata.get("vlmconv.calibration") for each in result.mmprojs)
+    assert len(runs) == 1 and plain is None and one == other is not None
+
+
+def test_a_hub_export_is_verified_without_naming_its_source(cli, tiny, hub, tmp_path):
+    hub.publish("maker/tiny", tiny.save())
+    assert cli("export", "maker/tiny", "--output", "out", "--outtype", "f32", "--verify").status == 0
+    tiny.tensors["mlp1.3.weight"] = -tiny.tensors["mlp1.3.weight"]
+    hub.publish("maker/tiny", tiny.save())
+    assert cli("verify", "out/mmproj-tiny-f32.gguf").status == 0
+    assert cli("verify", "out/mmproj-tiny-f32.gguf", "--revision", "main").status == 1
+
+
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert vlmconv.export("~/tuned", "~/out", llama_cpp="~/llama.cpp").folder == tmp_path / "out"
+    with pytest.raises(vlmconv.OutputError, match="is an input"):
+        vlmconv.export("~/tuned", "~/out", depfile="~/tuned/adapter_config.json")
+    for path in (tuned.base, tuned.checkout, tuned.text):
+        path.rename(f"~{path.name}")
+    assert vlmconv.export("~tiny", "~one", text_model="~tiny-Q8_0.gguf").written
+    assert vlmconv.export("~tiny", "~two", llama_cpp="~llama.cpp").written

@@ -1,5 +1,7 @@
 """`export`: a checkpoint to a folder that runs."""
 
+import os
+import re
 import shlex
 import time
 from collections.abc import Mapping, Sequence
@@ -30,7 +32,6 @@ from vlmconv.mmproj.reader import GgufFile
 from vlmconv.quant.policy import LOSSLESS, type_name
 from vlmconv.sources import Checkpoint
 from vlmconv.sources.lora import EXPORT_ADVICE
-from vlmconv.text import plain_name
 from vlmconv.writing.depfile import depfile_text, write_depfile
 from vlmconv.writing.pieces import worker_count
 from vlmconv.writing.temporary import temporary_folder
@@ -80,10 +81,10 @@ def export(
         raise UsageError("--text-model and --llama-cpp are two ways to the text model; give one of them")
     if verify:
         require_extra("verify", "--verify")
-    folder, workers = Path(output).expanduser(), worker_count(threads)
+    folder, workers = Path(os.path.expanduser(output)), worker_count(threads)
     earlier = [] if dry_run else guard_folder(folder, force)
-    given = None if text_model is None else read_text_model(Path(text_model).expanduser())
-    script = None if llama_cpp is None else find_converter(Path(llama_cpp).expanduser())
+    given = None if text_model is None else read_text_model(Path(os.path.expanduser(text_model)))
+    script = None if llama_cpp is None else find_converter(Path(os.path.expanduser(llama_cpp)))
 
     settings = cast(Options, {**options, "provenance": True})
     checkpoint = open_source(source, settings)
@@ -92,7 +93,7 @@ def export(
         output_path(None, name, plan.outtype).name: (recipe, plan)
         for recipe, plan in _plans(checkpoint, settings, outtype, progress, threads)
     }
-    recipe, plan = next(iter(planned.values()))
+    _, plan = next(iter(planned.values()))
     findings = Findings()
     half: TextHalf | None = None
     if (given or script) and not plan.runs_in_llama_cpp:
@@ -116,10 +117,12 @@ def export(
     if dry_run:
         return _result(folder, start, mmprojs, half, {}, findings)
 
-    inputs = sorted(filter(Path.exists, {*recipe.local_inputs(), *(half.inputs if half else ())}))
+    read = {path for recipe, _ in planned.values() for path in recipe.local_inputs()}
+    inputs = sorted(filter(Path.exists, {*read, *(half.inputs if half else ())}))  # Not a passing calibration.
     names = [*planned, *(half.files if half else ()), SUMS]
-    guard_inputs([depfile, *earlier, *(folder / file for file in names)], inputs)
-    if rule := Path(depfile).expanduser() if depfile else None:
+    rule = Path(os.path.expanduser(depfile)) if depfile else None
+    guard_inputs([rule, *earlier, *(folder / file for file in names)], inputs)
+    if rule:
         depfile_text(rule, folder / SUMS, inputs)
     check_space(folder, sum(each.plan.size for each in mmprojs) + (half.size if half else 0))
     try:
@@ -206,6 +209,6 @@ def _commands(folder: Path, mmproj: ConvertResult, half: TextHalf | None, files:
         server += ["--jinja", "--chat-template-file", folder / TEMPLATE]
     commands = [server]
     if MODELFILE in files:
-        name = plain_name(mmproj.plan.metadata["general.name"].value).lower().replace("+", "-")
+        name = "-".join(re.findall("[a-z0-9]+", mmproj.plan.metadata["general.name"].value.lower()))[:80] or "model"
         commands += [["ollama", "create", name, "-f", folder / MODELFILE], ["ollama", "run", name]]
     return tuple(shlex.join(map(str, command)) for command in commands)

@@ -99,7 +99,8 @@ def merged_checkpoint(
     text_config = config[section] if (section := text_section(config)) else config
     for table in tables.values():
         text_config["vocab_size"] = table.shape[0]
-    tensors = {_stored_name(base[name]): tables.get(name) or checkpoint.tensors[name] for name in base}
+    kept = [name for name in base if name in checkpoint.tensors]  # Not the factors of an adapter inside the model.
+    tensors = {_stored_name(base[name]): tables.get(name) or checkpoint.tensors[name] for name in kept}
     if HEAD in tables and HEAD not in base:
         tensors[HEAD] = tables[HEAD]
         config["tie_word_embeddings"] = text_config["tie_word_embeddings"] = False

@@ -42,7 +42,7 @@ def plain_folder(source: object, checkpoint: Checkpoint) -> Path | None:
     """The source, if it is one local folder that llama.cpp's converter can read as it is."""
     if checkpoint.adapters or len(checkpoint.places) > 1 or not isinstance(source, str | os.PathLike):
         return None
-    folder, quantization = Path(source).expanduser(), checkpoint.config().data.get("quantization_config")
+    folder, quantization = Path(os.path.expanduser(source)), checkpoint.config().data.get("quantization_config")
     is_foreign = isinstance(quantization, Mapping) and quantization.get("quant_method") in ("bitsandbytes", "awq")
     return folder if folder.is_dir() and not is_foreign else None
 
@@ -164,10 +164,8 @@ class ConvertedModel(TextHalf):
 
 
 def _is_bf16(checkpoint: Checkpoint) -> bool:
-    name = next(
-        (name for name in checkpoint.tensors if name.endswith(("embed_tokens.weight", "embeddings.weight"))), ""
-    )
+    tables = (name for name in checkpoint.tensors if name.endswith(("embed_tokens.weight", "tok_embeddings.weight")))
     try:
-        return bool(name) and checkpoint.tensors[name].dtype == "BF16"
+        return any(checkpoint.tensors[name].dtype == "BF16" for name in tables)
     except SourceError:  # Stored in a way that only the converter may know.
         return False

@@ -40,7 +40,8 @@ class TextModel:
 
     def token(self, role: str) -> str:
         """The text of the "bos" or the "eos" token, or nothing."""
-        tokens, index = self.get("tokenizer.ggml.tokens", "STRING[]") or (), self._token_id(role)
+        tokens = self.get("tokenizer.ggml.tokens", "STRING[]") or ()
+        index = self.get(f"tokenizer.ggml.{role}_token_id", "UINT32")
         return str(tokens[index]) if index is not None and index < len(tokens) else ""
 
     def special_tokens(self) -> list[str]:
@@ -53,15 +54,9 @@ class TextModel:
     def adds_bos(self) -> bool:
         """Whether llama.cpp's tokenizer puts the BOS token before every prompt."""
         stated: bool | None = self.get("tokenizer.ggml.add_bos_token", "BOOL")
-        is_usual = self.get("tokenizer.ggml.model") == "llama" or self.get("tokenizer.ggml.pre") in (
-            "llama-bpe",
-            "tekken",
-        )
+        kind, splitter = self.get("tokenizer.ggml.model"), self.get("tokenizer.ggml.pre")
+        is_usual = kind == "llama" or splitter in ("llama-bpe", "tekken")
         return is_usual if stated is None else stated
-
-    def _token_id(self, role: str) -> int | None:
-        index: int | None = self.get(f"tokenizer.ggml.{role}_token_id", "UINT32")
-        return index
 
 
 def read_text_model(path: Path) -> TextModel:
