@@ -52,6 +52,13 @@ def large(hub, tmp_path):
     return checkpoint, tensor
 
 
+def test_a_tower_may_lie_in_a_folder_of_the_repository(hub, tmp_path):
+    folder = save(tmp_path / "model", {"projector.weight": weights()["projector.weight"]})
+    save(folder / "tower")
+    hub.publish(REPO, folder)
+    assert_tower(open_checkpoint(REPO).with_tower("tower"))
+
+
 def test_only_the_tower_is_fetched_and_in_few_requests(hub, tmp_path):
     shapes = {f"visual.blocks.{number}.weight": (64, 64) for number in range(30)}
     tensors = weights(shapes=shapes | {f"layers.{number}.weight": (128, 128) for number in range(60)})

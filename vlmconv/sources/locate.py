@@ -40,12 +40,14 @@ def locate(source: Location, revision: str | None, pins: Mapping[str, str]) -> t
 
 
 def follow(reference: str, origin: Files, what: str, revision: str | None, pins: Mapping[str, str]) -> Files:
-    """The checkpoint that a config of `origin` names. A config from the hub cannot point into this machine."""
+    """The checkpoint that `origin` names or holds. A config from the hub cannot point into this machine."""
     if isinstance(origin, Folder):
         for start in (origin.folder, origin.folder.parent, Path()):
             path = start / os.path.expanduser(reference)
             if reference and os.path.isdir(path) and not path.samefile(origin.folder):
                 return Folder(path, reference)
+    elif f"{reference}/config.json" in origin.paths:
+        return origin.within(reference)
     if is_hub_id(reference):
         try:
             return locate(reference, revision, pins)[0]
