@@ -44,7 +44,7 @@ def find_build(llama_cpp: str | os.PathLike[str] | None = None) -> Build:
     """The build in `llama_cpp`, which is an installation, a checkout or a build folder; else llama-cpp-python's."""
     if llama_cpp is None:
         return _packaged_build()
-    root = Path(os.path.abspath(Path(llama_cpp).expanduser()))
+    root = Path(os.path.abspath(os.path.expanduser(llama_cpp)))
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder; --llama-cpp takes an installation, or a checkout with a build")
     folder = _library_folder(root)

@@ -81,7 +81,7 @@ class Mtmd:
         To encode the result is to run the file as llama-server and llama-mtmd-cli do.
         """
         try:
-            data = Path(path).expanduser().read_bytes()
+            data = Path(os.path.expanduser(path)).read_bytes()
         except OSError as error:
             raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}") from error
         _, arrays = self._process.exchange({"method": "load"}, data)
