@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
+import vlmconv
 from tests.encoders.files import write_sound
 from tests.families.harness import Workbench, audio, image
 from tests.families.test_gemma4 import CASES as GEMMA4
@@ -182,3 +183,18 @@ def test_token_limits_reach_the_runtime(tmp_path):
         with Mtmd(file, image_tokens=limits) as runtime:
             counts.append(runtime.count(image(112, 112)))
     assert counts == [4, 25]
+
+
+def test_verify_names_the_runtime_that_a_build_needs(intern, b9222, cli, tmp_path):
+    legacy = vlmconv.convert(intern.source, tmp_path / "legacy.gguf", runtime="legacy").path
+    outcome = cli("verify", intern.file("f16"), "--source", intern.source, "--llama-cpp", b9222)
+    assert outcome.status == 1
+    assert "needs a file converted with --runtime legacy: with this one the error is 0." in outcome.out
+    assert "wrong for this build of llama.cpp" in outcome.out.splitlines()[-1]
+    assert vlmconv.verify(legacy, intern.source, llama_cpp=b9222).passed
+
+
+def test_a_file_for_older_builds_is_named_as_such(intern, tmp_path):
+    legacy = vlmconv.convert(intern.source, tmp_path / "legacy.gguf", runtime="legacy").path
+    (check,) = vlmconv.verify(legacy, intern.source).checks
+    assert not check.passed and "converted with --runtime current" in check.diagnosis.message

@@ -33,6 +33,8 @@ class Conversion(NamedTuple):
     draft: Draft
     #: How the runtime resizes otherwise than this checkpoint's processor, which no reference knows.
     resizing: tuple[Difference, ...] = ()
+    #: The value of --runtime.
+    runtime: str = "current"
 
 
 def closest(file: Draft, conversions: Iterable[Conversion]) -> Conversion | None:
@@ -49,6 +51,16 @@ def closest(file: Draft, conversions: Iterable[Conversion]) -> Conversion | None
         if not any(distance):
             break
     return best
+
+
+def for_other_runtimes(file: Draft, conversions: Iterable[Conversion]) -> list[Conversion]:
+    """The closest conversion for each value of --runtime whose workarounds are not the file's, nor an earlier one's."""
+    conversions = list(conversions)
+    found: dict[frozenset[str], Conversion | None] = {frozenset(_workarounds(file)): None}
+    for runtime in dict.fromkeys(each.runtime for each in conversions):
+        if other := closest(file, (each for each in conversions if each.runtime == runtime)):
+            found.setdefault(frozenset(_workarounds(other.draft)), other)
+    return list(filter(None, found.values()))
 
 
 def same_shape(first: Tensor, second: Tensor | None) -> bool:

@@ -1,11 +1,13 @@
 """The first answer: whether a file is right, apart from the rounding of its types."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from vlmconv.declaration import Difference
 from vlmconv.errors import RunError
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.mmproj.types import F32
 from vlmconv.text import counted, natural_key, some
 from vlmconv.verification import metrics
@@ -59,7 +61,7 @@ class Proof:
 
     def on_generated(self, model: ModelPass) -> Finding:
         run = self._run(model)
-        finding = self._against_mended(run) or self._against_model(run)
+        finding = self._against_mended(run) or self._with_runtime(self._against_model(run))
         if self._size_fault and not (finding.diagnosis and run.pairs is None):
             return replace(finding, agrees=False, diagnosis=self._size_fault, met=(), blames_file=True)
         return replace(finding, blames_file=True)
@@ -132,6 +134,26 @@ class Proof:
             gaps = {"input": gaps["input"]}
         found = self._with_deviations(diagnose(run, gaps, tolerance))
         return Finding(run, False, error, run.errors, found, blames_file=True)
+
+    def _with_runtime(self, finding: Finding) -> Finding:
+        """If a fresh conversion fails too, this build may have other faults than the file makes up for."""
+        if finding.agrees is not False:
+            return finding
+        with suppress(RunError):  # The build need not take these files.
+            for runtime, file in self._restoration.for_other_runtimes():
+                if (other := self._on_file(file, finding)).agrees and not (
+                    self._restoration.deviations and self._on_file(self._restoration.mended, finding).agrees
+                ):
+                    own = "the rows do not pair" if finding.error is None else f"the error is {finding.error:.2g}"
+                    message = (
+                        f"This build of llama.cpp needs a file converted with --runtime {runtime}: "
+                        f"with this one {own}, and with that one the error is {other.error:.1e}."
+                    )
+                    return replace(finding, diagnosis=Diagnosis("runtime", message))
+        return finding
+
+    def _on_file(self, file: GgufFile, like: Finding) -> Finding:
+        return self._against_model(Run.of(file, like.run.model, self._runners, followed=True))
 
     def _tolerance(self) -> float:
         """Another converter may lay tensors out its own way. A key, or a tensor of vlmconv's, has one right value."""

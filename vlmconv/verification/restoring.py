@@ -22,7 +22,7 @@ from vlmconv.mmproj.types import BF16, F16, F32, Role, TensorType
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import FLOAT_STORAGE, Bytes, Floats, Tensor, compute
 from vlmconv.text import natural_key, printable, quoted, shape_text
-from vlmconv.verification.fresh import Conversion, closest, differing_keys, in_form_of, same_shape
+from vlmconv.verification.fresh import Conversion, closest, differing_keys, for_other_runtimes, in_form_of, same_shape
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.nearest import nearest, sketch
 from vlmconv.verification.rounding import is_rounding
@@ -94,6 +94,15 @@ class Restoration:
             exact = self.fresh.tensors[name]
             entries.append(_computed(name, kept[name].type if name in kept else F32, exact, exact.numpy))
         return self._write(Contents.of(metadata, entries), "mended")
+
+    def for_other_runtimes(self) -> Iterator[tuple[str, GgufFile]]:
+        """The unrounded conversions that another --runtime gives."""
+        for other in for_other_runtimes(self.fresh, self.conversions()) if self.fresh else ():
+            tensors, roles = other.draft.tensors, _roles(other.draft.metadata, other.draft.tensors)
+            types = {name: F16 if role is Role.CONVOLUTION_1D else F32 for name, role in roles.items()}
+            types |= {name: self.wide for name, role in roles.items() if role is Role.MATRIX}
+            entries = [_computed(name, types.get(name, F32), each, each.numpy) for name, each in tensors.items()]
+            yield other.runtime, self._write(Contents.of(other.draft.metadata, entries), other.runtime)
 
     def graph_of(self, draft: Draft) -> Graph:
         return self._split(draft)[0]

@@ -24,6 +24,8 @@ def verdict(result: VerifyResult) -> str:
     """The last line. It repeats the answers that decide the exit status."""
     failed = [check for check in result.checks if not check.passed]
     rights = {_proof(check).right for check in result.checks}
+    if any(_proof(check).right is False and check.diagnosis and check.diagnosis.where == "runtime" for check in failed):
+        return f"Failed: {result.file} is wrong for this build of llama.cpp: convert it with the --runtime named above"
     if False in rights:
         return f"Failed: {result.file} is wrong: it differs from {result.source}"
     if None in rights:
