@@ -89,6 +89,8 @@ if TYPE_CHECKING:
     from vlmconv.verification.references.base import Pairing as Pairing
     from vlmconv.verification.references.base import Reference as Reference
     from vlmconv.verification.references.base import Trial as Trial
+    from vlmconv.verification.results import AnswerCause as AnswerCause
+    from vlmconv.verification.results import AnswerCheck as AnswerCheck
     from vlmconv.verification.results import Diagnosis as Diagnosis
     from vlmconv.verification.results import EncoderCheck as EncoderCheck
     from vlmconv.verification.results import KnownDifference as KnownDifference
@@ -133,7 +135,7 @@ _EXPORTS = {
     "sources.checkpoint": ("Checkpoint",),
     "tensor": ("Tensor",),
     "verification.references.base": ("Pairing", "Reference", "Trial"),
-    "verification.results": ("Diagnosis", "EncoderCheck", "KnownDifference", "Stage"),
+    "verification.results": ("AnswerCause", "AnswerCheck", "Diagnosis", "EncoderCheck", "KnownDifference", "Stage"),
 }  # fmt: skip
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

@@ -19,6 +19,7 @@ _PACKAGES = {
     "transformers": TESTED["transformers"],
     "PIL": "pillow>=10",
     "av": "av>=14.1",
+    "psutil": "psutil>=5",
     "llama_cpp": TESTED["llama-cpp-python"],
 }
 _MODULES = {

@@ -13,7 +13,7 @@ LAYERS = [
     {"writing", "conversion"},
     {"running"},
     {"verification", "calibration", "exporting"},
-    {"families"},
+    {"families", "answering"},
     {"api"},
     {"locking"},
     {"cli", "__init__", "__main__"},

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from vlmconv.answering import wording
+from vlmconv.answering.question import checked_question
 from vlmconv.api.geometries import geometry_of
 from vlmconv.api.opening import Source, open_recorded, open_source
 from vlmconv.api.options import Location, Options, SourceOptions, check_options, locations
@@ -39,6 +41,9 @@ def verify(
     only: str | None = None,
     strict: bool = False,
     preprocess: bool = False,
+    text_model: Location | None = None,
+    text_lora: Location | None = None,
+    prompt: str | None = None,
     llama_cpp: Location | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
@@ -52,6 +57,7 @@ def verify(
     With `preprocess`, the runtime gets each `image` as `vlmconv.preprocess` reshapes it, and the model the original.
     `report` names an HTML page to write. `passed` is false if the file is wrong, or if a given input meets a difference
     of the runtime that another input avoids; with `strict`, any difference. What cannot be run raises a VlmconvError.
+    With the GGUF of a `text_model`, the pair's answers to `prompt` about each input must also be the original's.
     """
     check_options({**options, "only": only})
     header = read_mmproj(file)
@@ -61,7 +67,8 @@ def verify(
         raise UsageError(f"--only {only} leaves out the encoder that the given input is for")
     if preprocess and not named["vision"]:
         raise UsageError("--preprocess needs an image; give one with --image")
-    require_extra("verify", "verify", "torch", "transformers", "PIL")
+    question = checked_question(text_model, text_lora, prompt, bool(named["video"]) or only == "video")
+    require_extra("verify", "verify", "torch", "transformers", "PIL", *(["psutil"] if question else []))
 
     from vlmconv.verification.inputs import input_files
 
@@ -78,15 +85,21 @@ def verify(
     references, drafts = references_for(checkpoint, trust_remote_code), partial(conversions, checkpoint)
     cure = _geometry(header, checkpoint) if preprocess else None
     shown = _geometry_to_show(header, checkpoint) if page else None
-    checks, sections = [], []
-    with Session(header, references, drafts, strict=strict, llama_cpp=llama_cpp, device=device) as session:
-        for comparison in session.compare_all(given, [only] if only else [], progress, cure):
-            checks.append(comparison.check)
-            sections += [section(comparison, shown)] if page else []
-    passed = all(check.passed for check in checks)
-    result = VerifyResult(header.path, checkpoint.label, session.runtime, passed, tuple(checks), page, strict)
+    checks, sections, interview = [], [], None
+    if question:
+        from vlmconv.answering.comparison import Interview
+
+        interview = Interview(header, references, question, llama_cpp=llama_cpp, device=device)
+    with interview or nullcontext():
+        with Session(header, references, drafts, strict=strict, llama_cpp=llama_cpp, device=device) as session:
+            for comparison in session.compare_all(given, [only] if only else [], progress, cure):
+                checks.append(comparison.check)
+                sections += [section(comparison, shown)] if page else []
+        answers = interview.ask_all(checks, progress, cure) if interview else ()
+    passed = all(check.passed for check in checks) and all(answer.passed for answer in answers)
+    result = VerifyResult(header.path, checkpoint.label, session.runtime, passed, tuple(checks), page, strict, answers)
     if page:
-        write_text(page, render(result, sections))
+        write_text(page, render(result, [*sections, *map(wording.section, answers)]))
     return result
 
 

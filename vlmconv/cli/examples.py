@@ -10,7 +10,11 @@ EXAMPLES = {
     "models": ("", "qwen3"),
     "inspect": ("mmproj.gguf --text-model model.gguf",),
     "diff": ("mmproj-f16.gguf mmproj-q8_0.gguf",),
-    "verify": ("mmproj.gguf --source ./finetune", "mmproj.gguf --source ./finetune --image photo.jpg --report r.html"),
+    "verify": (
+        "mmproj.gguf --source ./finetune",
+        "mmproj.gguf --source ./finetune --image photo.jpg --report r.html",
+        "mmproj.gguf --source ./finetune --text-model model.gguf --prompt Describe.",
+    ),
     "tokens": ("mmproj.gguf --image 1920x1080 --image photo.jpg",),
     "preprocess": ("mmproj.gguf photo.jpg --output ready.png", "mmproj.gguf photos --output ready"),
     "quantize": ("mmproj-f16.gguf --outtype q4_k_m", "mmproj-f16.gguf --max-size 66M --calibrate ./photos"),

@@ -121,6 +121,42 @@ class EncoderCheck:
 
 
 @dataclass(frozen=True)
+class AnswerCause:
+    """One reason why two answers part."""
+
+    where: Literal["prompt", "rows", "weights"]
+    #: The mean KL divergence that this cause makes by itself.
+    mean_kl: float
+    message: str
+    #: The rounding of a type below 8 bits may be all that there is to it, so it fails no check.
+    excused: bool = False
+
+
+@dataclass(frozen=True)
+class AnswerCheck:
+    """The answer of a text model and an mmproj in llama.cpp against the original model's, on one input."""
+
+    input: str
+    #: The user's file; None for a generated input.
+    path: Path | None
+    passed: bool
+    answer: str
+    reference_answer: str
+    #: The length of the original's answer, over which the figures are taken.
+    tokens: int
+    #: Of llama.cpp's next-token distribution from the original's, in nats.
+    mean_kl: float
+    #: The share of those tokens that llama.cpp also finds likeliest.
+    top1_agreement: float
+    #: The coarsest type in the text model.
+    text_type: str
+    #: For `mean_kl`. None if that type is below 8 bits, so that its rounding could explain any figure.
+    limit: float | None
+    #: The largest first; empty if `mean_kl` is small.
+    causes: tuple[AnswerCause, ...]
+
+
+@dataclass(frozen=True)
 class VerifyResult:
     """The verdict on a file, with one check per encoder and input."""
 
@@ -131,3 +167,5 @@ class VerifyResult:
     checks: tuple[EncoderCheck, ...]
     report: Path | None = None
     strict: bool = False
+    #: With a text model, one for each image or sound.
+    answers: tuple[AnswerCheck, ...] = ()

@@ -1,0 +1,42 @@
+"""Finds why two answers part, by giving llama.cpp first the original's tokens, and then its rows too."""
+
+from dataclasses import replace
+
+from vlmconv.answering import prompts
+from vlmconv.answering.divergence import mean_kl
+from vlmconv.answering.original import Original, Reply
+from vlmconv.running.libmtmd.chat import Chat, Prompt
+from vlmconv.tensor import Floats
+from vlmconv.verification.metrics import relative_error
+from vlmconv.verification.results import AnswerCause
+
+_WEIGHTS = (
+    "Given the same input, the text model computes otherwise than the original. If that is a fine-tune, name its "
+    "--text-lora, or a text model with it merged in; `vlmconv export` writes either."
+)
+
+
+def find_causes(
+    chat: Chat, original: Original, reply: Reply, prompt: Prompt, logits: Floats, rows: Floats
+) -> list[AnswerCause]:
+    """The largest first. `logits` are llama.cpp's for `prompt` and the original's answer; `rows` are the original's."""
+    causes, ours = [], prompts.flattened(prompt.parts)
+    retold = replace(prompt, parts=prompts.with_tokens_of(reply.prompt, prompt.parts))
+    if (theirs := prompts.flattened(retold.parts)) != ours:
+        before, logits = logits, chat.logits(retold, reply.tokens)
+        message = prompts.first_difference(ours, theirs, chat.spell, original.spell)
+        causes.append(AnswerCause("prompt", mean_kl(logits, before), message))
+
+    if theirs == reply.prompt and rows.shape == prompt.rows.shape:
+        exact = chat.logits(replace(retold, rows=rows), reply.tokens)
+        of_rows, of_weights = mean_kl(exact, logits), mean_kl(reply.logits, exact)
+        message = f"The rows are off by a relative error of {relative_error(prompt.rows, rows):.2g}."
+    else:  # The original's rows have no place in this prompt, so the text models are compared on text alone.
+        head, _, tail = prompts.split_at_rows(reply.prompt)
+        text_only = chat.logits(Prompt([head + tail], rows[:0]), reply.tokens)
+        of_weights = mean_kl(original.logits(head + tail, reply.tokens), text_only)
+        of_rows = max(0.0, mean_kl(reply.logits, logits) - of_weights)
+        counts = f"{len(prompt.rows)} rows, where the original has {reply.prompt.count(prompts.ROW)}"
+        message = f"llama.cpp lays the input out otherwise, in {counts}."
+    causes += [AnswerCause("rows", of_rows, message), AnswerCause("weights", of_weights, _WEIGHTS)]
+    return sorted(causes, key=lambda cause: -cause.mean_kl)
