@@ -6,10 +6,12 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families.harness import Workbench, audio, edited, image
+from tests.families.harness import Case, Workbench, audio, edited, image
 from tests.families.test_llama4 import CASES as LLAMA4
+from tests.families.test_llava import LLAVA
 from tests.families.test_omni import CASES as OMNI
-from tests.verification.faults import zero
+from tests.verification.faults import shift_mean, zero
+from vlmconv.conversion import hparams
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.runner import open_runner
 
@@ -61,6 +63,30 @@ def test_an_unknown_difference_is_not_passed(intern, monkeypatch):
     (check,) = intern.checks(intern.file(), [image(112, 52)], defaults=False)
     assert (check.passed, check.correctness.right, check.delivery.causes) == (False, True, ("unexplained",))
     assert check.diagnosis.where == "preprocessing"
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("resize filter", {"resample": 2}), ("processor size", {"size.shortest_edge": 50})]
+)
+def test_another_way_to_resize_does_not_blame_the_file(name, change, tmp_path):
+    case = Case(name, LLAVA.but(change, "preprocessor_config.json"), options={"exact_clip": True})
+    bench = Workbench(case, tmp_path / "bench")
+    default, given = bench.checks(bench.file("q8_0"), [image(90, 90)])
+    assert default.passed and default.correctness.relative_error < 2e-3
+    assert default.delivery.causes == (() if name == "resize filter" else (name,))  # It has the tower's size.
+    assert (given.correctness.right, given.delivery.causes, given.diagnosis.where) == (True, (name,), "runtime")
+    (bad,) = bench.checks(edited(bench.file("q8_0"), tmp_path / "bad.gguf", shift_mean))
+    assert bad.correctness.right is False and "image_mean" in bad.diagnosis.message
+
+
+def test_a_filter_that_even_the_generated_input_meets_hides_no_fault(smol, tmp_path, monkeypatch):
+    """The fresh conversion has the same fault, so only the original model can tell."""
+    bench = Workbench(Case("bilinear", smol.case.write.but({"resample": 2}, "preprocessor_config.json")), tmp_path)
+    (good,) = bench.checks(bench.file())
+    assert good.passed and good.delivery.causes == ("resize filter",) and good.delivery.relative_error > 2e-3
+    monkeypatch.setitem(hparams.ACTIVATIONS, "gelu_pytorch_tanh", hparams.Activation.QUICK_GELU)
+    (bad,) = bench.checks(bench.file("f16"))
+    assert bad.correctness.right is False and bad.diagnosis.block == 0
 
 
 def save_turned(path):

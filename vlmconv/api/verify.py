@@ -122,8 +122,8 @@ def conversions(checkpoint: Checkpoint, only: str | None, known: Options | None 
     each = (dict(zip(choices, values, strict=True), only=only) for values in product(*choices.values()))
     for options in each if known is None else [known]:
         with suppress(VlmconvError):
-            draft = draft_source(checkpoint, cast(Options, options))[0]
-            yield Conversion(draft, runtime=options.get("runtime") or RUNTIMES[0])
+            draft, job = draft_source(checkpoint, cast(Options, options))
+            yield Conversion(draft, job.resizing, job.runtime)
 
 
 def _geometry(file: GgufFile, checkpoint: Checkpoint) -> Geometry:

@@ -38,8 +38,9 @@ def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> 
         usual = not difference.only_if and difference.affects is not Affects.RARE_INPUTS
         if usual and difference.encoder == converter.encoder:
             converter.warn_of(difference)
-    for difference in _processor_differences(converter, hparams):
-        converter.warn_of(replace(difference, preprocess=is_reshaped(graph)))
+    for found, settings in _processor_differences(converter, hparams):
+        converter.warn_of(difference := replace(found, preprocess=is_reshaped(graph)))
+        converter.job.resizing[difference] = settings
     if converter.square_input and converter.processor.document.found and not converter.processor.has(*_STATED_SIZE):
         converter.findings.warn(
             f"{converter.processor.document.file} states no size; took the tower's image_size, as this family's "
@@ -68,18 +69,23 @@ def _no_reference(family: str, encoders: list[str]) -> str:
     )
 
 
-def _processor_differences(converter: AnyConverter, hparams: Hparams) -> Iterator[Difference]:
+def _processor_differences(converter: AnyConverter, hparams: Hparams) -> Iterator[tuple[Difference, dict[str, int]]]:
+    """Each with the runtime's values of the settings in question."""
     processor = converter.processor
     if converter.resample is not None and processor.has("resample"):
         stated = processor.integer("resample", minimum=0, maximum=len(_FILTERS) - 1)
         if stated != converter.resample:
             filters = f"the {_FILTERS[converter.resample]} filter, but this model's processor uses {_FILTERS[stated]}"
-            yield OTHER_FILTER.detailed(explanation=f"llama.cpp resizes with {filters}")
+            yield (
+                OTHER_FILTER.detailed(explanation=f"llama.cpp resizes with {filters}"),
+                {"resample": converter.resample},
+            )
     if converter.square_input and isinstance(hparams, Vision):
         sizes = {key: size for key in _SIZE_KEYS if isinstance(size := processor.get(key), int | float)}
-        if others := [f"{key} {size}" for key, size in sizes.items() if size != hparams.image_size]:
+        if others := {key: hparams.image_size for key, size in sizes.items() if size != hparams.image_size}:
             explanation = f"{OTHER_SIZE.explanation}, {hparams.image_size}, but this model's processor has"
-            yield OTHER_SIZE.detailed(explanation=f"{explanation} {some(others)}")
+            stated_sizes = some(f"{key} {sizes[key]}" for key in others)
+            yield OTHER_SIZE.detailed(explanation=f"{explanation} {stated_sizes}"), others
 
 
 def _token_ceiling(graph: Graph) -> Iterator[str]:

@@ -37,6 +37,8 @@ class Job:
     used: set[str] = field(default_factory=set)
     #: The width of a row, for each encoder of the file that is already drafted. Vision comes before audio.
     row_widths: dict[str, int] = field(default_factory=dict)
+    #: How the runtime resizes otherwise than the image processor, each with the settings that would make them agree.
+    resizing: dict[Difference, Mapping[str, int]] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:

@@ -1,5 +1,6 @@
 """Gives the three answers for one encoder of a file, input by input."""
 
+from collections import ChainMap
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -54,7 +55,7 @@ class Examination:
 
     def compare(self, given: Given | None = None) -> Comparison:
         """On an input of the user's, or on the generated one."""
-        proof = finding = self._generated
+        proof, finding = self.proven, self._generated
         if given:
             finding = self._proof.on_given(self._model_pass(self._reference, given.media, given.cure))
             if proof.agrees is not False and (finding.blames_file or (finding.agrees and not proof.agrees)):
@@ -78,11 +79,21 @@ class Examination:
         return self._proof.on_generated(self._model_pass(self._reference, None))
 
     @cached_property
+    def proven(self) -> Finding:
+        """The first answer. If the processor resizes even the generated input otherwise, it is made to do alike."""
+        resizing = self._restoration.resizing
+        if resizing.keys().isdisjoint(self._generated.met):
+            return self._generated
+        alike = self._original.with_processor(ChainMap(*map(dict, resizing.values()))).for_file(self._metadata)
+        return self._proof.on_generated(ModelPass(alike, self._metadata, self._restoration.graph.in_llama_cpp, None))
+
+    @cached_property
     def _generated_as_stored(self) -> Run:
         return Run.of(self._restoration.stored, self._generated.run.model, self._runners)
 
     def _model_pass(self, reference: Reference, media: Media | None, cure: Cure | None = None) -> ModelPass:
-        return ModelPass(reference, self._metadata, self._restoration.graph.in_llama_cpp, media, cure)
+        in_libmtmd, resizing = self._restoration.graph.in_llama_cpp, tuple(self._restoration.resizing)
+        return ModelPass(reference, self._metadata, in_libmtmd, media, cure, resizing)
 
     def _as_stored(self, finding: Finding, loaded: Media | None = None) -> Run:
         if self._restoration.restored is self._restoration.stored and not loaded:

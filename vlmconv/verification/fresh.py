@@ -31,10 +31,10 @@ _FINGERPRINT = 128
 
 class Conversion(NamedTuple):
     draft: Draft
-    #: How the runtime resizes otherwise than this checkpoint's processor, which no reference knows.
-    resizing: tuple[Difference, ...] = ()
+    #: As in `Job`. No reference knows these differences.
+    resizing: Mapping[Difference, Mapping[str, int]]
     #: The value of --runtime.
-    runtime: str = "current"
+    runtime: str
 
 
 def closest(file: Draft, conversions: Iterable[Conversion]) -> Conversion | None:

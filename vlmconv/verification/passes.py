@@ -73,8 +73,11 @@ class ModelPass:
         in_libmtmd: bool,
         media: Media | None,
         cure: Cure | None = None,
+        resizing: tuple[Difference, ...] = (),
     ) -> None:
         self.cure = cure
+        #: How the runtime resizes otherwise than this reference's processor.
+        self.resizing = resizing
         self.reference, self.in_libmtmd, self._metadata = reference, in_libmtmd, metadata
         with original_model_errors(reference):
             self.media = media or reference.default_input()

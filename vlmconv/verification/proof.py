@@ -95,8 +95,8 @@ class Proof:
         if error is not None and error < self.limit:
             return Finding(run, True, error, errors)
         met = run.differences()
-        if error is not None and errors.get("input", 0) > _SAME_INPUT:
-            met += self._restoration.resizing
+        if error is None or errors.get("input", 0) > _SAME_INPUT:
+            met += run.model.resizing
         if error is not None and not (met and error > _GROSS):
             exact = self._restoration.wide == F32 and not run.flash_attention
             rows, trace = run.model.following(run.trace, _STEP if exact else metrics.LIMIT)

@@ -64,7 +64,7 @@ class Restoration:
         with suppress(FormatError):  # Keys that are too damaged to tell the options by.
             conversion = closest(file, self.conversions())
         self.fresh = in_form_of(file, conversion.draft) if conversion else None
-        self.resizing = conversion.resizing if conversion and self.modality == "vision" else ()
+        self.resizing = conversion.resizing if conversion and self.modality == "vision" else {}
         if self.fresh:
             self._compare_headers(self.fresh)
         self.restored = self._restore()

@@ -99,6 +99,9 @@ class Session:
             progress(Progress("verifying", len(tasks), len(tasks), "input"))
 
     def compare(self, encoder: str, given: inputs.Given | None = None) -> Comparison:
+        return self.examination(encoder).compare(given)
+
+    def examination(self, encoder: str) -> Examination:
         if encoder not in self._examinations:
             reference = self._references[encoder]
             restoration = Restoration(
@@ -110,7 +113,7 @@ class Session:
                 self._folder,
             )
             self._examinations[encoder] = Examination(restoration, reference, self._runners, self._strict)
-        return self._examinations[encoder].compare(given)
+        return self._examinations[encoder]
 
     def _checked(self, encoder: str) -> str:
         if encoder not in self.encoders:

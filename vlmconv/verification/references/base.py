@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -71,6 +72,7 @@ class Reference:
 
     def __init__(self, checkpoint: Checkpoint, declaration: Model | None = None) -> None:
         self.checkpoint, self.declaration = checkpoint, declaration
+        self._processor_changes: Mapping[str, Any] = {}
 
     @classmethod
     def accepts(cls, checkpoint: Checkpoint) -> bool:
@@ -124,7 +126,17 @@ class Reference:
             section, _, inner = key.rpartition(".")
             if isinstance(place := settings.setdefault(section, {}) if section else settings, dict):
                 place.setdefault(inner, list(value) if isinstance(value, tuple) else value)
+        for key, value in self._processor_changes.items():
+            section, _, inner = key.rpartition(".")
+            (settings[section] if section else settings)[inner] = value
         return settings
+
+    def with_processor(self, changes: Mapping[str, Any]) -> Reference:
+        """The same model behind a processor in which these stated settings, by dotted key, have other values."""
+        other = copy.copy(self)
+        other._processor_changes = changes
+        vars(other).pop("processor", None)
+        return other
 
     def tower_sized(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """For a tower of one size, which published processors always state."""
