@@ -28,6 +28,12 @@ def resized_table(graph: Graph, required: bool = True) -> Slot:
     return Slot(_TABLE, (side**2, graph.width), required=required)
 
 
+def cell_mlp(graph: Dynamic, first: str = "mm.0", second: str = "mm.2") -> Iterator[Slot]:
+    """Two layers that make a row of each cell's patches."""
+    yield from parts.linear(first, f"width of {first}", graph.merge**2 * graph.width)
+    yield from parts.linear(second, OUT, f"width of {first}")
+
+
 def merge_faults(graph: Dynamic) -> Iterator[str]:
     if graph.merge != 2:
         yield f"spatial_merge_size is {graph.merge}, but this graph merges 2x2 patches"
@@ -62,11 +68,7 @@ class Qwen2(Dynamic):
 
     def merger(self, norm_bias: bool) -> Iterator[Slot]:
         yield from parts.norm("v.post_ln", self.width, norm_bias)
-        yield from self.mlp("mm.0", "mm.2")
-
-    def mlp(self, first: str, second: str) -> Iterator[Slot]:
-        yield from parts.linear(first, f"width of {first}", 4 * self.width)
-        yield from parts.linear(second, OUT, f"width of {first}")
+        yield from cell_mlp(self)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
@@ -92,7 +94,7 @@ class Qwen25(Qwen2):
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
-        if not self.integer("n_wa_pattern", minimum=0):
+        if not self.integer("n_wa_pattern", 0, minimum=0):
             return
         if self.step > WINDOW:
             yield f"a window of {WINDOW} pixels holds no cell of {self.step} pixels"
@@ -119,7 +121,7 @@ class Qwen3(Qwen2):
         yield from self.merger(norm_bias=True)
         for name in self.deepstack:
             yield from parts.norm(f"{name}.norm", 4 * self.width)
-            yield from self.mlp(f"{name}.fc1", f"{name}.fc2")
+            yield from cell_mlp(self, f"{name}.fc1", f"{name}.fc2")
 
     def row_width(self, output_width: int) -> int:
         return output_width * (1 + len(self.deepstack))
