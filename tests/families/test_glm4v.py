@@ -23,6 +23,9 @@ GLM = Tiny({
     "video_preprocessor_config.json": {"size": {"shortest_edge": 20_000, "longest_edge": 150_000}},
 }).laid_out(prefixed("model."))  # fmt: skip
 OCR = named(with_tower(GLM, attention_bias=True), "GlmOcrForConditionalGeneration", "glm_ocr")
+NEXT = with_tower(
+    named(OCR, "Glm5NextForConditionalGeneration", "glm5_next"), swiglu_limit=0.8, projection_intermediate_size=224
+).but({"size": {"longest_edge": 1}, "min_image_tokens": 6, "max_image_tokens": 70}, "preprocessor_config.json")
 
 #: The table's own size, one that shrinks it and one that stretches it; and one that is resized without a margin.
 INPUTS = [image(112, 112), image(84, 252), image(145, 145)]
@@ -41,6 +44,11 @@ CASES = [
     ),
     Case("glm-4.6v", named(GLM, "Glm46VForConditionalGeneration", "glm46v"), variant=True),
     READER,
+    Case(
+        "glm-5-next",
+        NEXT,
+        inputs=[image(125, 200), image(333, 500), image(41, 30), image(300, 10)],
+    ),
 ]
 
 
@@ -51,11 +59,14 @@ class TestGlm(FamilyChecks):
         Refused(DENSE, {"vision_config.image_size": 140}, "10x10 positions"),
         Refused(DENSE, {"vision_config.spatial_merge_size": 1}, "spatial_merge_size is 1"),
         Refused(READER, {"vision_config.attention_bias": False}, "the config rules it out"),
+        Refused(CASES[-1], {"vision_config.hidden_act": "gelu"}),
     ]
     defaults = [
         ("Glm4vConfig.vision_config", glm4v.GLM4V_DEFAULTS),
         ("Glm4vMoeConfig.vision_config", glm4v.GLM4V_DEFAULTS),
         ("GlmOcrConfig.vision_config", glm4v.OCR_DEFAULTS),
+        ("Glm5NextConfig.vision_config", glm4v.Glm5Next.tower_defaults),
+        ("Glm5NextImageProcessorPil", glm4v.Glm5Next.processor_defaults),
         ("Glm4vImageProcessorPil", glm4v.Glm4v.processor_defaults),
     ]
 

@@ -1,14 +1,13 @@
-"""GLM-4.1V to 4.6V, dense and MoE, and GLM-OCR."""
+"""GLM-4.1V to 4.6V, dense and MoE, GLM-OCR and GLM-5 Next."""
 
-from vlmconv.declaration import Affects, Difference, Model
-from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
+from vlmconv.declaration import Difference, Model
+from vlmconv.families.shared.differences import FRAME_PAIRS, LETTERBOXING, THIN_IMAGE
 
 TOKEN_LIMITS = Difference(
     "token limits",
     "llama.cpp allows an image 8 to 4096 tokens, whatever the model's processor says",
     "Run llama.cpp with --image-min-tokens and --image-max-tokens.",
 )
-FRAME_PAIRS = Difference("video frames", "llama.cpp does not fuse video frames in pairs", affects=Affects.RARE_INPUTS)
 _DIFFERENCES = (LETTERBOXING, TOKEN_LIMITS, THIN_IMAGE, FRAME_PAIRS)
 _PUBLISHED = {"size.longest_edge": 9_633_792}
 
@@ -27,4 +26,11 @@ GLM_OCR = Model(
     ["zai-org/GLM-OCR"],
     differences=_DIFFERENCES,
     published_processor=_PUBLISHED,
+)
+GLM5_NEXT = Model(
+    "GLM-5 Next",
+    ["Glm5NextForConditionalGeneration"],
+    ["glm5_next"],
+    ["zai-org/GLM-5.3-Flash"],
+    differences=[FRAME_PAIRS],
 )

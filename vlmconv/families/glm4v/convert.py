@@ -1,13 +1,13 @@
-"""GLM-4.1V to 4.6V, dense and MoE, and GLM-OCR."""
+"""GLM-4.1V to 4.6V, dense and MoE, GLM-OCR and GLM-5 Next."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Names
-from vlmconv.families.glm4v import GLM4V, GLM_OCR
+from vlmconv.families.glm4v import GLM4V, GLM5_NEXT, GLM_OCR
 from vlmconv.families.shared.towers.pixel_limits import (
     limit_keys,
     pixel_limits,
@@ -25,6 +25,7 @@ from vlmconv.families.shared.towers.qwen import (
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
+from vlmconv.mmproj.metadata import Value, f32, u32
 from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
@@ -63,7 +64,7 @@ _SHARED_NAMES = (
 class _Glm(Converter[Vision]):
     projector = "glm4v"
     resample = 3
-    processor_defaults = CLIP_PIXELS | size_defaults(112 * 112, 28 * 28 * 15_000)
+    processor_defaults: ClassVar[Mapping[str, Any]] = CLIP_PIXELS | size_defaults(112 * 112, 28 * 28 * 15_000)
 
     #: The setting that gives the width of the blocks' FFN.
     ffn_key: ClassVar[str]
@@ -76,15 +77,18 @@ class _Glm(Converter[Vision]):
         tower = self.tower
         require_qwen_tower(tower)
         require_cells(self.processor, tower.side("patch_size"))
-        limits = limit_keys(pixel_limits(self.processor, size_only=True), TRAINED_IMAGE_KEYS)
         return Vision.from_config(
             tower,
             self.processor,
             ffn=tower.integer(self.ffn_key),
             eps=tower.number("rms_norm_eps"),
             output_width=output_width(config, tower),
-            keys=limits | video_keys(self.job, VIDEO_LIMITS, all_frames=True),
+            keys=self.keys(),
         )
+
+    def keys(self) -> dict[str, Value]:
+        limits = limit_keys(pixel_limits(self.processor, size_only=True), TRAINED_IMAGE_KEYS)
+        return limits | video_keys(self.job, VIDEO_LIMITS, all_frames=True)
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
         cut_patch_kernel(tensors)
@@ -116,3 +120,20 @@ class GlmOcr(_Glm):
         bias, layers = self.tower.flag("attention_bias"), ("attn_qkv", "attn_out", "ffn_gate", "ffn_up", "ffn_down")
         norms = {f"v.blk.{{block}}.attn_{part}_norm.weight": True for part in "qk"}
         return norms | {f"v.blk.{{block}}.{layer}.bias": bias for layer in layers}
+
+
+@register(GLM5_NEXT)
+class Glm5Next(GlmOcr):
+    projector = "glm5v"
+    tower_defaults = OCR_DEFAULTS | {"swiglu_limit": 10.0}
+    processor_defaults = CLIP_PIXELS | {"min_image_tokens": 16, "max_image_tokens": 8000}
+
+    def keys(self) -> dict[str, Value]:
+        self.tower.require("hidden_act", "silu", "swish")
+        self.processor.require("patch_expand_factor", 1)
+        cell = (2 * self.tower.side("patch_size")) ** 2
+        least, most = (
+            cell * self.processor.integer(f"{end}_image_tokens", maximum=(2**31 - 1) // cell) for end in ("min", "max")
+        )
+        clamp = f32(self.tower.number("swiglu_limit"))
+        return limit_keys((least, most)) | {"spatial_merge_size": u32(2), "swiglu_clamp": clamp}

@@ -13,6 +13,7 @@ THIN_IMAGE = Difference(
     affects=Affects.RARE_INPUTS,
     preprocess=True,
 )
+FRAME_PAIRS = Difference("video frames", "llama.cpp does not fuse video frames in pairs", affects=Affects.RARE_INPUTS)
 THUMBNAIL = Difference(
     "thumbnail",
     "this model was trained without a thumbnail, but llama.cpp always adds one to tiles",
