@@ -7,7 +7,6 @@ UNKNOWN = "neither vlmconv nor llama.cpp's converter knows"
 NOT_YET = "vlmconv has no family"
 REFUSED = {
     "aya-vision-8b": UNKNOWN,
-    "EXAONE-4.5-33B": NOT_YET,
     "GLM-ASR-Nano": UNKNOWN,
     "granite-speech-3.3-2b": NOT_YET,
     "Kimi-K3": UNKNOWN,
