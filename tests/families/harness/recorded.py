@@ -9,6 +9,7 @@ from tests.families.harness.checks import EXACT
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.runner import open_runner
 from vlmconv.verification.metrics import relative_error
+from vlmconv.verification.resizing import width_first
 
 FOLDER = Path(__file__).parent.parent / "recorded"
 #: Two float32 computations of one formula, which differ only in the order of their sums.
@@ -33,7 +34,9 @@ class RecordedChecks:
         reference = bench.references[self.modality]
         assert case.inputs
         for media in case.inputs:
-            assert_as_recorded(reference.embed(reference.preprocess(media)), case, media, SAME)
+            with width_first():
+                inputs = reference.preprocess(media)
+            assert_as_recorded(reference.embed(inputs), case, media, SAME)
 
     def test_the_file_alone_gives_the_recorded_rows(self, bench, case):
         for outtype in ["f32"] if case.variant else ["f32", "f16"]:
