@@ -9,7 +9,7 @@ REFUSED = {
     "aya-vision-8b": UNKNOWN,
     "GLM-ASR-Nano": UNKNOWN,
     "granite-speech-3.3-2b": NOT_YET,
-    "Kimi-K3": UNKNOWN,
+    "Kimi-K3": "holds no vision tower",  # Its stand-in lists no tensors.
     "llava-onevision-qwen2-0.5b-ov-hf": UNKNOWN,
     "llava-onevision-qwen2-7b-ov-hf": UNKNOWN,
     "moondream": UNKNOWN,

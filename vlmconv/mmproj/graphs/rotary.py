@@ -6,5 +6,5 @@ from vlmconv.mmproj.graphs.base import Graph
 
 
 def rotary_faults(graph: Graph) -> Iterator[str]:
-    if (head := graph.width // graph.heads) % 4:
+    if (head := graph.integer("attention.head_dim", graph.width // graph.heads, minimum=0)) % 4:
         yield f"a head of {head} values cannot be rotated in pairs along two axes"
