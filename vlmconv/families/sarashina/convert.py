@@ -1,0 +1,13 @@
+"""Sarashina2-Vision: Qwen2-VL's tower and merger, and a final norm for which the runtime has no place."""
+
+from vlmconv.families.qwen.convert import Qwen2VL
+from vlmconv.families.sarashina import SARASHINA2
+from vlmconv.registry import register
+
+
+@register(SARASHINA2)
+class Sarashina2(Qwen2VL):
+    layouts = "SB Intuitions"
+    reference = "transformers' Qwen2-VL tower, and a final norm as in SGLang's code"
+    resample = None  # The processor ignores its own setting.
+    video = None
