@@ -6,7 +6,7 @@ import torch
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, image, prefixed, without
 from tests.families.harness.published import weightless
-from vlmconv.families.minicpmv4_6.convert import MODEL_DEFAULTS, MiniCPMV46
+from vlmconv.families.minicpmv4_6.convert import MODEL_DEFAULTS, MiniCPMOcr, MiniCPMV46
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS
 
 PROCESSOR = "preprocessor_config.json"
@@ -58,6 +58,10 @@ BARE_47 = Tiny(
     extra={"language_model.embed_tokens.weight": (12, 160)},
 ).but({"vision_config.model_type": "minicpmv4_7_vision"})
 V47 = BARE_47.but(SEPARATOR_IDS)
+OCR = V46.but({
+    "architectures": ["MiniCPMOcrForConditionalGeneration"], "model_type": "minicpm_ocr",
+    "vision_config.model_type": "minicpm_ocr_vision",
+}).laid_out(prefixed("model."))  # fmt: skip
 FOUR = {"downsample_mode": "4x"}
 
 
@@ -90,6 +94,9 @@ CASES = [
          shows={"image numbers": lambda bench: "<image_id>" in bench.prompt(image(64, 64))}),
     Case("4.7", V47.laid_out(prefixed("model."), files=BARE_47.files | TOKENIZER),
          inputs=[image(90, 31), image(150, 131)], layouts={"ids in the config": V47}),
+    Case("ocr", OCR, inputs=[image(125, 75), image(90, 31)]),
+    Case("ocr-16x-adaptive", OCR.but({"downsample_mode": "16x"}).but({"small_image_upsize": "adaptive"}, PROCESSOR),
+         differs=[("small views", image(40, 25))], variant=True),
 ]  # fmt: skip
 
 
@@ -119,6 +126,8 @@ class TestMiniCPMV(FamilyChecks):
     defaults = [
         ("MiniCPMV4_6Config", MODEL_DEFAULTS),
         ("MiniCPMV4_7Config", MODEL_DEFAULTS),
+        ("MiniCPMOcrConfig", MiniCPMOcr.model_defaults),
+        ("MiniCPMOcrConfig.vision_config", SIGLIP_DEFAULTS),
         ("MiniCPMV4_6Config.vision_config", SIGLIP_DEFAULTS),
         ("MiniCPMV4_7Config.vision_config", SIGLIP_DEFAULTS),
         ("MiniCPMV4_6ImageProcessorPil", MiniCPMV46.processor_defaults),

@@ -1,4 +1,4 @@
-"""MiniCPM-V 4.6 and 4.7, which have two mergers in place of the resampler."""
+"""MiniCPM-V 4.6 and 4.7 and MiniCPM-OCR, which have two mergers in place of the resampler."""
 
 from vlmconv.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
@@ -15,6 +15,11 @@ IMAGE_NUMBERS = Difference(
     affects=Affects.PROMPT,
     only_if="use_image_id is false",
 )
+SMALL_VIEWS = Difference(
+    "small views",
+    "llama.cpp enlarges every small image or slice to the size of a slice, and this model's processor does not",
+    only_if="small_image_upsize is not always",
+)
 _DIFFERENCES = (SIZE_ROUNDING, EXTRA_SLICE, COARSER_SIZES, IMAGE_NUMBERS)
 
 MINICPM_V46 = Model(
@@ -30,4 +35,11 @@ MINICPM_V47 = Model(
     ["minicpmv4_7"],
     ["openbmb/MiniCPM-V-4.7"],
     differences=_DIFFERENCES,
+)
+MINICPM_OCR = Model(
+    "MiniCPM-OCR",
+    ["MiniCPMOcrForConditionalGeneration"],
+    ["minicpm_ocr"],
+    ["openbmb/MiniCPM-OCR-1.0"],
+    differences=(SIZE_ROUNDING, EXTRA_SLICE, SMALL_VIEWS, IMAGE_NUMBERS),
 )

@@ -1,4 +1,4 @@
-"""MiniCPM-V 4.6 and 4.7, which have two mergers in place of the resampler."""
+"""MiniCPM-V 4.6 and 4.7 and MiniCPM-OCR, which have two mergers in place of the resampler."""
 
 from functools import cached_property
 
@@ -7,7 +7,14 @@ from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
 from vlmconv.errors import SourceError
-from vlmconv.families.minicpmv4_6 import COARSER_SIZES, IMAGE_NUMBERS, MINICPM_V46, MINICPM_V47
+from vlmconv.families.minicpmv4_6 import (
+    COARSER_SIZES,
+    IMAGE_NUMBERS,
+    MINICPM_OCR,
+    MINICPM_V46,
+    MINICPM_V47,
+    SMALL_VIEWS,
+)
 from vlmconv.families.shared.towers.navit import SLICING_DEFAULTS, SlicedSiglip
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
 from vlmconv.mmproj.graphs.minicpmv4_6 import SEPARATORS
@@ -33,6 +40,7 @@ class MiniCPMV46(SlicedSiglip):
     projector = "minicpmv4_6"
     processor_defaults = SLICING_DEFAULTS | SIGLIP_PIXELS
     tower_defaults = SIGLIP_DEFAULTS
+    model_defaults = MODEL_DEFAULTS
     names = (
         siglip_names("vision_tower")
         | Names(_INNER_MERGER, "v.vit_merger", {
@@ -47,7 +55,7 @@ class MiniCPMV46(SlicedSiglip):
         """The model and its processor each state the mode; either may leave it to the other."""
         config, key = self.config, "downsample_mode"
         source = self.processor if self.processor.has(key) and not config.has(key) else config
-        scale = source.with_defaults(MODEL_DEFAULTS).choice(key, _SCALES)
+        scale = source.with_defaults(self.model_defaults).choice(key, _SCALES)
         if config.has(key):
             why = f"config.json says {quoted(config.get(key))}; choose with --set {key}=16x or 4x"
             self.processor.require(key, config.get(key), why=why)
@@ -58,7 +66,7 @@ class MiniCPMV46(SlicedSiglip):
         return not idle and super().filter_tensor(name, hparams)
 
     def hparams(self, config: Config) -> Vision:
-        config = config.with_defaults(MODEL_DEFAULTS)
+        config = config.with_defaults(self.model_defaults)
         tower = self.tower
         tower.require("window_kernel_size", [2, 2])
         config.require("merge_kernel_size", [2, 2])
@@ -72,13 +80,25 @@ class MiniCPMV46(SlicedSiglip):
         return self.sliced_vision(tower, keys, output_width=text_width(config))
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
-        if self.scale == 4:
+        if self.scale == 4 or self.projector == MiniCPMOcr.projector:
             return
         if self.projector == "minicpmv4_6" and self.job.runtime == "current":
-            metadata["clip.projector_type"] = string("minicpm_ocr_1_0")
+            metadata["clip.projector_type"] = string(MiniCPMOcr.projector)
             self.apply(OCR_SIZING)
         else:
             self.warn_of(COARSER_SIZES)
+
+
+@register(MINICPM_OCR)
+class MiniCPMOcr(MiniCPMV46):
+    projector = "minicpm_ocr_1_0"
+    reference = "transformers, with MiniCPM-V 4.6's image processor"
+    model_defaults = MODEL_DEFAULTS | {"downsample_mode": "4x"}
+
+    def hparams(self, config: Config) -> Vision:
+        if self.processor.text("small_image_upsize", default="always") != "always":
+            self.warn_of(SMALL_VIEWS)
+        return super().hparams(config)
 
 
 @register(MINICPM_V47)

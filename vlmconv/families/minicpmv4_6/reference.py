@@ -1,4 +1,4 @@
-"""MiniCPM-V 4.6 and 4.7."""
+"""MiniCPM-V 4.6 and 4.7, and MiniCPM-OCR."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +9,12 @@ import torch
 from vlmconv.declaration import Difference
 from vlmconv.errors import SourceError
 from vlmconv.families.minicpmv.reference import most_slices
-from vlmconv.families.minicpmv4_6 import COARSER_SIZES, MINICPM_V46, MINICPM_V47
+from vlmconv.families.minicpmv4_6 import COARSER_SIZES, MINICPM_OCR, MINICPM_V46, MINICPM_V47, SMALL_VIEWS
 from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
 from vlmconv.mmproj.graphs.slicing import merger_views
 from vlmconv.registry import register
 from vlmconv.running.media import Image, Media
-from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
 
 
@@ -79,6 +79,19 @@ class MiniCPMV46(Reference):
         views = [grid(columns, rows, place) for (rows, columns), place in zip(sizes, places, strict=True)]
         order = self._order(trial.inputs)
         return np.concatenate([nowhere(1) if isinstance(part, str) else views[part] for part in order])
+
+
+@register(MINICPM_OCR)
+class MiniCPMOcr(MiniCPMV46):
+    """Its own image processor needs torchvision and OpenCV. That of 4.6 is the same if it enlarges all small views."""
+
+    model_class = "MiniCPMOcrModel"
+    name = f"transformers' {model_class}, with MiniCPM-V 4.6's image processor"
+
+    def pair(self, trial: Trial) -> Pairing | None:
+        enlarges = self.processor_settings().get("small_image_upsize", "always") == "always"
+        rows = range(len(trial.expected))
+        return None if enlarges or len(trial.actual.rows) != len(rows) else Pairing(rows, rows, SMALL_VIEWS)
 
 
 @register(MINICPM_V47)
