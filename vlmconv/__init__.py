@@ -91,10 +91,13 @@ if TYPE_CHECKING:
     from vlmconv.verification.references.base import Trial as Trial
     from vlmconv.verification.results import AnswerCause as AnswerCause
     from vlmconv.verification.results import AnswerCheck as AnswerCheck
+    from vlmconv.verification.results import Correctness as Correctness
+    from vlmconv.verification.results import Delivery as Delivery
     from vlmconv.verification.results import Diagnosis as Diagnosis
     from vlmconv.verification.results import EncoderCheck as EncoderCheck
     from vlmconv.verification.results import KnownDifference as KnownDifference
     from vlmconv.verification.results import Stage as Stage
+    from vlmconv.verification.results import TypeCost as TypeCost
 
 __version__ = "0.1.0"
 
@@ -135,7 +138,9 @@ _EXPORTS = {
     "sources.checkpoint": ("Checkpoint",),
     "tensor": ("Tensor",),
     "verification.references.base": ("Pairing", "Reference", "Trial"),
-    "verification.results": ("AnswerCause", "AnswerCheck", "Diagnosis", "EncoderCheck", "KnownDifference", "Stage"),
+    "verification.results": (
+        "Correctness", "Delivery", "Diagnosis", "EncoderCheck", "KnownDifference", "Stage", "TypeCost",
+    ),
 }  # fmt: skip
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

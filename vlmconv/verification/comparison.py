@@ -17,7 +17,7 @@ from vlmconv.verification.passes import ModelPass, Run, Runners, plain_metadata
 from vlmconv.verification.proof import Finding, Proof
 from vlmconv.verification.references.base import Reference
 from vlmconv.verification.restoring import Restoration
-from vlmconv.verification.results import Cost, Delivery, Diagnosis, EncoderCheck, KnownDifference
+from vlmconv.verification.results import Delivery, Diagnosis, EncoderCheck, KnownDifference, TypeCost
 
 #: What the F16 arithmetic of a GPU may add to the cost of any type.
 _DEVICE_NOISE = 0.06
@@ -146,7 +146,7 @@ class Examination:
         given: Given | None,
         run: Run,
         proof: Finding,
-        price: Cost,
+        price: TypeCost,
         differences: list[Difference],
         diagnosis: Diagnosis | None,
     ) -> Comparison:

@@ -6,14 +6,14 @@ from vlmconv.text import natural_key, some
 from vlmconv.verification import metrics
 from vlmconv.verification.passes import Run
 from vlmconv.verification.restoring import Restoration
-from vlmconv.verification.results import Cost, Diagnosis
+from vlmconv.verification.results import Diagnosis, TypeCost
 
 _F16_LARGEST = 65504
 #: Other inputs give other values, so a product is near the limit well before it.
 _NEAR_OVERFLOW = _F16_LARGEST / 4
 
 
-def measure(stored: Run, restored: Run, restoration: Restoration) -> Cost:
+def measure(stored: Run, restored: Run, restoration: Restoration) -> TypeCost:
     type_, usual = metrics.coarsest_type(restoration.own.values())
     error, arithmetic = metrics.gap(stored.rows, restored.rows), stored.model.trace.arithmetic
     warnings = []
@@ -25,7 +25,7 @@ def measure(stored: Run, restored: Run, restoration: Restoration) -> Cost:
             f"A product {place} reaches {arithmetic.largest:.0f}, and F16 ends at {_F16_LARGEST}. GPUs that sum in "
             "F16 can overflow there: check yours with --device, or keep the encoder on the CPU (--no-mmproj-offload)."
         )
-    return Cost(error, restoration.wide.name, str(stored.model.media), arithmetic.largest, tuple(warnings))
+    return TypeCost(error, restoration.wide.name, str(stored.model.media), arithmetic.largest, tuple(warnings))
 
 
 def type_fault(stored: Run, restored: Run, restoration: Restoration) -> Diagnosis | None:

@@ -61,7 +61,7 @@ class Correctness:
 
 
 @dataclass(frozen=True)
-class Cost:
+class TypeCost:
     """What do the file's types cost?"""
 
     #: Between the rows of the file and of its exact copy, whose matrices have the type `against`, on `input`.
@@ -116,7 +116,7 @@ class EncoderCheck:
     path: Path | None = None
     # The three answers. `verify` always gives them.
     correctness: Correctness | None = None
-    cost: Cost | None = None
+    cost: TypeCost | None = None
     delivery: Delivery | None = None
 
 
