@@ -71,6 +71,7 @@ CASES = [
             "model-prefix": INTERNVL.laid_out(prefixed("model.")),
             "intern-s1": INTERNVL.but(INTERN_S1).laid_out(prefixed("model.")),
             "opengvlab": chat({}),
+            "known-by-its-tower": chat({"architectures": ["OwlChatModel"], "model_type": "owl_chat"}),
         },
     ),
     Case("feature-layer", INTERNVL.but({"vision_feature_layer": -2}), variant=True),
