@@ -1,6 +1,7 @@
 import torch
 
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed, renamed
+from tests.families.harness.checks import LOW_BIT_TYPES
 from vlmconv.families.janus.convert import TOWER_DEFAULTS
 
 PIXELS = {"image_mean": [0.501, 0.499, 0.5], "image_std": [0.21, 0.26, 0.31], "resample": 3, "min_size": 14}
@@ -69,6 +70,7 @@ CASES = [
 
 class TestJanus(FamilyChecks):
     cases = CASES
+    low_bit_types = LOW_BIT_TYPES
     refusals = [
         Refused(JANUS, {"vision_config.depth": 3}),
         Refused(JANUS, {"vision_config.use_qk_norm": True}),

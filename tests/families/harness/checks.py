@@ -27,6 +27,7 @@ from vlmconv.quant.policy import OUTTYPES
 
 EXACT = 2e-3
 ANY_FAMILY = (OTHER_FILTER.name, OTHER_SIZE.name)
+LOW_BIT_TYPES = [name for name in OUTTYPES if name.startswith(("q4", "q5", "q6"))]
 DIGESTS = Path(__file__).parent.parent / "digests"
 
 
@@ -56,6 +57,8 @@ class FamilyChecks:
     refusals = ()
     #: Pairs of a place in transformers, such as "Qwen2VLConfig.vision_config", and the table that must equal it.
     defaults = ()
+    #: A tensor's role treats all block types alike, so one family for each modality tries them all.
+    low_bit_types = ("q4_k_m",)
 
     def __init_subclass__(cls):
         """Leave out the checks that nothing takes, which pytest would report as skipped."""
@@ -73,6 +76,8 @@ class FamilyChecks:
         if "case" in metafunc.fixturenames:
             cases = list(filter(_TAKEN_BY.get(metafunc.function.__name__), self.cases))
             metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+        if "low_bit_type" in metafunc.fixturenames:
+            metafunc.parametrize("low_bit_type", self.low_bit_types)
         if "refused" in metafunc.fixturenames:
             metafunc.parametrize("refused", self.refusals)
         if "place" in metafunc.fixturenames:
@@ -120,10 +125,9 @@ class FamilyChecks:
         for check in bench.checks(bench.file(outtype)):
             assert _is_proven(check) and check.relative_error < check.limit, explain(check)
 
-    @pytest.mark.parametrize("outtype", [name for name in OUTTYPES if name.startswith(("q4", "q5", "q6"))])
-    def test_low_bit_types_run(self, bench, outtype):
+    def test_low_bit_types_run(self, bench, low_bit_type):
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
-        for check in bench.checks(bench.file(outtype)):
+        for check in bench.checks(bench.file(low_bit_type)):
             assert _is_proven(check), explain(check)
             assert check.relative_error < check.limit or check.mean_cosine > 0.8, explain(check)
 
