@@ -54,10 +54,17 @@ def test_a_folder(mmproj, tmp_path):
     for seed, name in enumerate(("b10.webp", "b2.TIFF", "a.jpg", "a.png", ".hidden.png")):
         photo(seed=seed).save(tmp_path / name)
     (tmp_path / "live.heic").write_bytes(b"ftyp")
+    (tmp_path / "film.mpg").write_bytes(b"\0\0\1\xba")
     result = vlmconv.preprocess(mmproj, tmp_path, tmp_path / "out", threads=3)
     assert [done.output.name for done in result.images] == ["a.jpg.png", "a.png.png", "b2.png", "b10.png"]
     assert all(np.array_equal(PIL.Image.open(done.output), pixels(mmproj, done.input)) for done in result.images)
-    assert "live.heic" in result.notes[-1]
+    assert "film.mpg, live.heic" in result.notes[-1]
+
+
+def test_a_second_run_into_the_same_folder_gives_the_same(mmproj, tmp_path):
+    photo().save(tmp_path / "a.jpg")
+    first, second = (vlmconv.preprocess(mmproj, tmp_path, tmp_path) for _ in range(2))
+    assert first == second and sorted(path.name for path in tmp_path.iterdir()) == ["a.jpg", "a.png"]
 
 
 def test_a_tilde_that_names_no_user_is_part_of_the_name(cli, mmproj, tmp_path):
@@ -73,7 +80,7 @@ def test_a_pillow_image_is_not_changed(mmproj):
     assert done.exact and done.image is not picture and picture.info and done.image.tobytes() == picture.tobytes()
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])
+@pytest.mark.parametrize("suffix", ["jpg", "mpo", "png", "webp", "tiff"])
 def test_the_orientation_tag(mmproj, tmp_path, suffix):
     exif = PIL.Image.Exif()
     exif[0x0112] = 6
@@ -105,10 +112,25 @@ def test_flattening_is_that_of_transformers(mmproj, mode):
     assert np.array_equal(pixels(mmproj, picture), convert_to_rgb(picture, return_numpy=True))
 
 
-def test_16_bits_give_what_8_do(mmproj, tmp_path):
+@pytest.mark.parametrize("name", ["deep.png", "deep.tif", "deep.pgm"])
+def test_16_bits_give_what_8_do(mmproj, tmp_path, name):
     grey = photo().convert("L")
-    PIL.Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.png")
-    assert np.array_equal(pixels(mmproj, tmp_path / "deep.png"), pixels(mmproj, grey))
+    PIL.Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / name)
+    assert np.array_equal(pixels(mmproj, tmp_path / name), pixels(mmproj, grey))
+
+
+@pytest.mark.parametrize(("name", "exif"), [("a.png", b"not a header"), ("a.webp", b"II*\0\xff\xff")])
+def test_damaged_metadata_turns_nothing(mmproj, tmp_path, name, exif):
+    photo().save(tmp_path / name, exif=b"Exif\0\0" + exif, lossless=True)
+    assert np.array_equal(pixels(mmproj, tmp_path / name), pixels(mmproj, photo()))
+
+
+def test_a_pillow_image_that_cannot_be_read(mmproj):
+    closed = photo()
+    closed.close()
+    for picture in (closed, PIL.Image.new("La", (9, 9))):
+        with pytest.raises(vlmconv.UsageError, match="cannot read the Pillow image"):
+            vlmconv.preprocess(mmproj, picture)
 
 
 @pytest.mark.parametrize("size", [(400, 300), (300, 420)])

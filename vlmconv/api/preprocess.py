@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
@@ -28,6 +28,8 @@ from vlmconv.writing.atomic import replacing
 from vlmconv.writing.pieces import worker_count
 
 Input = Location | Picture
+
+_IN_MEMORY = "the Pillow image"
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def preprocess(
     check_options(options, SourceOptions.__optional_keys__)
     mmproj, findings, workers = read_mmproj(file, whole=False), Findings(), worker_count(threads)
     geometry = geometry_of(mmproj, source, options, findings)
-    inputs = _inputs(image, findings)
+    inputs = _inputs(image, output, findings)
     outputs = [None] * len(inputs) if output is None else _outputs(inputs, output)
     guard_inputs(outputs, [mmproj.path, *(item for item in inputs if isinstance(item, Path))])
     for path in filter(None, outputs):
@@ -112,25 +114,28 @@ def preprocess(
     return PreprocessResult(mmproj.path, family, results, Flags.for_all(flags).words(), tuple(findings.notes))
 
 
-def _inputs(image: Input | Sequence[Input], findings: Findings) -> list[Path | Picture]:
+def _inputs(image: Input | Sequence[Input], output: Location | None, findings: Findings) -> list[Path | Picture]:
     """Folders are listed, and every header is read, so that a bad input stops the run before anything is written."""
     inputs: list[Path | Picture] = []
     for item in image if isinstance(image, Sequence) and not isinstance(image, str | bytes) else [image]:
         if isinstance(item, Picture):
-            pictures.check_size(item.size, "the Pillow image")
-            item.load()  # Not safe on two threads, which one image given twice would meet.
+            pictures.check_size(item.size, _IN_MEMORY)
+            with pictures.reading(_IN_MEMORY):
+                item.load()  # Not safe on two threads, which one image given twice would meet.
             inputs.append(item)
         elif not isinstance(item, str | os.PathLike):
             raise UsageError(f"an image must be a path or a Pillow image, not {quoted(type(item).__name__)}")
         else:
-            inputs += _files(Path(os.path.expanduser(item)), findings)
+            inputs += _files(Path(os.path.expanduser(item)), output, findings)
     if not inputs:
         raise UsageError("name at least one image")
     return inputs
 
 
-def _files(path: Path, findings: Findings) -> list[Path]:
+def _files(path: Path, output: Location | None, findings: Findings) -> list[Path]:
     files, others = pictures.images_in(path) if path.is_dir() else ([path], [])
+    if output is not None and os.path.realpath(os.path.expanduser(output)) == os.path.realpath(path):
+        files = [file for file in files if not pictures.is_own(file)] or files  # A second run gives what the first did.
     if others:
         names = some(other.name for other in others)
         findings.note(f"passed over {counted(len(others), 'file')} in {path} that Pillow does not read: {names}")
@@ -167,12 +172,18 @@ def _guard_output(path: Path, force: bool) -> None:
         )
 
 
+@contextmanager
+def _in_memory(picture: Picture) -> Iterator[Picture]:
+    with pictures.reading(_IN_MEMORY):
+        yield picture
+
+
 def _one(geometry: Geometry, item: Path | Picture, output: Path | None) -> tuple[PreprocessedImage, Flags]:
     path = item if isinstance(item, Path) else None
-    with pictures.opened(item) if isinstance(item, Path) else nullcontext(item) as original:
+    with pictures.opened(item) if isinstance(item, Path) else _in_memory(item) as original:
         stored = pictures.Stored.of(original, geometry.background)
         shaping = shape(geometry, stored.size)
-        pictures.check_steps(shaping.steps, str(path or "the Pillow image"))
+        pictures.check_steps(shaping.steps, str(path or _IN_MEMORY))
         picture = stored.reshaped(shaping.steps)
     if output:
         with replacing(output) as temporary:

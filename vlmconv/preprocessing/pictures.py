@@ -1,6 +1,7 @@
 """Pixels, through Pillow. Import this module late: a plain `convert` does not load Pillow."""
 
 import os
+import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from vlmconv.errors import UsageError
 from vlmconv.mmproj.graphs.geometry import Size
@@ -22,6 +23,10 @@ Picture = Image.Image
 MAX_PIXELS = 80_000_000
 
 _SOFTWARE = "vlmconv preprocess"
+#: Pillow recognizes these formats, but does not decode them.
+_UNDECODED = ("BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+#: What its decoders raise for damaged data.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 _TURN = Image.Transpose
 _SIDEWAYS = (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
 #: By the values of the orientation tag.
@@ -31,15 +36,23 @@ _TURNS = dict(enumerate((_TURN.FLIP_LEFT_RIGHT, _TURN.ROTATE_180, _TURN.FLIP_TOP
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Picture]:
     """A file's image, of which only the header has been read. A failure to decode it in the block names the file."""
+    with reading(os.fspath(path)), Image.open(path) as picture:
+        check_size(picture.size, os.fspath(path))
+        yield picture
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Words Pillow's failures in the block as those of this image."""
     try:
-        with Image.open(path) as picture:
-            check_size(picture.size, os.fspath(path))
-            yield picture
+        yield
     except Image.DecompressionBombError:
-        raise _too_large(os.fspath(path)) from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UsageError(f"cannot read {os.fspath(path)} as an image: {reason}") from error
+        raise _too_large(name) from None
+    except UnidentifiedImageError as error:
+        reason = "Pillow does not know its format; save it as a JPEG or a PNG"
+        raise UsageError(f"cannot read {name} as an image: {reason}") from error
+    except _DAMAGE as error:
+        raise UsageError(f"cannot read {name} as an image: {getattr(error, 'strerror', None) or error}") from error
 
 
 def check_header(path: Path) -> None:
@@ -66,7 +79,8 @@ def _too_large(name: str) -> UsageError:
 
 
 def readable_suffixes() -> set[str]:
-    return {suffix for suffix, name in Image.registered_extensions().items() if name in Image.OPEN}
+    formats = Image.registered_extensions()
+    return {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _UNDECODED}
 
 
 def images_in(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -88,8 +102,8 @@ class Stored:
     def of(cls, picture: Picture, background: Colour | None) -> "Stored":
         """Laid on `background`; without one, the alpha channel is dropped. `picture` is never changed."""
         picture.load()  # A TIFF is turned by this, and loses its tag.
-        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-        if picture.mode.startswith("I;16"):  # `convert` would clip all but the darkest greys to white.
+        turn = turn_of(picture)
+        if _has_16_bits(picture):  # `convert` would clip all but the darkest greys to white.
             picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
         if background and picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA"))
@@ -118,6 +132,19 @@ class Stored:
 
     def _turned(self, size: Size) -> Size:
         return size[::-1] if self.turn in _SIDEWAYS else size
+
+
+def turn_of(picture: Picture) -> Image.Transpose | None:
+    """What the orientation tag asks for. Damaged metadata asks for nothing, as Pillow decides for a JPEG."""
+    try:
+        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except _DAMAGE:
+        return None
+
+
+def _has_16_bits(picture: Picture) -> bool:
+    """Pillow gives such a PGM the mode of 32 bits, and its older versions a PNG too."""
+    return picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PNG", "PPM"))
 
 
 def _passes(size: Size, target: Size) -> list[Size]:

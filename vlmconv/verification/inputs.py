@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import PIL.ExifTags
 
 from vlmconv.calibration.excerpts import media_files, no_media
 from vlmconv.declaration import Affects, Difference
 from vlmconv.errors import UsageError
 from vlmconv.preprocessing.geometry import Geometry
-from vlmconv.preprocessing.pictures import opened
+from vlmconv.preprocessing.pictures import opened, turn_of
 from vlmconv.preprocessing.steps import WHITE
 from vlmconv.running.libmtmd import Mtmd
 from vlmconv.running.media import Image, Media, Sound, Video
@@ -123,6 +122,6 @@ def _read_image(path: Path) -> tuple[Image, tuple[Difference, ...]]:
     """The picture, and what of that llama.cpp's loader is known to leave undone."""
     image = Image.read(path, WHITE)
     with opened(path) as picture:
-        turned = picture.getexif().get(PIL.ExifTags.Base.Orientation) in range(2, 9)
+        turned = turn_of(picture) is not None
         seen_through = picture.has_transparency_data and not np.array_equal(image.pixels, Image.read(path).pixels)
     return image, (ORIENTATION,) * turned + (TRANSPARENCY,) * seen_through
