@@ -42,6 +42,15 @@ def stand_ins():
 
 
 @pytest.fixture(scope="session")
+def llama_cpp_clone():
+    """llama.cpp's source, with its converter: `vendor/llama.cpp` in llama-cpp-python's source distribution."""
+    folder = os.environ.get("VLMCONV_LLAMA_CPP_CLONE")
+    if not folder:
+        pytest.skip("set VLMCONV_LLAMA_CPP_CLONE to a clone of llama.cpp")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def smolvlm():
     """The folder of the trained SmolVLM-256M, in the hub's cache. Tests that use it carry the `hub` marker."""
     from huggingface_hub import snapshot_download

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import vlmconv
 from tests.families.harness import Workbench, all_cases
+from tools.architectures import summary
 from tools.generated_docs import fill_in, markdown_table
 from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
 from vlmconv.conversion.converter import PEER_ONLY
@@ -39,7 +40,10 @@ def measure() -> dict[tuple[str, str], list[float]]:
 def pages(error: Callable[[vlmconv.Family], str]) -> dict[str, str]:
     """The generated part of each page."""
     rows = [_row(family, error) for family in vlmconv.models()]
-    return {"docs/families.md": markdown_table(HEADER, rows), "docs/differences.md": "\n\n".join(_differences())}
+    return {
+        "docs/families.md": f"{summary()}\n\n{markdown_table(HEADER, rows)}",
+        "docs/differences.md": "\n\n".join(_differences()),
+    }
 
 
 def _row(family: vlmconv.Family, error: Callable[[vlmconv.Family], str]) -> tuple[str, ...]:

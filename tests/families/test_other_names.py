@@ -1,4 +1,4 @@
-"""Which of the names in llama.cpp's converter vlmconv takes, and the real layouts behind those that it makes up."""
+"""The generators in llama.cpp's converter, and the real layouts behind the names that it makes up."""
 
 import json
 
@@ -13,10 +13,6 @@ from tests.families.harness.checkpoints import write_files
 from tests.families.test_pixtral import MISTRAL3
 from tests.families.test_qwen import QWEN2, QWEN35
 from vlmconv.mmproj import upstream
-from vlmconv.registry import built_in_models
-
-#: Raise it when families are added.
-FEWEST = 47
 
 WHOLE = QWEN35.laid_out(prefixed("model."))
 BARE = named(QWEN35, "Qwen3_5Model", "qwen3_5")
@@ -50,14 +46,6 @@ LAYOUTS = {
 
 def bench(folder, tiny, files=(), **options):
     return Workbench(Case("", lambda source: write_files(tiny(source), dict(files)), options=options), folder)
-
-
-def test_how_many_of_the_architectures_are_declared():
-    missing = sorted(upstream.ARCHITECTURES.difference(*(model.architectures for model in built_in_models())))
-    declared = len(upstream.ARCHITECTURES) - len(missing)
-    print(summary := f"{declared} of {len(upstream.ARCHITECTURES)} are declared; the rest: {', '.join(missing)}")
-    assert len(upstream.ARCHITECTURES) == 91
-    assert declared >= FEWEST, summary
 
 
 @pytest.mark.parametrize("key", ["architectures", "model_type"])

@@ -1,0 +1,37 @@
+"""Prints how many of the architectures in llama.cpp's converter vlmconv takes, as docs/families.md states it.
+
+python -m tools.architectures
+"""
+
+import textwrap
+
+from vlmconv.conversion.converter import PEER_ONLY
+from vlmconv.mmproj.upstream import ARCHITECTURES, GENERATORS
+from vlmconv.registry import built_in_models, classes_of
+
+
+def taken() -> dict[str, bool]:
+    """Each of those names that a family declares, and whether all of its encoders have a reference."""
+    found: dict[str, bool] = {}
+    for model in built_in_models():
+        checked = all(converter.reference != PEER_ONLY for converter in classes_of(model, "convert"))
+        for name in ARCHITECTURES.intersection(model.architectures):
+            found[name] = found.get(name, True) and checked
+    return found
+
+
+def summary() -> str:
+    found = taken()
+    missing = ", ".join(f"`{name}`" for name in sorted(ARCHITECTURES - found.keys()))
+    sentences = [
+        f"vlmconv takes {len(found)} of the {len(ARCHITECTURES)} image and sound architectures that llama.cpp's",
+        f"converter lists in `MMPROJ_MODEL_MAP`, and none of its {len(GENERATORS)} generators of speech or music.",
+        f"Of those, {sum(found.values())} have a reference for every encoder.",
+        f"The others have an encoder that is compared with {PEER_ONLY}.",
+        f"It lacks {missing}." if missing else "",
+    ]
+    return textwrap.fill(" ".join(sentences), 120)
+
+
+if __name__ == "__main__":
+    print(summary())
