@@ -13,6 +13,7 @@ from tests.exporting.text_models import KINDS, VOCABULARY, WIDTH, Model, write_g
 from tests.families.harness import Tiny
 from tests.families.harness.checkpoints import write_files
 from tests.families.test_gemma3 import GEMMA3
+from tests.families.test_gemma4 import GEMMA4
 from tests.families.test_pixtral import MISTRAL3, TABLE
 from tests.families.test_qwen import QWEN3
 from tests.families.test_qwen_audio import QWEN2_AUDIO
@@ -107,6 +108,13 @@ PAIRS = {
         GEMMA3, "Gemma 3", "<start_of_image>",
         {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
         processor={"image_seq_length": 9}, text_keys={"tokenizer.chat_template": text(_AMID_EMPTY_LINES)},
+    ),
+    "rows that see each other in some blocks": Pair(
+        GEMMA4, "Gemma 4", "<|image|>",
+        {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>", "audio_token": "<|audio|>",
+         "boa_token": "<|audio>", "eoa_token": "<audio|>", "video_token": "<|video|>"},
+        {"text_config.pad_token_id": 0, "text_config.use_bidirectional_attention": "vision"},
+        GEMMA4.files["processor_config.json"],
     ),
     "breaks among the rows": Pair(
         MISTRAL3, "Mistral 3", "[IMG]",

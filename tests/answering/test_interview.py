@@ -1,5 +1,7 @@
 """The check of answers on tiny whole models: right pairs pass, and each kind of fault is told from the others."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -26,7 +28,7 @@ def ask(pair, path=None, *, mmproj=None, text_model=None, **options):
     file = read_mmproj(mmproj or pair.mmproj)
     question = checked_question(text_model or pair.text_model, None, QUESTION, video=False)
     with Interview(file, references, question, **options) as interview:
-        return interview.ask(next(iter(references)), path)
+        return interview.ask("vision" if "vision" in references else "audio", path)
 
 
 def blamed(check):
@@ -82,6 +84,13 @@ def test_another_number_of_rows_is_told_from_other_weights(pairs, tmp_path):
     assert "750 rows, where the original has 50" in check.causes[0].message
     check = ask(pair, tmp_path / "short.wav", text_model=with_swapped_norms(pair, tmp_path / "t.gguf"))
     assert "weights" in blamed(check)
+
+
+def test_another_mask_is_told_from_other_weights(pairs, tmp_path):
+    """llama.cpp lets the rows of a Gemma 4 of this width see each other, whatever its config says."""
+    pair = pairs("rows that see each other in some blocks")
+    causal = replace(pair, config={"text_config.pad_token_id": 0}).write(tmp_path)
+    assert blamed(ask(causal)) == ["attention"]
 
 
 def test_a_coarse_mmproj_excuses_only_the_rows(pairs, tmp_path):

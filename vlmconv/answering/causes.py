@@ -1,4 +1,4 @@
-"""Finds why two answers part, by giving llama.cpp first the original's tokens, and then its rows too."""
+"""Finds why two answers part, by giving llama.cpp first the original's tokens, and then its rows too, or none."""
 
 from dataclasses import replace
 
@@ -14,6 +14,12 @@ _WEIGHTS = (
     "Given the same input, the text model computes otherwise than the original. If that is a fine-tune, name its "
     "--text-lora, or a text model with it merged in; `vlmconv export` writes either."
 )
+_ATTENTION = (
+    "The text models agree on text alone, but not on the same rows: llama.cpp probably gives those other positions, "
+    "or another attention mask. Try a newer build with --llama-cpp."
+)
+#: Weights that make less than this share of a divergence on text alone are not its cause.
+_NEGLIGIBLE = 0.01
 
 
 def find_causes(
@@ -27,14 +33,18 @@ def find_causes(
         message = prompts.first_difference(ours, theirs, chat.spell, original.spell)
         causes.append(AnswerCause("prompt", mean_kl(logits, before), message))
 
+    head, _, tail = prompts.split_at_rows(reply.prompt)
+    without_rows = chat.logits(Prompt([head + tail], rows[:0]), reply.tokens)
+    of_weights = mean_kl(original.logits(head + tail, reply.tokens), without_rows)
     if theirs == reply.prompt and rows.shape == prompt.rows.shape:
         exact = chat.logits(replace(retold, rows=rows), reply.tokens)
-        of_rows, of_weights = mean_kl(exact, logits), mean_kl(reply.logits, exact)
+        of_rows, left = mean_kl(exact, logits), mean_kl(reply.logits, exact)
         message = f"The rows are off by a relative error of {relative_error(prompt.rows, rows):.2g}."
-    else:  # The original's rows have no place in this prompt, so the text models are compared on text alone.
-        head, _, tail = prompts.split_at_rows(reply.prompt)
-        text_only = chat.logits(Prompt([head + tail], rows[:0]), reply.tokens)
-        of_weights = mean_kl(original.logits(head + tail, reply.tokens), text_only)
+        if of_weights < _NEGLIGIBLE * left:
+            causes.append(AnswerCause("attention", left, _ATTENTION))
+        else:
+            of_weights = left
+    else:  # The original's rows have no place in this prompt.
         of_rows = max(0.0, mean_kl(reply.logits, logits) - of_weights)
         counts = f"{len(prompt.rows)} rows, where the original has {reply.prompt.count(prompts.ROW)}"
         message = f"llama.cpp lays the input out otherwise, in {counts}."

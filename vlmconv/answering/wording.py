@@ -7,7 +7,12 @@ from vlmconv.text import counted, printable
 from vlmconv.verification import wording
 from vlmconv.verification.results import AnswerCheck, VerifyResult
 
-_PLACES = {"prompt": "the prompt's tokens", "rows": "the encoder's rows", "weights": "the text weights"}
+_PLACES = {
+    "prompt": "the prompt's tokens",
+    "rows": "the encoder's rows",
+    "attention": "the text model's attention to the rows",
+    "weights": "the text weights",
+}
 
 
 def title(check: AnswerCheck) -> str:

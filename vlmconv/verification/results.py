@@ -124,7 +124,7 @@ class EncoderCheck:
 class AnswerCause:
     """One reason why two answers part."""
 
-    where: Literal["prompt", "rows", "weights"]
+    where: Literal["prompt", "rows", "attention", "weights"]
     #: The mean KL divergence that this cause makes by itself.
     mean_kl: float
     message: str
