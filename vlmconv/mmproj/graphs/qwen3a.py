@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from vlmconv.mmproj.graphs import parts
-from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
+from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.mmproj.graphs.geometry import ceil_div
-from vlmconv.mmproj.graphs.whisper import HOP, MelGraph
+from vlmconv.mmproj.graphs.whisper import HOP, MAX_MEL_BINS, MelGraph
 from vlmconv.mmproj.types import Role
 
 #: The mel frames that are convolved together, and those that attend to each other.
@@ -16,6 +16,16 @@ SHORTEST_SOUND = "vlmconv.processor.min_length"
 _SHRINK = 8
 
 
+def strided_stem(graph: Graph, bias: tuple[int, ...] = (1, 1)) -> Iterator[Slot]:
+    """`bias` is the shape of a channel's bias."""
+    channels = graph.shape("a.conv2d.1.weight", 4)[0] if "a.conv2d.1.weight" in graph.tensors else None
+    for index, inputs in ((1, 1), (2, channels), (3, channels)):
+        yield Slot(f"a.conv2d.{index}.weight", (channels, inputs, 3, 3), Role.CONVOLUTION)
+        yield Slot(f"a.conv2d.{index}.bias", (channels, *bias))
+    flattened = channels and channels * ceil_div(graph.integer("num_mel_bins", maximum=MAX_MEL_BINS), _SHRINK)
+    yield from parts.linear("a.conv_out", graph.width, flattened, bias=False)
+
+
 @graph("qwen3a", modality="audio")
 class Qwen3Audio(MelGraph):
     title = "Qwen3-ASR, Qwen3-Omni"
@@ -24,12 +34,7 @@ class Qwen3Audio(MelGraph):
     positions = ceil_div(STEM_FRAMES, _SHRINK)
 
     def slots(self) -> Iterator[Slot]:
-        channels = self.shape("a.conv2d.1.weight", 4)[0] if "a.conv2d.1.weight" in self.tensors else None
-        for index, inputs in ((1, 1), (2, channels), (3, channels)):
-            yield Slot(f"a.conv2d.{index}.weight", (channels, inputs, 3, 3), Role.CONVOLUTION)
-            yield Slot(f"a.conv2d.{index}.bias", (channels, 1, 1))
-        flattened = channels and channels * ceil_div(self.mel_bins, _SHRINK)
-        yield from parts.linear("a.conv_out", self.width, flattened, bias=False)
+        yield from strided_stem(self)
         yield from self.encoder()
         yield from parts.linear("mm.a.mlp.1", "projector width", self.width)
         yield from parts.linear("mm.a.mlp.2", OUT, "projector width")
