@@ -33,31 +33,35 @@ def as_matrix(tensor: Tensor, _: Audio) -> Tensor:
     return tensor.reshape(tensor.shape[0], -1) if len(tensor.shape) == 3 else tensor
 
 
-def per_plane(tensor: Tensor, _: Audio) -> Tensor:
+def per_plane(tensor: Tensor, _: object) -> Tensor:
     """The bias of a 2-D convolution, shaped to be added to its planes. The kernel stays as it is."""
     return tensor.reshape(-1, 1, 1) if len(tensor.shape) == 1 else tensor
 
 
-_BLOCK = {
+#: The parts of a block that transformers names as NeMo does.
+SHARED_BLOCK = {
     "norm_feed_forward1": "ffn_norm",
     "feed_forward1.linear1": "ffn_up",
     "feed_forward1.linear2": "ffn_down",
     "norm_self_att": "ln1",
-    **{f"self_attn.linear_{part}": f"attn_{part}" for part in ("q", "k", "v", "out")},
-    "self_attn.linear_pos": "linear_pos",
-    **{f"self_attn.pos_bias_{side}": Bare(f"pos_bias_{side}") for side in "uv"},
     "norm_conv": "norm_conv",
     "conv.pointwise_conv1": Changed("conv_pw1", as_matrix),
     "conv.depthwise_conv": Changed("conv_dw", as_matrix),
-    "conv.batch_norm": "conv_norm",
-    "conv.batch_norm.running_mean": Bare("conv_norm.mean"),
-    "conv.batch_norm.running_var": Bare("conv_norm.variance"),
-    "conv.batch_norm.num_batches_tracked": Drop(),
     "conv.pointwise_conv2": Changed("conv_pw2", as_matrix),
     "norm_feed_forward2": "ffn_norm_1",
     "feed_forward2.linear1": "ffn_up_1",
     "feed_forward2.linear2": "ffn_down_1",
     "norm_out": "ln2",
+}
+_BLOCK = {
+    **SHARED_BLOCK,
+    **{f"self_attn.linear_{part}": f"attn_{part}" for part in ("q", "k", "v", "out")},
+    "self_attn.linear_pos": "linear_pos",
+    **{f"self_attn.pos_bias_{side}": Bare(f"pos_bias_{side}") for side in "uv"},
+    "conv.batch_norm": "conv_norm",
+    "conv.batch_norm.running_mean": Bare("conv_norm.mean"),
+    "conv.batch_norm.running_var": Bare("conv_norm.variance"),
+    "conv.batch_norm.num_batches_tracked": Drop(),
 }
 
 
