@@ -103,6 +103,7 @@ class Session:
         """
         lib = self.library
         self.start_graph(request["taps"])
+        self.watcher.awaited.discard("input")  # No pass sees all of it.
         stream = lib.mtmd_audio_stream_init(self.context, lib.mtmd_audio_stream_params_default())
         if not stream:
             raise Refused("could not open a stream")

@@ -32,7 +32,8 @@ class Watcher:
     def visit(self, address: int, asking: bool, _: object) -> bool:
         node = self.node_at(address)
         tapped = bool(self.pattern and self.pattern.fullmatch(node.name))
-        follows_stem = "stem" in self.awaited and node.name in _FIRST_NORM
+        # A projector's queries may pass their own first norm before the input is read.
+        follows_stem = self.awaited == {"stem"} and node.name in _FIRST_NORM
         product = self.tapped_product(node)
         if asking:
             self.width = node.ne[0]
