@@ -1,8 +1,11 @@
 """What the tests of the audio families share."""
 
+import numpy as np
+
 import vlmconv
 from tests.families.harness import audio
 from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.media import Sound
 
 #: llama.cpp's converter finds the name of convolution N only if there are more than N blocks.
 WHISPER = {"d_model": 64, "encoder_attention_heads": 2, "encoder_layers": 3, "encoder_ffn_dim": 96, "num_mel_bins": 40}
@@ -10,6 +13,11 @@ QWEN3_ENCODER = WHISPER | {"encoder_layers": 4, "n_window": 50, "n_window_infer"
 EXTRACTOR = {"feature_size": 40, "sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "chunk_length": 30}
 #: llama.cpp stacks frames only at certain widths, of which this is the smallest multiple of 32.
 STACKING_WIDTH = 160
+
+
+def fading():
+    """A whole chunk, and then one that is 70 dB quieter."""
+    return Sound(audio(60).samples * np.repeat(np.float32([1, 3e-4]), 30 * 16_000))
 
 
 def text_config(model_type, width=128):

@@ -38,3 +38,11 @@ SILENCE = Difference(
     "Only whole chunks of 30 s can be equal; the model still answers, from more tokens than it was trained on.",
     encoder="audio",
 )
+CHUNK_BORDERS = Difference(
+    "chunk borders",
+    "llama.cpp cuts the spectrogram of a sound over 30 s into chunks, where the model's processor cuts the sound, so "
+    "a chunk that is much quieter than the loudest loses its faint parts",
+    "Cut the sound into pieces of 30 s.",
+    Affects.RARE_INPUTS,
+    encoder="audio",
+)

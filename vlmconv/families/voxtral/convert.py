@@ -4,6 +4,7 @@ llama.cpp's own graph for them averages frames, which the model does not. Its gr
 arithmetic, and adds a stored row before and after each chunk; text embeddings fill those two.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,19 +12,18 @@ from vlmconv.config import Config
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.families.shared.towers.whisper import WhisperConverter, whisper_names
+from vlmconv.families.shared.towers.whisper import TEXT_TABLE, WhisperConverter, whisper_names
 from vlmconv.families.voxtral import AVERAGING, MARKER_ROWS, VOXTRAL
 from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
 from vlmconv.mmproj.metadata import u32
 from vlmconv.registry import register
-from vlmconv.tensor import Tensor, full
+from vlmconv.tensor import ShapeError, Tensor, full
 from vlmconv.text import printable
 
 UNAVERAGED = Workaround(
     VOXTRAL_UNAVERAGED, "wrote the projector type of GLM-ASR, under which llama.cpp keeps all of Voxtral's frames"
 )
 
-_TEXT_TABLE = "embed_tokens.weight"
 #: The tokens before and after a chunk, with their ids in Voxtral's vocabulary.
 _FRAME_TOKENS = {"[BEGIN_AUDIO]": 25, "\n": 1010}
 
@@ -68,16 +68,11 @@ class Voxtral(WhisperConverter):
         """The embeddings of the tokens around a chunk; none if they are lacking, or not wanted."""
         if self.job.runtime == "plain":
             return []
-        checkpoint = self.job.checkpoint
-        found = {token: checkpoint.token_id(token) for token in _FRAME_TOKENS}
-        ids = [_FRAME_TOKENS[token] if number is None else number for token, number in found.items()]
-        if _TEXT_TABLE not in checkpoint.tensors or checkpoint.tensors[_TEXT_TABLE].shape[:1] <= (max(ids),):
-            self.findings.warn(
-                "the text embeddings of [BEGIN_AUDIO] and the newline are missing, so the file is for llama.cpp's own "
-                "Voxtral graph; name the original model with --base to get exact rows"
-            )
-            return []
-        if None in found.values():
-            self.findings.note(f"no tokenizer file has [BEGIN_AUDIO] and the newline; took ids {ids[0]} and {ids[1]}")
-        table = self.take(_TEXT_TABLE)
-        return [table.slice(row, row + 1).reshape(-1) for row in ids]
+        if self.holds(TEXT_TABLE):
+            with suppress(ShapeError):
+                return self.token_rows(_FRAME_TOKENS)
+        self.findings.warn(
+            "the text embeddings of [BEGIN_AUDIO] and the newline are missing, so the file is for llama.cpp's own "
+            "Voxtral graph; name the original model with --base to get exact rows"
+        )
+        return []

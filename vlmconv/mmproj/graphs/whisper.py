@@ -22,6 +22,8 @@ LONGEST_SOUND = "vlmconv.processor.chunk_length"
 #: The rows that GLM-ASR's graph puts before and after those of each chunk.
 FRAME_ROWS = ("v.boi", "v.eoi")
 VOXTRAL_UNAVERAGED = "voxtral-as-glma-type"
+#: The seconds that GLM-ASR's processor keeps.
+_GLM_SECONDS = 630
 
 
 class MelGraph(Graph):
@@ -33,6 +35,11 @@ class MelGraph(Graph):
     @property
     def mel_bins(self) -> int:
         return self.integer("num_mel_bins", maximum=MAX_MEL_BINS)
+
+    def stem(self) -> Iterator[Slot]:
+        for index, inputs in ((1, self.mel_bins), (2, self.width)):
+            yield Slot(f"a.conv1d.{index}.weight", (self.width, inputs, 3), Role.CONVOLUTION_1D)
+            yield Slot(f"a.conv1d.{index}.bias", (self.width, 1))
 
     def encoder(self) -> Iterator[Slot]:
         yield Slot(TABLE, (None, self.width))
@@ -55,9 +62,7 @@ class Whisper(MelGraph):
         return POSITIONS // self.pooling
 
     def tower(self) -> Iterator[Slot]:
-        for index, inputs in ((1, self.mel_bins), (2, self.width)):
-            yield Slot(f"a.conv1d.{index}.weight", (self.width, inputs, 3), Role.CONVOLUTION_1D)
-            yield Slot(f"a.conv1d.{index}.bias", (self.width, 1))
+        yield from self.stem()
         yield from (slot for slot in self.encoder() if not slot.name.endswith("attn_k.bias"))
 
     def faults(self) -> Iterator[str]:
@@ -156,7 +161,10 @@ class GlmAsr(Voxtral):
         return Layout(((self.rows_per_chunk + len(FRAME_ROWS)) * self.chunks(samples),))
 
     def trained_audio(self, samples: int) -> int | None:
-        return super().trained_audio(samples) if VOXTRAL_UNAVERAGED in self.workarounds else None
+        if VOXTRAL_UNAVERAGED in self.workarounds:
+            return super().trained_audio(samples)
+        whole, rest = divmod(min(samples, _GLM_SECONDS * self.sample_rate), CHUNK_FRAMES * HOP)
+        return whole * self.rows_per_chunk + ceil_div(rest, 2 * HOP) // self.stack
 
 
 @graph("ultravox", modality="audio")

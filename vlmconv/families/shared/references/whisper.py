@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from vlmconv.declaration import Difference
-from vlmconv.families.shared.differences import SILENCE
+from vlmconv.families.shared.differences import CHUNK_BORDERS, SILENCE
 from vlmconv.running.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 
@@ -57,3 +57,22 @@ class ChunkedReference(MelReference):
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.seconds < SECONDS:
             yield SILENCE
+
+
+class CutReference(ChunkedReference):
+    """A model whose processor cuts a sound into chunks first, and makes a spectrogram of each."""
+
+    #: The seconds that the processor keeps.
+    longest: ClassVar[int]
+
+    def preprocess(self, media: Sound) -> Inputs:
+        step = SECONDS * media.rate
+        pieces = [media.samples[start : start + step] for start in range(0, len(media.samples), step)]
+        options = {"sampling_rate": media.rate, "return_attention_mask": True, "return_tensors": "pt"}
+        made = self.processor(pieces[: self.longest // SECONDS], **options)
+        return {"input_features": made["input_features"], "input_features_mask": made["attention_mask"]}
+
+    def differences(self, trial: Trial) -> Iterator[Difference]:
+        yield from super().differences(trial)
+        if trial.media.seconds > SECONDS:
+            yield CHUNK_BORDERS

@@ -28,6 +28,8 @@ LARGE_DEFAULTS = {
     "num_mel_bins": 128,
 }
 
+TEXT_TABLE = "embed_tokens.weight"
+
 #: What a silence is, and how the runtime computes a spectrogram. No key changes it.
 _SPECTROGRAM = {"sampling_rate": MelGraph.sample_rate, "n_fft": WINDOW, "hop_length": HOP, "padding_value": 0}
 
@@ -75,6 +77,18 @@ class WhisperConverter(Converter[Audio]):
             mel_bins=mel_bins,
             **given,
         )
+
+    def token_rows(self, tokens: Mapping[str, int]) -> list[Tensor]:
+        """The text model's embeddings of these tokens, each with the id to take if no tokenizer file has it."""
+        found = {token: self.job.checkpoint.token_id(token) for token in tokens}
+        ids = [tokens[token] if number is None else number for token, number in found.items()]
+        table = self.take(TEXT_TABLE)
+        if table.shape[:1] <= (max(ids),):
+            raise table.misfit(f"it must hold the tokens {ids[0]} and {ids[-1]}")
+        if None in found.values():
+            names = " and ".join(token.replace("\n", "the newline") for token in tokens)
+            self.findings.note(f"no tokenizer file has {names}; took ids {' and '.join(map(str, ids))}")
+        return [table.slice(row, row + 1).reshape(-1) for row in ids]
 
     def split_tensor(self, tensor: Tensor, targets: tuple[str, ...], hparams: Audio) -> Iterable[tuple[str, Tensor]]:
         """A convolution's bias is added as stored, so it needs an axis for each one that it is repeated along."""

@@ -1,0 +1,12 @@
+"""Audio Flamingo 3."""
+
+from vlmconv.families.audio_flamingo import AUDIO_FLAMINGO
+from vlmconv.families.shared.references.whisper import CutReference
+from vlmconv.registry import register
+
+
+@register(AUDIO_FLAMINGO)
+class AudioFlamingo(CutReference):
+    model_class = "AudioFlamingo3Model"
+    parts = ("audio_tower", "multi_modal_projector")
+    longest = 600

@@ -1,0 +1,86 @@
+"""GLM-ASR, as transformers saves it and as Z.ai first published it.
+
+The model never adds a table of positions, but the runtime needs one. It gets Whisper's, as in llama.cpp's own files.
+"""
+
+from dataclasses import replace
+
+from vlmconv.config import Config
+from vlmconv.conversion.hparams import GELUS, Audio, text_width
+from vlmconv.conversion.names import Bare, Drop, Names
+from vlmconv.families.glm_asr import GLM_ASR
+from vlmconv.families.shared.towers.whisper import (
+    WHISPER_DEFAULTS,
+    WhisperConverter,
+    block_names,
+    sinusoids,
+    whisper_names,
+)
+from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, TABLE
+from vlmconv.registry import register
+from vlmconv.tensor import Tensor
+
+#: The tokens before and after a sound, with their ids in the published vocabulary.
+_FRAME_TOKENS = {"<|begin_of_audio|>": 59261, "<|end_of_audio|>": 59262}
+#: transformers' model counts its rows by this number, whatever the config says.
+_STACK = 4
+
+
+@register(GLM_ASR)
+class GlmAsr(WhisperConverter):
+    projector = "glma"
+    names = (
+        block_names("audio_tower")
+        | Names("audio_tower.layers.{block}", "a.blk.{block}", {
+            "input_layernorm": "ln1", "self_attn.o_proj": "attn_out", "post_attention_layernorm": "ln2",
+            "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down",
+        })
+        | Names("audio_tower", "", {"conv1": "a.conv1d.1", "conv2": "a.conv1d.2", "norm": "mm.a.norm_pre"})
+        | Names("multi_modal_projector", "mm.a.mlp", {"linear_1": "1", "linear_2": "2"})
+    )  # fmt: skip
+
+    @classmethod
+    def accepts(cls, config: Config) -> bool:
+        return not config.has("whisper_config")
+
+    def hparams(self, config: Config) -> Audio:
+        audio = self.audio(output_width=text_width(config), keys={STACK_FACTOR: _STACK})
+        self.tower.require("hidden_act", *GELUS)
+        self.tower.require("num_key_value_heads", audio.heads, why="llama.cpp gives each head its own keys")
+        self.tower.require("intermediate_size", _STACK * audio.width, why=f"it must hold {_STACK} frames")
+        config.require("projector_hidden_act", *GELUS)
+        return audio
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
+        tensors[TABLE] = sinusoids(hparams.width)
+        rows = self.token_rows(_FRAME_TOKENS)
+        tensors.update(zip(FRAME_ROWS, rows, strict=True))
+
+
+@register(GLM_ASR)
+class FirstGlmAsr(WhisperConverter):
+    projector = "glma"
+    layouts = "Z.ai"
+    tower_sections = ("whisper_config",)
+    tower_defaults = WHISPER_DEFAULTS
+    names = whisper_names("audio_encoder.whisper") | Names("audio_encoder", "", {
+        "layer_norm": "mm.a.norm_pre", "adapting.0": "mm.a.mlp.1", "adapting.2": "mm.a.mlp.2",
+        "audio_bos_eos_token.weight": Bare(*FRAME_ROWS),
+        "proj": Drop(),  # The model never reads it.
+    })  # fmt: skip
+
+    @classmethod
+    def accepts(cls, config: Config) -> bool:
+        return config.has("whisper_config")
+
+    def hparams(self, config: Config) -> Audio:
+        config = config.with_defaults({"merge_factor": 2, "use_rope": False})
+        config.require("adapter_type", "mlp")
+        config.require("mlp_adapter_act", *GELUS)
+        config.require("merge_factor", _STACK, why=f"vlmconv can check only stacks of {_STACK} frames")
+        config.require("use_rope", True, why="vlmconv can check only an encoder with rotary positions")
+        self.tower.require("max_source_positions", POSITIONS)
+        return replace(self.audio(output_width=text_width(config, "lm_config")), keys={STACK_FACTOR: _STACK})
+
+    def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
+        tensors.update({name: tensors[name].reshape(-1) for name in FRAME_ROWS})
