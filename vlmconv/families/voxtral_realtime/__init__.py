@@ -1,0 +1,10 @@
+"""Voxtral Realtime."""
+
+from vlmconv.declaration import Model
+
+VOXTRAL_REALTIME = Model(
+    "Voxtral Realtime",
+    ["VoxtralRealtimeForConditionalGeneration"],
+    ["voxtral_realtime"],
+    ["mistralai/Voxtral-Mini-4B-Realtime-2602"],
+)
