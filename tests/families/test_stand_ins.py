@@ -4,11 +4,8 @@ import vlmconv
 from tests.families.harness.published import write_stand_in
 
 UNKNOWN = "neither vlmconv nor llama.cpp's converter knows"
-NOT_YET = "vlmconv has no family"
 REFUSED = {
     "aya-vision-8b": UNKNOWN,
-    "GLM-ASR-Nano": UNKNOWN,
-    "granite-speech-3.3-2b": NOT_YET,
     "Kimi-K3": "holds no vision tower",  # Its stand-in lists no tensors.
     "llava-onevision-qwen2-0.5b-ov-hf": UNKNOWN,
     "llava-onevision-qwen2-7b-ov-hf": UNKNOWN,

@@ -78,6 +78,16 @@ def siglip(graph: Graph, positions: Dimension = 0) -> Iterator[Slot]:
     yield from norm("v.post_ln", graph.width, required=False)
 
 
+def qformer_layer(name: str, width: int, context: int) -> Iterator[Slot]:
+    """Attention among the queries, attention to rows of the width `context`, and an FFN, each with a norm after it."""
+    for kind, inputs in (("self", width), ("cross", context)):
+        for part in ("q", "k", "v", "out"):
+            yield from linear(f"{name}.{kind}_attn_{part}", width, inputs if part in "kv" else width)
+        yield from norm(f"{name}.{kind}_attn_norm", width)
+    yield from feed_forward(name, width)
+    yield from norm(f"{name}.ffn_norm", width)
+
+
 def _bias(name: str, width: Dimension, bias: bool | None, required: bool) -> Iterator[Slot]:
     if bias is not False:
         yield Slot(f"{name}.bias", (width,), required=required and bias is True)
