@@ -6,7 +6,7 @@ DOTS = Tiny({
     "config.json": {
         "architectures": ["DotsOCRForCausalLM"], "model_type": "dots_ocr", "hidden_size": 160,
         "vision_config": {
-            "embed_dim": 64, "hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 2,
+            "embed_dim": 64, "hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 3,
             "num_attention_heads": 4, "patch_size": 14, "spatial_merge_size": 2, "temporal_patch_size": 1,
             "rms_norm_eps": 1e-2, "use_bias": False, "post_norm": True,
         },

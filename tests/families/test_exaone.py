@@ -4,7 +4,7 @@ from tests.families.test_qwen import LIMITS, WINDOWED, model
 from vlmconv.families.exaone.convert import Exaone45
 from vlmconv.running.libmtmd import Mtmd
 
-TOWER = WINDOWED | {"depth": 2, "fullatt_block_indexes": [1], "num_key_value_heads": 2}
+TOWER = WINDOWED | {"num_key_value_heads": 2}
 EXAONE = model("Exaone4_5_ForConditionalGeneration", "exaone4_5", TOWER, LIMITS).laid_out(prefixed("model."))
 
 CASES = [Case("exaone-4.5", EXAONE, inputs=[image(333, 500), image(41, 30), image(70, 154)])]

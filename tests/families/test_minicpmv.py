@@ -94,7 +94,7 @@ CASES = [
          shows={"image numbers": lambda bench: "<image_id>" in bench.prompt(image(64, 64))}),
     Case("4.7", V47.laid_out(prefixed("model."), files=BARE_47.files | TOKENIZER),
          inputs=[image(90, 31), image(150, 131)], layouts={"ids in the config": V47}),
-    Case("ocr", OCR, inputs=[image(125, 75), image(90, 31)]),
+    Case("ocr", OCR.but(FOUR, PROCESSOR), inputs=[image(125, 75), image(90, 31)]),
     Case("ocr-16x-adaptive", OCR.but({"downsample_mode": "16x"}).but({"small_image_upsize": "adaptive"}, PROCESSOR),
          differs=[("small views", image(40, 25))], variant=True),
 ]  # fmt: skip

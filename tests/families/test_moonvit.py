@@ -6,7 +6,7 @@ from tests.families.harness.recorded import SAME, RecordedChecks, assert_as_reco
 from tests.families.test_kimi import KIMI, MOONSHOT, PIXELS, SIZES
 
 LINEAR = renamed({r"\.proj\.0": ".linear_1", r"\.proj\.2": ".linear_2"})
-GLM = named(with_tower(KIMI, vt_num_hidden_layers=2), "Glm5vForConditionalGeneration", "glm5v").laid_out(*MOONSHOT)
+GLM = named(KIMI, "Glm5vForConditionalGeneration", "glm5v").laid_out(*MOONSHOT)
 K31 = with_tower(
     named(GLM, "KimiK31ForConditionalGeneration", "kimi_k31"), qkv_hidden_size=96, norm_type="rmsnorm",
     mm_projector_type="patchmergerv2", pos_emb_interpolation_mode="bilinear", activation_func="gelu_pytorch_tanh",
@@ -17,8 +17,8 @@ VL = Tiny({
         "architectures": ["KimiVLForConditionalGeneration"], "model_type": "kimi_vl",
         "text_config": {"hidden_size": 160},
         "vision_config": SIZES | {
-            "model_type": "moonvit", "num_hidden_layers": 2, "patch_size": 7, "init_pos_emb_height": 8,
-            "init_pos_emb_width": 8, "merge_kernel_size": [2, 2],
+            "model_type": "moonvit", "patch_size": 7, "init_pos_emb_height": 8, "init_pos_emb_width": 8,
+            "merge_kernel_size": [2, 2],
         },
     },
     "preprocessor_config.json": PIXELS | {"in_token_limit": 300, "pad_input": True},

@@ -3,7 +3,7 @@ from tests.families.harness.peer import rows_of
 from tests.families.test_qwen import LIMITS, model
 from vlmconv.verification.metrics import relative_error
 
-TOWER = {"depth": 2, "embed_dim": 64, "mlp_ratio": 1.5, "hidden_size": 160, "hidden_act": "gelu_pytorch_tanh"}
+TOWER = {"embed_dim": 64, "mlp_ratio": 1.5, "hidden_size": 160, "hidden_act": "gelu_pytorch_tanh"}
 SARASHINA = model("Sarashina2VisionForCausalLM", "sarashina2_vision", TOWER, LIMITS | {"resample": 2})
 
 CASES = [
