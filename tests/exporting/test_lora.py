@@ -94,7 +94,8 @@ def test_two_adapters_add_up(tmp_path):
         ("Llama", True, {"target_modules": ["lm_head"]}, "one table"),
         ("Llama", True, {"target_modules": ["embed_tokens"]}, "one table"),
         ("Gemma 4", False, {"target_modules": ["per_layer_model_projection"]}, "not known to apply"),
-        ("Qwen3 MoE", False, {"target_modules": [], "target_parameters": ["experts.down_proj"]}, "not known to apply"),
+        ("Qwen3 MoE", False, {"target_modules": [], "target_parameters": ["down_proj", "gate_up_proj"]}, "with peft"),
+        ("Llama", False, {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [3]}}, "with peft"),
     ],
 )
 def test_what_the_file_cannot_hold_is_refused(tmp_path, name, tied, settings, cause):

@@ -95,6 +95,11 @@ class _Placer:
         self._names = gguf.get_tensor_name_map(known, min(model.number("block_count"), len(model.tensors)))
 
     def place(self, adapter: Adapter, target: str) -> None:
+        if target.endswith((".experts.weight", ".trainable_tokens_delta")):
+            raise _Refusal(
+                "a LoRA GGUF cannot hold an update of stacked experts or of single tokens. Merge the adapter with "
+                "peft, and export the result with --llama-cpp DIR"
+            )
         parts = adapter.parts(target)
         if adapter.config.get("use_dora") or "magnitude_vector" in parts:
             raise _Refusal(f"a LoRA GGUF cannot hold DoRA's magnitudes. {MERGE_INSTEAD}")
