@@ -59,7 +59,7 @@ def test_a_bf16_kernel_is_a_warning(mmproj, tmp_path):
 
 
 def test_a_type_without_a_description_gets_the_common_checks(mmproj, tmp_path):
-    result = vlmconv.inspect(edited(mmproj, tmp_path / "a.gguf", {"clip.projector_type": string("cogvlm")}))
+    result = vlmconv.inspect(edited(mmproj, tmp_path / "a.gguf", {"clip.projector_type": string("ldpv2")}))
     assert result.ok and "only the common keys" in result.warnings[0]
 
 

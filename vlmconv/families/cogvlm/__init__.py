@@ -1,0 +1,6 @@
+"""The first CogVLM. CogVLM2 has the same architecture name, but a projector that llama.cpp lacks."""
+
+from vlmconv.declaration import Model
+from vlmconv.families.shared.differences import LETTERBOXING
+
+COGVLM = Model("CogVLM", ["CogVLMForCausalLM"], examples=["THUDM/cogvlm-chat-hf"], differences=[LETTERBOXING])

@@ -1,0 +1,58 @@
+"""EVA-CLIP and a gated MLP. The model's code fixes all that a processor would state."""
+
+from vlmconv.config import Config
+from vlmconv.conversion.converter import Converter
+from vlmconv.conversion.hparams import Vision, text_width
+from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.conversion.workarounds import class_row_last
+from vlmconv.errors import SourceError
+from vlmconv.families.cogvlm import COGVLM
+from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
+from vlmconv.registry import register
+
+_STEM = {
+    "patch_embedding.proj": "patch_embd",
+    "patch_embedding.cls_embedding": Bare("class_embd"),
+    "patch_embedding.position_embedding": Changed("position_embd", lambda table, _: class_row_last(table)),
+    "boi": Bare("boi"),
+    "eoi": Bare("eoi"),
+}
+_BLOCK = {
+    "attention.query_key_value": "attn_qkv",
+    "attention.dense": "attn_out",
+    "input_layernorm": "ln1",
+    "mlp.fc1": "ffn_up",
+    "mlp.fc2": "ffn_down",
+    "post_attention_layernorm": "ln2",
+}
+_PROJECTOR = {
+    "linear_proj": "model.fc",
+    "norm1": "post_fc_norm",
+    "dense_h_to_4h": "up",
+    "gate_proj": "gate",
+    "dense_4h_to_h": "down",
+}
+
+
+@register(COGVLM)
+class CogVlm(Converter[Vision]):
+    projector = "cogvlm"
+    layouts = "THUDM's for transformers"
+    reference = "written here; matches recorded outputs of the makers' code"
+    names = (
+        Names("vision", "v", _STEM)
+        | Names("vision.transformer.layers.{block}", "v.blk.{block}", _BLOCK)
+        | Names("vision.linear_proj", "mm", _PROJECTOR)
+    )
+
+    def hparams(self, config: Config) -> Vision:
+        if self.holds("vision.conv."):
+            raise SourceError("this is CogVLM2: llama.cpp has no graph for the convolution before its projector")
+        self.tower.require("in_channels", 3)
+        return Vision.from_config(
+            self.tower,
+            self.processor,
+            mean=CLIP_PIXELS["image_mean"],
+            std=CLIP_PIXELS["image_std"],
+            output_width=text_width(config, ""),
+        )
