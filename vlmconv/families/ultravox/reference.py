@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from vlmconv.declaration import Model
-from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference
+from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference, run_blocks
 from vlmconv.families.ultravox import LAST_ROW, ULTRAVOX
 from vlmconv.registry import register
 from vlmconv.sources.checkpoint import Checkpoint
@@ -75,24 +75,13 @@ class Ultravox(ChunkedReference):
         return {name.replace(root, "audio_tower.", 1): stored[name] for name in wanted}
 
     def forward(self, inputs: Inputs) -> Any:
-        rows = []
+        tower, rows = self.model.audio_tower, []
         for index, chunk in enumerate(inputs["input_features"].split(FRAMES, -1)):
             heard = math.ceil(chunk.shape[-1] / 2)
             padded = functional.pad(chunk, (0, FRAMES - chunk.shape[-1])) if index else chunk
-            projected = self.model.multi_modal_projector(self._encode(padded, heard))
+            projected = self.model.multi_modal_projector(tower.layer_norm(run_blocks(tower, padded, heard)))
             rows.append(projected[: math.ceil(heard / self.config.stack_factor)])
         return rows
-
-    def _encode(self, chunk: torch.Tensor, heard: int) -> Any:
-        """Unlike Whisper, Ultravox takes chunks of any length, and attends only to the first `heard` rows."""
-        tower = self.model.audio_tower
-        states = functional.gelu(tower.conv2(functional.gelu(tower.conv1(chunk)))).mT
-        states = states + tower.embed_positions.weight[: states.shape[1]]
-        mask = torch.zeros(1, 1, 1, states.shape[1])
-        mask[..., heard:] = -torch.inf
-        for layer in tower.layers:
-            states = layer(states, mask)
-        return tower.layer_norm(states)[0]
 
     def rows_per_chunk(self) -> int:
         return math.ceil(FRAMES / 2 / int(self.config.stack_factor))

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from vlmconv.declaration import Difference
 from vlmconv.families.shared.differences import CHUNK_BORDERS, SILENCE
@@ -13,6 +15,17 @@ from vlmconv.verification.references.base import Inputs, Pairing, Reference, Tri
 
 SECONDS = 30
 FRAMES = 3000
+
+
+def run_blocks(tower: Any, chunk: torch.Tensor, heard: int) -> Any:
+    """Whisper's encoder short of its final norm, on one chunk of any length, attending to the first `heard` rows."""
+    states = functional.gelu(tower.conv2(functional.gelu(tower.conv1(chunk)))).mT
+    states = states + tower.embed_positions.weight[: states.shape[1]]
+    mask = torch.zeros(1, 1, 1, states.shape[1])
+    mask[..., heard:] = -torch.inf
+    for layer in tower.layers:
+        states = layer(states, mask)
+    return states[0]
 
 
 class MelReference(Reference):
