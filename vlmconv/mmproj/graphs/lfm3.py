@@ -7,7 +7,7 @@ from vlmconv.mmproj.graphs.base import Dimension, Graph, Layout, Slot, graph
 from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, Limits, processor_size
 from vlmconv.mmproj.graphs.geometry import ceil_div
 from vlmconv.mmproj.graphs.lfm2a import SHRINK, adapter, subsampling
-from vlmconv.mmproj.graphs.qwen import Qwen3, paired_kernels
+from vlmconv.mmproj.graphs.qwen import Qwen3, cell_mlp, paired_kernels
 from vlmconv.mmproj.graphs.whisper import HOP
 
 #: The runtime gives an image no more rows than this, unless a flag says so.
@@ -56,7 +56,7 @@ class Lfm3Vision(Qwen3):
         yield Slot("v.embedding_norm.weight", (self.width,))
         yield from _blocks(self, ("conv2d_in_proj", "conv2d_spatial", "conv2d_out_proj"), (1, 3, 3))
         yield from parts.norm("mm.input_norm", self.width)
-        yield from self.mlp("mm.0", "mm.2")
+        yield from cell_mlp(self)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
