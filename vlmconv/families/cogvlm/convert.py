@@ -3,14 +3,14 @@
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
-from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.conversion.names import Bare, Changed, Names, Table
 from vlmconv.conversion.workarounds import class_row_last
 from vlmconv.errors import SourceError
 from vlmconv.families.cogvlm import COGVLM
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.registry import register
 
-_STEM = {
+_STEM: Table = {
     "patch_embedding.proj": "patch_embd",
     "patch_embedding.cls_embedding": Bare("class_embd"),
     "patch_embedding.position_embedding": Changed("position_embd", lambda table, _: class_row_last(table)),

@@ -80,7 +80,7 @@ class CogVlm(Reference):
 
     @cached_property
     def config(self) -> Any:
-        settings = {"hidden_size": 4096, "intermediate_size": 11008} | self.settings()
+        settings: dict[str, Any] = {"hidden_size": 4096, "intermediate_size": 11008} | self.settings()
         return SimpleNamespace(**settings | {"vision_config": SimpleNamespace(**settings["vision_config"])})
 
     def build(self) -> nn.Module:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, depth, text_width
-from vlmconv.conversion.names import Bare, Changed, Names, Split
+from vlmconv.conversion.names import Bare, Changed, Names, Split, Table
 from vlmconv.families.deepseek_v4 import DEEPSEEK_V4, DEEPSEEK_V41
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
 from vlmconv.mmproj.graphs.deepseek4v import DeepSeek4, DeepSeek41
@@ -18,7 +18,7 @@ def _kernel(matrix: Tensor, vision: Vision) -> Tensor:
     return matrix.reshape(vision.width, 3, vision.patch_size, vision.patch_size)
 
 
-_ENDS = {
+_ENDS: Table = {
     "vision.patch_embed.proj.weight": Bare(Changed("v.patch_embd.weight", _kernel)),
     "vision.patch_embed.proj.bias": Bare("v.patch_embd.bias"),
     "vision.norm": "v.post_ln",
@@ -27,7 +27,7 @@ _ENDS = {
     "image_newline": Bare("v.image_newline"),
     **{f"image_{name}": Bare(f"v.token_embd.img_{name}") for name in ("start", "end", "pad")},
 }
-_BLOCK = {
+_BLOCK: Table = {
     "norm1": "ln1",
     "attn.wqkv": "attn_qkv",
     "attn.wo": "attn_out",

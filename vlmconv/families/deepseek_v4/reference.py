@@ -159,7 +159,7 @@ class V4(Reference):
 
     def boxes(self, trial: Trial) -> Boxes:
         canvas = self.canvas(*trial.media.size)
-        cells = grid(*(math.ceil(side / self.cell) for side in canvas))
+        cells = grid(math.ceil(canvas[0] / self.cell), math.ceil(canvas[1] / self.cell))
         return np.array([cells[place] if isinstance(place, int) else [np.nan] * 4 for place in self.places(*canvas)])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Audio, Vision, depth, text_width
-from vlmconv.conversion.names import Changed, Drop, Names
+from vlmconv.conversion.names import Changed, Drop, Names, Table
 from vlmconv.families.lfm3 import LFM3_AUDIO, LFM3_OMNI, LFM3_VL, TOKEN_LIMIT
 from vlmconv.families.shared.towers.conformer import as_matrix, per_plane
 from vlmconv.families.shared.towers.pixel_limits import (
@@ -119,7 +119,11 @@ class Lfm3Vision(Converter[Vision]):
 
 def _audio_names(stem: str, backbone: str, projector: Mapping[str, str]) -> Names:
     layers = {"conv_in": 0, "conv_mid": 2, "lin_mid": 3, "conv_end": 5, "lin_end": 6}
-    convolution = {"conv.in_proj": "conv_pw1", "conv.conv": Changed("conv_dw", as_matrix), "conv.out_proj": "conv_pw2"}
+    convolution: Table = {
+        "conv.in_proj": "conv_pw1",
+        "conv.conv": Changed("conv_dw", as_matrix),
+        "conv.out_proj": "conv_pw2",
+    }
     return (
         Names(stem, "a", {name: Changed(f"conv1d.{index}", per_plane) for name, index in layers.items()})
         | Names(stem, "a", {"lin_out": Changed("pre_encode.out", as_matrix)})

@@ -91,7 +91,7 @@ class NormedByStack(Meralion):
     name = f"{Meralion.name}, with llama.cpp's norm of stacks put in"
 
     def stacks(self, frames: torch.Tensor) -> Any:
-        norm, stacks = self.model.ln_speech, frames.unflatten(1, (-1, self.config.stack))
+        norm, stacks = self.model.ln_speech, torch.unflatten(frames, 1, (-1, self.config.stack))
         return (functional.layer_norm(stacks, stacks.shape[2:]) * norm.weight + norm.bias).flatten(2)
 
     def pair(self, trial: Trial) -> Pairing:

@@ -5,7 +5,7 @@ from functools import cached_property
 from vlmconv.config import Config, Document
 from vlmconv.conversion.converter import PEER_ONLY, Converter
 from vlmconv.conversion.hparams import GELUS, Audio, depth
-from vlmconv.conversion.names import Bare, Changed, Drop, Names
+from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.errors import SourceError
 from vlmconv.families.mimo import MIMO
 from vlmconv.families.shared.towers.qwen import GATED_FFN
@@ -30,7 +30,7 @@ _TOKENIZER_FIXED = {
 }
 _LOCAL_FIXED = {"rope_theta": 640_000, "partial_rotary_factor": 1, "input_full_attention": True}
 
-_TOKENIZER = {
+_TOKENIZER: Table = {
     **{f"conv{index}.weight": Bare(f"conv1d.{index}.weight") for index in (1, 2)},
     **{f"conv{n}.bias": Bare(Changed(f"conv1d.{n}.bias", lambda bias, _: bias.reshape(-1, 1))) for n in (1, 2)},
     "layer_norm": "post_ln",
@@ -46,7 +46,7 @@ _LOCAL_BLOCK = {
     "post_attention_layernorm": "ln2",
     **GATED_FFN,
 }
-_EMBEDDING = {
+_EMBEDDING: Table = {
     "speech_embeddings.{book}.weight": Bare("code_embd.{book}"),
     "audio_encoder.input_local_transformer.embed_tokens": Drop(),
     "audio_encoder.input_local_transformer.norm": "local_norm",

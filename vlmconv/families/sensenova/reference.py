@@ -34,7 +34,7 @@ class Embeddings(nn.Module):
 
     def forward(self, patches: torch.Tensor, places: torch.Tensor) -> Any:
         """Four patches in a row make a cell. `places` holds the column and the row of each."""
-        values = nn.functional.gelu(self.patch_embedding(patches.unflatten(1, self.patch_embedding.weight.shape[1:])))
+        values = nn.functional.gelu(self.patch_embedding(patches.reshape(-1, *self.patch_embedding.weight.shape[1:])))
         pairs = torch.view_as_complex(values.reshape(len(values), 2, -1, 2))
         angles = places[..., None] * self.theta ** -(torch.arange(pairs.shape[2]) / pairs.shape[2])
         turned = torch.view_as_real(pairs * torch.exp(1j * angles))
