@@ -1,9 +1,10 @@
 """The models on Kimi-K2.5's tower."""
 
 from tests.families.dynamic import named, with_tower
-from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, renamed
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, edited, image, renamed
 from tests.families.harness.recorded import SAME, RecordedChecks, assert_as_recorded
 from tests.families.test_kimi import KIMI, MOONSHOT, PIXELS, SIZES
+from vlmconv.mmproj.metadata import u32
 
 LINEAR = renamed({r"\.proj\.0": ".linear_1", r"\.proj\.2": ".linear_2"})
 GLM = named(KIMI, "Glm5vForConditionalGeneration", "glm5v").laid_out(*MOONSHOT)
@@ -43,6 +44,14 @@ class TestGlm5V(FamilyChecks):
 
     def test_the_markers_are_glms(self, bench):
         assert bench.prompt(image(56, 56)) == "<|begin_of_image|>#<|end_of_image|>"
+
+    def test_another_converters_file_is_not_sized_as_kimis(self, bench, tmp_path):
+        def foreign(metadata, _):
+            del metadata["vlmconv.vision.family"]
+            metadata["clip.vision.image_min_pixels"] = u32(100)  # Still less than a cell.
+
+        (check,) = bench.checks(edited(bench.file(), tmp_path / "foreign.gguf", foreign))
+        assert check.passed
 
 
 class TestKimi(RecordedChecks, FamilyChecks):

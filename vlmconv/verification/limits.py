@@ -15,6 +15,8 @@ def size_gap(ours: Graph, fresh: Graph, keys: Sequence[str]) -> tuple[str, list[
 
     It counts only where the fresh conversion is no farther from the model's processor.
     """
+    # Some types size an image by the text model beside them, which is the same for both files.
+    ours = _with_key_of(ours, fresh, f"vlmconv.{fresh.modality}.family")
     for name, size in _inputs(fresh):
         found, wanted = _layout(ours, size), _layout(fresh, size)
         if found is None or wanted is None or found == wanted:
