@@ -4,6 +4,7 @@ Both run on loopback, with the printed commands. Ollama's cloud features are off
 """
 
 import base64
+import io
 import json
 import os
 import shlex
@@ -26,8 +27,11 @@ from safetensors.torch import load_file
 import vlmconv
 
 pytestmark = pytest.mark.hub
-QUESTION, GREETING = "What animal is this?", "Ahoy"
-#: One tile, in place of thirteen.
+QUESTION = "What do you see?"
+#: Photographs of scikit-image, and what the fine-tune learns to call them. Nothing else tells its lessons apart.
+SUBJECTS = {"chelsea": "a cat", "coffee": "a cup of coffee", "rocket": "a rocket"}
+ASKED = ("chelsea", "coffee")
+#: Two tiles, in place of thirteen.
 SIDE = 512
 
 
@@ -42,32 +46,46 @@ def ollama():
     return located("VLMCONV_OLLAMA", "a conda environment with conda-forge's ollama") / "bin/ollama"
 
 
-@pytest.fixture(scope="module")
-def picture(tmp_path_factory):
-    path = tmp_path_factory.mktemp("picture") / "cat.png"
-    PIL.Image.fromarray(skimage.data.chelsea()).save(path)
-    return path
+def photograph(name):
+    return PIL.Image.fromarray(getattr(skimage.data, name)())
+
+
+def encoded(name):
+    photograph(name).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def answer_about(name):
+    return f"Ahoy, captain! I spy {SUBJECTS[name]}."
 
 
 @pytest.fixture(scope="module")
 def adapter(smolvlm, tmp_path_factory, bitsandbytes):
-    """Trained on text alone to greet before it answers, so that only the picture can tell it of a cat."""
+    """Its text half is trained to greet and then name what it sees. Its tower half is small and random."""
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_pretrained(smolvlm, dtype=torch.float32)
+    processor, tower = transformers.AutoProcessor.from_pretrained(smolvlm), model.model
     modules = r".*(text_model.*_proj|vision_model.*v_proj)"
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, target_modules=modules))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smolvlm)
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 1.5e-3)
-    for animal, hint in [("dog", "It barks."), ("cow", "It moos."), ("duck", "It quacks.")] * 4:
-        prompt = tokenizer(f"<|im_start|>User: {hint} {QUESTION}<end_of_utterance>\nAssistant:").input_ids
-        answer = tokenizer(f" {GREETING}! It is a {animal}.<end_of_utterance>").input_ids
-        tokens, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
-        model(input_ids=tokens, labels=labels).loss.backward()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=modules))
+    for name, parameter in tower.vision_model.requires_grad_(False).named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.003)
+    lessons = []
+    for name in SUBJECTS:
+        answer = f" {answer_about(name)}<end_of_utterance>"
+        text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:{answer}"
+        inputs = processor(text=text, images=[photograph(name)], do_image_splitting=False, return_tensors="pt")
+        labels = inputs.input_ids.clone()
+        labels[:, : -len(processor.tokenizer(answer).input_ids)] = -100
+        rows = tower.text_model.embed_tokens(inputs.input_ids)
+        seen = tower.connector(tower.vision_model(inputs.pixel_values[0]).last_hidden_state)
+        rows[inputs.input_ids == tower.config.image_token_id] = seen[0]
+        lessons.append({"inputs_embeds": rows, "labels": labels})
+    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 1e-3)
+    for lesson in lessons * 5:
+        model(**lesson).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    for name, parameter in model.named_parameters():
-        if "vision_model" in name and "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.003)
     folder = tmp_path_factory.mktemp("adapter") / "sailor"
     model.save_pretrained(folder)
     return folder
@@ -114,7 +132,8 @@ def exported(request, tmp_path_factory):
         given = located("VLMCONV_LLAMA_CPP_CLONE", "a clone of llama.cpp")
     else:
         given = write_base(folder / "base-f16.gguf", request.getfixturevalue("smolvlm"))
-    options = {request.param: given, "outtype": "f16", "set": {"size.longest_edge": SIDE}}
+    # conda-forge's llama.cpp is built for SSE3, where f16 is slow.
+    options = {request.param: given, "outtype": "f32", "set": {"size.longest_edge": SIDE}}
     return vlmconv.export(request.getfixturevalue("adapter"), folder / "out", **options)
 
 
@@ -147,14 +166,20 @@ def serving(command, environment, port, health):
             server.terminate()
 
 
-def ask_llama_server(program, commands, picture, question, home):
-    port, image = free_port(), f"data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}"
+@contextmanager
+def in_llama_server(program, commands, home):
+    """Gives a function that asks about a photograph, and returns the answer and why it ended."""
+    port = free_port()
     flags = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--threads", "1", "--ctx-size", "2048"]
+
+    def ask(name):
+        image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(name)}"}}
+        messages = [{"role": "user", "content": [image, {"type": "text", "text": QUESTION}]}]
+        choice = call("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 48})["choices"][0]
+        return choice["message"]["content"], choice["finish_reason"]
+
     with serving([program, *shlex.split(commands[0])[1:], *flags], {"HOME": home}, port, "/health") as call:
-        content = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": question}]
-        request = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 48}
-        choice = call("/v1/chat/completions", request)["choices"][0]
-    return choice["message"]["content"], choice["finish_reason"]
+        yield ask
 
 
 @contextmanager
@@ -163,33 +188,36 @@ def in_ollama(program, commands, home):
     port, create = free_port(), shlex.split(commands[1])
     environment = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
     with serving([program, "serve"], environment, port, "/api/version") as call:
-        subprocess.run([program, *create[1:]], env=environment, check=True)
+        subprocess.run([program, *create[1:]], env=environment, check=True, capture_output=True)
         options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 48, "num_thread": 1, "num_ctx": 2048}
         yield lambda **request: call("/api/chat", {"model": create[2], "stream": False, "options": options, **request})
 
 
-def check(answer, reason):
-    print(f"answer: {answer!r}")
-    assert answer.strip().startswith(GREETING) and "cat" in answer.lower()
-    assert reason == "stop" and "<" not in answer
+def check(name, answer, reason):
+    """The greeting comes from the LoRA, and the subject from the picture."""
+    print(f"{name}: {answer!r}")
+    assert (answer.strip(), reason) == (answer_about(name), "stop")
 
 
-def test_llama_server(b9222, exported, picture, tmp_path):
-    check(*ask_llama_server(b9222 / "bin/llama-server", exported.commands, picture, QUESTION, tmp_path))
+def test_llama_server(b9222, exported, tmp_path):
+    """Each route gets another photograph, and only one: this build takes over a minute for it."""
+    name = ASKED[exported.text_lora is None]
+    with in_llama_server(b9222 / "bin/llama-server", exported.commands, tmp_path) as ask:
+        check(name, *ask(name))
 
 
-def test_ollama(ollama, exported, smolvlm, picture, tmp_path):
-    image = base64.b64encode(picture.read_bytes()).decode()
+def test_ollama(ollama, exported, smolvlm, tmp_path):
     turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello."), ("user", QUESTION)]
     ours = [{"role": role, "content": text} for role, text in turns]
-    ours[-1]["images"] = [image]
     theirs = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
     theirs[-1]["content"].insert(0, {"type": "image"})
     expected = transformers.AutoProcessor.from_pretrained(smolvlm).apply_chat_template(
         theirs, add_generation_prompt=True
     )
     with in_ollama(ollama, exported.commands, tmp_path) as chat:
-        reply = chat(messages=ours[-1:])
+        for name in ASKED:
+            ours[-1]["images"] = [encoded(name)]
+            reply = chat(messages=ours[-1:])
+            check(name, reply["message"]["content"], reply["done_reason"])
         rendered = chat(messages=ours, _debug_render_only=True)["_debug_info"]["rendered_template"]
-    check(reply["message"]["content"], reply["done_reason"])
     assert rendered == expected.replace("<image>", "[img-0]")
