@@ -2,14 +2,19 @@
 
 python -m tools.verify_trained WORK [TOWER ...] [--types TYPE ...] [--speech FILE] [--sample]
 
-WORK keeps the checkpoints and files between runs. All of it takes some hours of one core; --sample tries each input
-and each fault in one type only, by turns.
+WORK keeps the checkpoints and files between runs. --sample tries each fault, and each input but the generated one, in one
+type only, by turns. A faulty file gets only the first answer, and a pass that would repeat an earlier one is reused.
 """
 
 import argparse
+import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import PIL.Image
 import skimage.data
@@ -19,7 +24,14 @@ import vlmconv
 from tests.families.harness import edited
 from tests.verification.faults import small_faults
 from tests.verification.grafts import GRAFTS
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.api.opening import open_source
+from vlmconv.api.verify import conversions
+from vlmconv.mmproj.reader import GgufFile, read_mmproj
+from vlmconv.running.media import Image, Sound
+from vlmconv.verification import comparison
+from vlmconv.verification.passes import ModelPass, Run
+from vlmconv.verification.references import find_references
+from vlmconv.verification.session import Session
 
 TYPES = ("f16", "bf16", "q8_0", "q4_k_m", "calibrated")
 WHOLE_MODEL = "SmolVLM2-256M-Video-Instruct"
@@ -37,13 +49,49 @@ def pictures(folder: Path, names: tuple[str, ...], strips: bool) -> Path:
     """Squares, which no family letterboxes; or strips, which cost a tiling model the fewest views."""
     folder.mkdir(exist_ok=True)
     for name in names:
-        picture = PIL.Image.new("RGB", (300, 300), "white")
+        picture = PIL.Image.new("RGB", (224, 224), "white")
         if name != "blank":
             picture = PIL.Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
         side = min(picture.size)
         picture = picture.crop((0, 0, picture.width, picture.width // 4) if strips else (0, 0, side, side))
         picture.save(folder / f"{name}.{'jpg' if name == 'coffee' else 'png'}")
     return folder
+
+
+def digest(value: object) -> Hashable:
+    """Equal for files and inputs that give equal passes."""
+    if isinstance(value, GgufFile):
+        keys = sorted(item for item in value.metadata.items() if not item[0].startswith("general."))
+        summary = hashlib.sha1(repr(keys).encode())
+        for name, tensor in sorted(value.tensors.items()):
+            summary.update(f"{name} {tensor.type} {tensor.shape}".encode())
+            summary.update(tensor.raw(0, tensor.size))
+        return summary.digest()
+    if isinstance(value, Image | Sound):
+        return str(value), (value.pixels if isinstance(value, Image) else value.samples).tobytes()
+    return value
+
+
+def remembered(function: Callable[..., Any], key: Callable[..., Hashable]) -> Callable[..., Any]:
+    results: dict[Hashable, Any] = {}
+
+    def call(*args: Any, **options: Any) -> Any:
+        if (found := key(*args, **options)) not in results:
+            results[found] = function(*args, **options)
+        return results[found]
+
+    return call
+
+
+@contextmanager
+def passes_reused() -> Iterator[None]:
+    """Files of several types have one exact copy, and all files of a tower one model."""
+    model = remembered(ModelPass, lambda reference, _, *rest: (reference, *map(digest, rest)))
+    run = remembered(Run.of, lambda file, model, _, media=None, **rest: (digest(file), model, digest(media), *rest))
+    following = remembered(ModelPass.following, lambda *args: args)
+    with patch.object(comparison, "ModelPass", model), patch.object(Run, "of", run):  # noqa: SIM117
+        with patch.object(ModelPass, "following", following):
+            yield
 
 
 def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
@@ -55,21 +103,26 @@ def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
     else:
         inputs = sorted(pictures(folder / "inputs", ("astronaut", "coffee", "page", "blank"), strips).iterdir())
         samples = pictures(folder / "samples", ("chelsea", "rocket", "text"), strips)
+    opened, encoder = open_source(source, {}), "audio" if sound else "vision"
+    session = partial(Session, references=find_references(opened), conversions=partial(conversions, opened))
     for type_ in args.types:
         if not (file := folder / f"{type_}.gguf").exists():
             calibrate = samples if type_ == "calibrated" else None
             vlmconv.convert(source, file, outtype="q4_k_m" if calibrate else type_, calibrate=calibrate)
-        share = slice(TYPES.index(type_), None, len(TYPES)) if args.sample else slice(None)
-        given = [*inputs, *inputs][: max(len(inputs), len(TYPES))][share] if args.sample else inputs
-        for check in vlmconv.verify(
-            file, source, audio=given if sound else None, image=None if sound else given
-        ).checks:
-            assert check.correctness and check.cost
-            figures = f"{check.correctness.relative_error:.1e}, cost {check.cost.relative_error:.1e}"
-            right = check.passed and not check.correctness.deviations
-            yield right, f"{type_}, {check.path.name if check.path else 'generated'}: {figures} {check.diagnosis or ''}"
+        turn = (TYPES.index(type_) + [*GRAFTS, WHOLE_MODEL].index(tower)) % len(TYPES)
+        share = slice(turn, None, len(TYPES)) if args.sample else slice(None)
+        with session(read_mmproj(file)) as right:
+            results = [right.compare(encoder), *right.compare_all({encoder: inputs[share]}, [], None)]
+        for check in (result.check for result in results):
+            assert check.correctness and check.cost and check.delivery
+            figures = check.correctness.relative_error, check.cost.relative_error, check.delivery.relative_error
+            line = "without rounding {:.1e}, cost {:.1e}, delivered {:.1e}".format(*(each or 0 for each in figures))
+            good = check.passed and not check.correctness.deviations and not check.correctness.warnings
+            name = check.path.name if check.path else "generated"
+            yield good, f"{type_}, {name}: {line} {check.diagnosis or ''}"
         for name, (edit, where, block, word) in list(small_faults(read_mmproj(file)).items())[share]:
-            found = vlmconv.verify(edited(file, folder / "faulty.gguf", edit), source).checks[0].diagnosis
+            with session(read_mmproj(edited(file, folder / "faulty.gguf", edit))) as faulty:
+                found = faulty.examination(encoder).proven.diagnosis
             placed = found is not None and (found.where, found.block) == (where, block) and word in found.message
             yield placed, f"{type_}, {name}: {found.message if found else 'passed'}"
 
@@ -87,9 +140,10 @@ def main() -> None:
         parser.error("Whisper's towers need --speech")
     failures = 0
     for tower in towers:
-        for good, line in trials(tower, args):
-            failures += not good
-            print(f"{'ok ' if good else 'BAD'} {tower}, {line}", flush=True)
+        with passes_reused():
+            for good, line in trials(tower, args):
+                failures += not good
+                print(f"{'ok ' if good else 'BAD'} {tower}, {line}", flush=True)
     sys.exit(bool(failures))
 
 
