@@ -26,7 +26,7 @@ def original(architecture, encoder, **beside):
             "language_config": {"hidden_size": 160}, "projector_config": {"projector_type": "linear", "n_embed": 160},
             "vision_config": {"image_size": 1024, "width": {"sam_vit_b": sam, **encoder}, **beside},
         },
-        "processor_config.json": {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+        "processor_config.json": {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "normalize": True},
     }  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """The first answer is as sharp in every type, and for files that vlmconv did not or cannot make."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,8 @@ from tests.families.test_gemma4 import CASES as GEMMA4
 from tests.families.test_qwen import CASES as QWEN
 from tests.verification.faults import quick_gelu, small_faults, zero
 from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.verification import passes, restoring
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.verification import passes, requests, restoring
 
 TYPES = ("f16", "bf16", "q8_0", "q4_k_m", "calibrated")
 
@@ -103,10 +105,31 @@ def test_a_large_encoder_is_restored_in_f16(smol, tmp_path, monkeypatch):
 
 
 def test_one_view_of_a_costly_input_is_enough(smol, tmp_path, monkeypatch):
-    monkeypatch.setattr(passes, "_COSTLY_IMAGE", 0)
+    monkeypatch.setattr(requests, "_COSTLY_IMAGE", 0)
     check = assert_sharp(smol, smol.file("bf16"), tmp_path)
     assert (check.tokens, check.reference_tokens, check.compared_tokens) == (36, 36, 9)
     assert check.delivery.matches and check.delivery.relative_error == pytest.approx(check.relative_error)
+
+
+@pytest.mark.parametrize(("outtype", "count"), [("f32", 1), ("q8_0", 2)])
+def test_passes_that_start_early_give_the_same_check(smol, tmp_path, monkeypatch, outtype, count):
+    monkeypatch.setattr(requests, "_COSTLY_IMAGE", 0)
+    monkeypatch.setattr(requests, "_LARGE_IMAGE", 0)
+    ordinary, encode, threads = smol.checks(smol.file(outtype)), Mtmd.encode, []
+
+    def noted(runner, media, taps=None, chunks=None):
+        threads.extend([threading.current_thread()] if taps else [])
+        return encode(runner, media, taps, chunks)
+
+    monkeypatch.setattr(Mtmd, "encode", noted)
+    (result,) = vlmconv.convert(smol.source, tmp_path / "f.gguf", outtype=outtype, verify=True).verification
+    assert list(result.checks) == ordinary and result.passed
+    assert len(threads) == count and threading.main_thread() not in threads
+
+
+def test_a_processor_that_does_not_pad_is_verified(smol, tmp_path):
+    bench = Workbench(Case("no padding", smol.case.write.but({"do_pad": False}, "preprocessor_config.json")), tmp_path)
+    assert [check.passed for check in bench.checks(bench.file(), [image(90, 70)])] == [True, True]
 
 
 def test_limits_are_checked_at_sizes_that_never_run(tmp_path):

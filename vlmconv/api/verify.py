@@ -105,11 +105,14 @@ def verify(
 
 def verify_written(file: Path, checkpoint: Checkpoint, options: Options) -> tuple[VerifyResult, ...]:
     """One result for each encoder of a file that has just been converted with these options."""
-    from vlmconv.verification.session import Session, references_for
+    from vlmconv.verification.head_start import head_start
 
-    references, drafts = references_for(checkpoint, False), partial(conversions, checkpoint, known=options)
-    with Session(read_mmproj(file), references, drafts) as session:
-        checks = [comparison.check for comparison in session.compare_all({}, [], None)]
+    header, drafts = read_mmproj(file), partial(conversions, checkpoint, known=options)
+    with head_start(header, checkpoint, partial(drafts, None)) as early:
+        from vlmconv.verification.session import Session, references_for
+
+        with Session(header, references_for(checkpoint, False), drafts, head_start=early) as session:
+            checks = [comparison.check for comparison in session.compare_all({}, [], None)]
     return tuple(VerifyResult(file, checkpoint.label, session.runtime, check.passed, (check,)) for check in checks)
 
 

@@ -20,16 +20,14 @@ from vlmconv.tensor import Floats
 from vlmconv.text import printable
 from vlmconv.verification.arithmetic import Arithmetic
 from vlmconv.verification.curing import Cure
+from vlmconv.verification.head_start import HeadStart
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.nearest import Indices
 from vlmconv.verification.probes import Errors, ModelTrace, RuntimeTrace
 from vlmconv.verification.references.base import Pairing, Reference, Trial
+from vlmconv.verification.requests import is_costly, takes_flash_attention
 from vlmconv.verification.resizing import width_first
 
-#: Above this many pixels, plain attention over a whole image could need gigabytes.
-_LARGE_IMAGE = 1_000_000
-#: Of a generated image with more pixels than this, one view is enough.
-_COSTLY_IMAGE = 2 * 512**2
 #: Files that are larger than this together are not kept loaded side by side.
 _RESIDENT_BYTES = 4e9
 
@@ -40,8 +38,10 @@ Tokens = tuple[int | None, int | None]
 class Runners:
     """Opens each file once. Only the run as delivered takes place on the user's `device`."""
 
-    def __init__(self, llama_cpp: str | os.PathLike[str] | None = None, device: str | None = None) -> None:
-        self._llama_cpp = llama_cpp
+    def __init__(
+        self, llama_cpp: str | os.PathLike[str] | None, device: str | None, head_start: HeadStart | None
+    ) -> None:
+        self._llama_cpp, self.head_start = llama_cpp, head_start
         self.device = None if device is None or str(device).lower() == "cpu" else device
         self._open: dict[tuple[Path, bool, bool, Tokens], tuple[Runtime, int]] = {}
 
@@ -83,7 +83,7 @@ class ModelPass:
             self.media = media or reference.default_input()
             with width_first() if in_libmtmd else nullcontext():
                 self.inputs = reference.preprocess(self.media)
-            costly = media is None and _pixels(self.media) > _COSTLY_IMAGE
+            costly = media is None and is_costly(self.media)
             #: If there is more than one view here, only the last runs; the rows of the others stay zero.
             self._running, self.views = (costly and reference.last_view(self.inputs)) or (self.inputs, 1)
             self.trace = ModelTrace(reference.blocks(), self._running, Arithmetic())
@@ -129,22 +129,22 @@ class Run:
         metadata, reference, cure = plain_metadata(file), model.reference, model.cure
         media = cure.image if cure else media or model.media
         tokens = (cure.flags.min_tokens, cure.flags.max_tokens) if cure else (None, None)
-        flash_attention = model.views == 1 and _pixels(media) > _LARGE_IMAGE
-        runner = runners.get(file, flash_attention=flash_attention, on_device=on_device, tokens=tokens)
-        counts = []
-        if isinstance(media, Image) and (isinstance(runner, Mtmd) or model.views > 1):
-            counts = [part for part in runner.layout(media) if isinstance(part, int)]
-        if sum(counts) > 50 * len(model.rows) + 5000:
-            raise RunError(
-                f"{file.path} turns a {media} into {sum(counts)} tokens, where the model has {len(model.rows)}. "
-                "Its sizes or limits are far too large to run; `vlmconv inspect` shows them"
-            )
+        flash_attention = takes_flash_attention(media, one_view=model.views > 1, proving=followed)
         trace = RuntimeTrace(model.trace, reference.block_tap, reference.added_blocks(metadata), followed)
-        if model.views == 1:
-            actual = runner.encode(media, trace.taps)
-        else:
-            actual = runner.encode(media, trace.taps, chunks=[len(counts) - 1])
-            actual = replace(actual, rows=np.pad(actual.rows, ((sum(counts[:-1]), 0), (0, 0))))
+        early = runners.head_start if model.views > 1 and not on_device else None
+        if not (actual := early and early.replay(file, media, flash_attention, trace.taps)):
+            runner = runners.get(file, flash_attention=flash_attention, on_device=on_device, tokens=tokens)
+            counts = []
+            if isinstance(media, Image) and (isinstance(runner, Mtmd) or model.views > 1):
+                counts = [part for part in runner.layout(media) if isinstance(part, int)]
+            if sum(counts) > 50 * len(model.rows) + 5000:
+                raise RunError(
+                    f"{file.path} turns a {media} into {sum(counts)} tokens, where the model has {len(model.rows)}. "
+                    "Its sizes or limits are far too large to run; `vlmconv inspect` shows them"
+                )
+            actual = runner.encode(media, trace.taps, chunks=[len(counts) - 1] if model.views > 1 else None)
+        if model.views > 1:
+            actual = replace(actual, rows=np.pad(actual.rows, ((sum(actual.chunks[:-1]), 0), (0, 0))))
         return cls(model, Trial(model.media, model.inputs, model.rows, actual, metadata), trace, flash_attention)
 
     @property
@@ -212,7 +212,3 @@ def original_model_errors(reference: Reference) -> Iterator[None]:
 
 def plain_metadata(file: GgufFile) -> dict[str, Any]:
     return {key: value.plain() for key, value in file.metadata.items()}
-
-
-def _pixels(media: Media) -> int:
-    return media.size[0] * media.size[1] if isinstance(media, Image) else 0

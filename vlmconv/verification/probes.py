@@ -23,14 +23,13 @@ from vlmconv.verification.arithmetic import Arithmetic
 from vlmconv.verification.metrics import LIMIT, gap, relative_error, token_errors
 from vlmconv.verification.nearest import nearest, sketch
 from vlmconv.verification.references.base import Inputs
+from vlmconv.verification.requests import GELU_TABLE, MIDDLE_TAP, tap_pattern
 
 #: The relative error at each place for which both sides gave values. The first place is `input`.
 Errors = dict[str, float]
 
 _SAMPLED_ROWS = 384
 _FEED_FORWARD = ("mlp", "feed_forward", "ffn", "fc1")
-#: The nodes of block 0 that show that the runtime's GELU is the tanh form, from an F16 table.
-_GELU_TABLE = ("ffn_gelu-0", "ffn_geglu-0")
 _IN_MEMORY = 1 << 26  # bytes
 
 
@@ -54,7 +53,7 @@ class RuntimeTrace(Trace):
     def __init__(self, model: "ModelTrace", block_tap: str, added_blocks: int, whole: bool) -> None:
         super().__init__()
         self._model, self._added = model, added_blocks
-        self._kinds = {block_tap: "block", "ffn_inp_normed": "middle"}
+        self._pattern, self._kinds = tap_pattern(block_tap), {block_tap: "block", MIDDLE_TAP: "middle"}
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY) if whole else None  # noqa: SIM115
         self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
         if self._spool:
@@ -65,7 +64,7 @@ class RuntimeTrace(Trace):
 
     @property
     def taps(self) -> Taps:
-        return Taps(rf"input|stem|{'|'.join(_GELU_TABLE)}|({'|'.join(self._kinds)})-\d+", self._receive)
+        return Taps(self._pattern, self._receive)
 
     def rows(self, place: str) -> Floats:
         assert self._spool
@@ -103,7 +102,7 @@ class RuntimeTrace(Trace):
     def _receive(self, tap: str, values: Floats) -> None:
         if tap == "input":
             self.views.append(values)
-        elif tap in _GELU_TABLE:
+        elif tap in GELU_TABLE:
             self.gelu_table = True
         elif (place := self._place(tap)) and 0 < (width := self._model.widths.get(place, 0)) <= values.shape[-1]:
             values = values[..., :width]  # A workaround may have widened the tower.

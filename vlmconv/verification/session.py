@@ -18,6 +18,7 @@ from vlmconv.text import quoted
 from vlmconv.verification import inputs
 from vlmconv.verification.comparison import Comparison, Examination
 from vlmconv.verification.fresh import Conversion
+from vlmconv.verification.head_start import HeadStart
 from vlmconv.verification.passes import Runners, original_model_errors
 from vlmconv.verification.references import find_references
 from vlmconv.verification.references.base import Reference
@@ -56,12 +57,13 @@ class Session:
         strict: bool = False,
         llama_cpp: str | os.PathLike[str] | None = None,
         device: str | None = None,
+        head_start: HeadStart | None = None,
     ) -> None:
         self._file, self._references, self._conversions, self._strict = file, references, conversions, strict
         self._examinations: dict[str, Examination] = {}
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vlmconv-")))
-            self._runners = Runners(llama_cpp, device)
+            self._runners = Runners(llama_cpp, device, head_start)
             stack.callback(self._runners.close)
             runner = self._runners.get(file, on_device=True)
             self._resources = stack.pop_all()
@@ -103,17 +105,21 @@ class Session:
 
     def examination(self, encoder: str) -> Examination:
         if encoder not in self._examinations:
-            reference = self._references[encoder]
-            restoration = Restoration(
-                self._file,
-                "audio" if encoder == "audio" else "vision",
-                reference.checkpoint,
-                partial(self._conversions, encoder if len(self.encoders) == 1 else None),
-                partial(_matrices, reference),
-                self._folder,
-            )
+            reference, early = self._references[encoder], self._runners.head_start
+            restoration = early.restoration if early else self._restored(encoder)
             self._examinations[encoder] = Examination(restoration, reference, self._runners, self._strict)
         return self._examinations[encoder]
+
+    def _restored(self, encoder: str) -> Restoration:
+        reference = self._references[encoder]
+        return Restoration(
+            self._file,
+            "audio" if encoder == "audio" else "vision",
+            reference.checkpoint,
+            partial(self._conversions, encoder if len(self.encoders) == 1 else None),
+            partial(_matrices, reference),
+            self._folder,
+        )
 
     def _checked(self, encoder: str) -> str:
         if encoder not in self.encoders:

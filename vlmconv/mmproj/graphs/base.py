@@ -136,6 +136,10 @@ class Graph(EncoderHeader):
         """The size that the model's own processor gives an image, for tiles that of their canvas; None if unknown."""
         return None
 
+    def least_tiled_size(self) -> tuple[int, int] | None:
+        """If every image is scaled to several tiles: a size that gives the fewest and is taken as it is."""
+        return None
+
     def trained_audio(self, samples: int) -> int | None:
         return None
 

@@ -55,6 +55,11 @@ class Idefics3(Shuffled):
         columns, rows = self._grid((max(int(sides[0] * shrink), 1), max(int(sides[1] * shrink), 1)))
         return columns * self.image_size, rows * self.image_size
 
+    def least_tiled_size(self) -> Size | None:
+        longest = self.integer(LONGEST, maximum=65_536) if self.has(LONGEST) else 0
+        tiled = longest > self.image_size and self.flag("vlmconv.processor.do_image_splitting", True)
+        return (longest, self.image_size) if tiled else None
+
     def trained_image(self, width: int, height: int) -> int | None:
         if not self.flag("vlmconv.processor.do_image_splitting", True):
             return self.rows_per_view

@@ -52,7 +52,7 @@ class Mtmd:
                     "headers": list(map(str, self.build.headers)),
                     "device": self.device,
                     "file": str(header.path),
-                    "threads": threads or _default_threads(),
+                    "threads": threads or default_threads(),
                     "flash_attention": flash_attention,
                     "image_tokens": image_tokens,
                     "log_start": LOG_START,
@@ -131,7 +131,7 @@ class Mtmd:
         return {"modality": media.modality, "shape": values.shape, **fields}, values.tobytes()
 
 
-def _default_threads() -> int:
+def default_threads() -> int:
     """Every core, unless OMP_NUM_THREADS asks for fewer, as it does of torch."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     cores = usable_cores()

@@ -119,6 +119,12 @@ def _started(log: Path) -> Iterator[subprocess.Popen[bytes]]:
     with open(log, "wb") as errors:
         pipe = subprocess.PIPE
         process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, env=environment)
+    if sys.platform == "linux":
+        import fcntl
+
+        assert process.stdout
+        with suppress(OSError):  # Each read of a tap waits for the GIL, so few reads are much faster than many.
+            fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, 1 << 20)
     try:
         yield process
     finally:

@@ -24,6 +24,7 @@ from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Floats, Tensor
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.loading import load_weights, restore_buffers
+from vlmconv.verification.requests import BLOCK_TAP
 
 Inputs = Mapping[str, Any]
 
@@ -68,7 +69,7 @@ class Reference:
     #: Matches the parameters that a checkpoint may lack, because the embeddings do not depend on them.
     optional: ClassVar[str] = r"(?!)"
     #: The runtime's name for the outputs of `blocks()`.
-    block_tap: ClassVar[str] = "layer_out"
+    block_tap: ClassVar[str] = BLOCK_TAP
 
     def __init__(self, checkpoint: Checkpoint, declaration: Model | None = None) -> None:
         self.checkpoint, self.declaration = checkpoint, declaration
