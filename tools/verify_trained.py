@@ -2,8 +2,8 @@
 
 python -m tools.verify_trained WORK [TOWER ...] [--types TYPE ...] [--speech FILE] [--sample]
 
-WORK keeps the checkpoints and files between runs. --sample tries each fault, and each input but the generated one, in one
-type only, by turns. A faulty file gets only the first answer, and a pass that would repeat an earlier one is reused.
+WORK keeps the checkpoints and files between runs. --sample tries each fault, and each input but the generated one,
+in one type only, by turns. A faulty file gets only the first answer, and a pass that would repeat another is reused.
 """
 
 import argparse
