@@ -5,7 +5,7 @@ from typing import Any
 
 from vlmconv.declaration import Difference
 from vlmconv.families.minimax_m3 import MINIMAX_M3, TOKEN_LIMITS
-from vlmconv.families.shared.differences import SIZE_ROUNDING
+from vlmconv.families.shared.differences import SIZE_ROUNDING, THIN_IMAGE
 from vlmconv.families.shared.references.dynamic import DynamicSize
 from vlmconv.registry import register
 from vlmconv.verification.references.base import Reference, Trial
@@ -28,7 +28,8 @@ class MiniMaxM3(DynamicSize):
         return {**settings, "size": {"shortest_edge": 56 * 56, "longest_edge": 672 * 672, **stated}}
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
-        if len(trial.actual.rows) != len(trial.expected):
+        shared = list(super().differences(trial))
+        if len(trial.actual.rows) != len(trial.expected) and THIN_IMAGE not in shared:
             on_the_half = any(side % (2 * self.cell) * 2 == self.cell for side in trial.media.size)
             yield SIZE_ROUNDING if on_the_half else TOKEN_LIMITS
-        yield from super().differences(trial)
+        yield from shared
