@@ -1,8 +1,9 @@
-"""Gives each family's generated checkpoint to vlmconv and to llama.cpp's converter, and runs both files in libmtmd.
+"""Gives each family's checkpoint to vlmconv and to llama.cpp's converter, and tries both files.
 
-    python -m tools.compare_converters --llama-cpp PATH/TO/llama.cpp [--write] [FAMILY ...]
+    python -m tools.compare_converters --llama-cpp PATH/TO/llama.cpp --published FOLDER [--write] [--new | FAMILY ...]
 
-This Python must have that converter's requirements.
+This Python must have that converter's requirements. Each family's result replaces its line in the file of results as
+soon as it is there, and the tables are made from that whole file.
 """
 
 import argparse
@@ -14,31 +15,39 @@ import re
 import runpy
 import sys
 import tempfile
+import time
+import traceback
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import vlmconv
-from tools.generated_docs import fill_in, markdown_table
+from tools import comparison_tables as tables
+from tools.comparison_tables import Outcome, Rank, Row
+from tools.generated_docs import ROOT, fill_in
+from tools.photographs import Photographs, write_photographs
+from tools.published_settings import published_configs, with_published
+from vlmconv.conversion.choosing import converters_of
+from vlmconv.sources import open_checkpoint
 from vlmconv.text import printable, some
 
 #: Below this, two tensors differ only by the type that they are stored in.
 ROUNDING = 1e-3
 THEIRS = "theirs.gguf"
-STAGES = ("Converts", "Loads and runs", "Passes `verify`")
+RESULTS = ROOT / "tools" / "comparison.jsonl"
+_PRELOADED = ["torch", "transformers.models.siglip.configuration_siglip", "transformers.models.auto.configuration_auto"]
+_PRELOADED += ["transformers.utils.type_validators", "mistral_common.tokens.tokenizers.mistral"]
 
-
-@dataclass(frozen=True)
-class Outcome:
-    #: How many of STAGES were passed.
-    reached: int
-    text: str
+#: A case, what writes its checkpoint in one layout, and the published model whose settings that has.
+Layout = tuple[Any, Any, str]
 
 
 def run_peer(folder: Path, arguments: list[str]) -> str | None:
     """Runs in a process of its own. Returns why the converter failed, if it did."""
     sys.path[:0] = [str(folder), str(folder / "gguf-py")]
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+        del sys.modules[name]  # That converter needs its own, which is newer than the installed one.
     sys.argv = ["convert_hf_to_gguf.py", *arguments]
     log = io.StringIO()
     logging.basicConfig(stream=log, level=logging.ERROR, format="%(message)s", force=True)
@@ -53,26 +62,25 @@ def run_peer(folder: Path, arguments: list[str]) -> str | None:
 def peer_file(peer: Path, source: Path, output: Path) -> str | None:
     # Forking from a server that has imported torch saves seconds on every case.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "transformers.models.auto.configuration_auto"])
+    context.set_forkserver_preload(_PRELOADED)
     arguments = [str(source), "--mmproj", "--outtype", "f16", "--outfile", str(output)]
     arguments += ["--mistral-format"] if (source / "params.json").exists() else []
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(run_peer, peer, arguments).result()
 
 
-def outcome(bench: Any, file: Path) -> Outcome:
+def outcome(bench: Any, file: Path, photos: Photographs, modalities: Sequence[str]) -> Outcome:
     try:
-        checks = bench.checks(file, bench.case.inputs, defaults=bench.case.defaults_match)
-    except vlmconv.VlmconvError:
-        return Outcome(1, "does not load")
-    if len({check.modality for check in checks}) < len(vlmconv.inspect(bench.file("f16")).encoders):
-        return Outcome(1, "lacks an encoder")
-    worst = max(checks, key=lambda check: (not check.passed, check.relative_error or 0))
-    if worst.passed:
-        return Outcome(3, f"{worst.relative_error:.1e}")
-    if worst.tokens != worst.reference_tokens and not worst.compared_tokens:
-        return Outcome(2, f"wrong: {worst.tokens} tokens for {worst.reference_tokens}")
-    return Outcome(2, f"wrong: {worst.relative_error:.1e}")
+        if not {encoder.modality for encoder in vlmconv.inspect(file).encoders} >= set(modalities):
+            return Outcome(Rank.DOES_NOT_RUN, "lacks an encoder")
+        answers = [check.correctness.right for check in bench.checks(file)]
+        errors = photos.errors(file) if "vision" in modalities else ()
+    except vlmconv.VlmconvError as error:
+        print(f"  {file.name}: {error}", file=sys.stderr)
+        return Outcome(Rank.DOES_NOT_RUN, "does not run")
+    if all(answers):
+        return Outcome(Rank.RIGHT, "right", *errors)
+    return Outcome(Rank.NOT_PROVEN, "wrong" if False in answers else "undecided", *errors)
 
 
 def differences(ours: Path, theirs: Path) -> str:
@@ -91,60 +99,93 @@ def _brief(names: list[str]) -> str:
     return some(dict.fromkeys(f"`{re.sub(r'blk[.][0-9]+', 'blk.N', name).removeprefix('clip.')}`" for name in names), 6)
 
 
-def checkpoints(scratch: Path) -> dict[str, list[Any]]:
-    """For each family that llama.cpp runs, the tests' checkpoints that need no flag: main cases and layouts first."""
-    from tests.families.harness import Workbench, all_cases
+def cases_by_family(scratch: Path) -> dict[str, list[Any]]:
+    """For each family that llama.cpp runs and that has a reference, the cases without flags, the main ones first."""
+    from tests.families.harness import PeerCase, Tiny, all_cases
+    from tests.families.harness.checkpoints import write_files
 
+    in_llama_cpp = {family.name for family in vlmconv.models() if family.runs_in_llama_cpp}
     found: dict[str, list[Any]] = {}
-    cases = [case for cases in all_cases().values() for case in cases if not case.options]
-    for number, case in enumerate(sorted(cases, key=lambda case: case.variant)):
-        writers = enumerate([case.write, *case.layouts.values()])
-        benches = [Workbench(case, scratch / f"{number}-{layout}", write) for layout, write in writers]
-        plan = vlmconv.plan(benches[0].source)
-        if plan.runs_in_llama_cpp:
-            found.setdefault(plan.family, []).extend(benches)
-    return found
+    for case in sorted((case for cases in all_cases().values() for case in cases), key=lambda case: case.variant):
+        if not case.options and not isinstance(case, PeerCase):
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            _ = write_files(folder, case.write.files) if isinstance(case.write, Tiny) else case.write(folder)
+            found.setdefault(converters_of(open_checkpoint(folder))[0].declaration.name, []).append(case)
+    return {name: cases for name, cases in found.items() if name in in_llama_cpp}
 
 
-def compare(peer: Path, benches: list[Any]) -> tuple[Outcome, Outcome, str]:
-    """Gives llama.cpp's converter its best chance: the first case that it takes, in the layout that suits it best."""
-    best: tuple[Outcome, Any] | None = None
-    for bench in benches:
-        if best and best[0].reached and (best[0].reached == len(STAGES) or bench.case is not best[1].case):
-            break
+def published_layouts(cases: Sequence[Any], configs: Mapping[Path, Any]) -> list[Layout]:
+    """The layouts, with a published model's settings, of the first case for which there is such a model."""
+    for case in cases:
+        dressed = (with_published(write, configs) for write in (case.write, *case.layouts.values()))
+        if layouts := [(case, *found) for found in dressed if found]:
+            return layouts
+    return []
+
+
+def compare(family: str, peer: Path, layouts: Sequence[Layout], scratch: Path, paths: Sequence[Path]) -> Row:
+    """Gives llama.cpp's converter its best chance: the layout that suits it best."""
+    from tests.families.harness import Workbench
+
+    tried = []
+    for case, write, settings in layouts:
+        bench = Workbench(case, tempfile.mkdtemp(dir=scratch), write)
+        photos = Photographs(paths, bench)
+        modalities = [kind for kind in vlmconv.plan(bench.source).projectors if kind in bench.references]
         if failure := peer_file(peer, bench.source, bench.folder / THEIRS):
             reason = printable(failure.replace(str(bench.folder), "").split("\n")[0][:90])
-            result = Outcome(0, f"fails: `{reason}`")
+            theirs = Outcome(Rank.NO_FILE, f"fails: `{reason}`")
         else:
-            result = outcome(bench, bench.folder / THEIRS)
-        if best is None or result.reached > best[0].reached:
-            best = result, bench
-    assert best is not None
-    theirs, bench = best
-    ours = bench.file("f16")
-    return outcome(bench, ours), theirs, differences(ours, bench.folder / THEIRS) if theirs.reached else ""
+            theirs = outcome(bench, bench.folder / THEIRS, photos, modalities)
+        tried.append((theirs, bench, photos, settings))
+        if theirs.rank > Rank.DOES_NOT_RUN:
+            break
+    theirs, bench, photos, settings = max(tried, key=lambda attempt: attempt[0].rank)
+    unlike = differences(bench.file("f16"), bench.folder / THEIRS) if theirs.rank else ""
+    ours = theirs if unlike == "none" else outcome(bench, bench.file("f16"), photos, modalities)
+    return Row(family, settings, "vision" in modalities, ours, theirs, unlike)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds convert_hf_to_gguf.py")
+    configs = "real models' configs, a subfolder each; repeatable"
+    parser.add_argument("--published", type=Path, action="append", required=True, help=configs)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="default: tools/comparison.jsonl")
+    parser.add_argument("--new", action="store_true", help="skip the families that have a result")
+    parser.add_argument("--write", action="store_true", help="put the tables into docs/comparison.md and README.md")
+    parser.add_argument("families", metavar="FAMILY", nargs="*", help="as `vlmconv models` names them (default: all)")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds convert_hf_to_gguf.py")
-    parser.add_argument("--write", action="store_true", help="put the tables into docs/comparison.md and README.md")
-    parser.add_argument("families", metavar="FAMILY", nargs="*", help="as `vlmconv models` names them (default: all)")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        found = checkpoints(Path(scratch))
-        names = args.families or sorted(found, key=str.lower)
-        results = [compare(args.llama_cpp.resolve(), found[name]) for name in names]
-    rows = [(name, ours.text, theirs.text, text) for name, (ours, theirs, text) in zip(names, results, strict=True)]
-    table = markdown_table(("Family", "vlmconv", "llama.cpp's converter", "Differences between the files"), rows)
-    totals = [
-        (stage, *(str(sum(result.reached > at for result in side)) for side in list(zip(*results, strict=True))[:2]))
-        for at, stage in enumerate(STAGES)
-    ]
-    summary = markdown_table((f"Of {len(names)} families", "vlmconv", "convert_hf_to_gguf.py"), totals)
-    print(table, summary, sep="\n\n")
+    args, failed = _arguments(), []
+    configs, peer = published_configs(args.published), args.llama_cpp.resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        layouts = {name: published_layouts(cases, configs) for name, cases in cases_by_family(scratch).items()}
+        found, photos = sorted(name for name in layouts if layouts[name]), write_photographs(scratch)
+        if unknown := sorted(set(args.families).difference(found)):
+            raise SystemExit(
+                f"cannot compare {', '.join(unknown)}; there are published settings for {', '.join(found)}"
+            )
+        rows = tables.load(args.results)
+        for name in [name for name in args.families or found if not (args.new and name in rows)]:
+            start = time.monotonic()
+            try:
+                rows[name] = compare(name, peer, layouts[name], scratch, photos)
+            except Exception:  # One family must not cost the run of all the others.
+                traceback.print_exc()
+                failed.append(name)
+                rows.pop(name, None)
+            else:
+                print(*tables.cells(rows[name]), f"{time.monotonic() - start:.0f} s", sep=" | ", flush=True)
+            tables.save(args.results, rows.values())
+    print(summary := tables.summary(rows.values()))
+    if failed:
+        raise SystemExit(f"no result for {', '.join(failed)}")
     if args.write:
-        fill_in("docs/comparison.md", "tools.compare_converters", table)
+        fill_in("docs/comparison.md", "tools.compare_converters", tables.details(rows))
         fill_in("README.md", "tools.compare_converters", summary)
 
 
