@@ -139,7 +139,8 @@ _EXPORTS = {
     "tensor": ("Tensor",),
     "verification.references.base": ("Pairing", "Reference", "Trial"),
     "verification.results": (
-        "Correctness", "Delivery", "Diagnosis", "EncoderCheck", "KnownDifference", "Stage", "TypeCost",
+        "AnswerCause", "AnswerCheck", "Correctness", "Delivery", "Diagnosis", "EncoderCheck", "KnownDifference",
+        "Stage", "TypeCost",
     ),
 }  # fmt: skip
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -113,7 +113,7 @@ def test_no_tower_shows_what_is_there(tiny):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architectures": ["Qwen3TTSForConditionalGeneration"]}, "vlmconv has no family .* but llama.cpp"),
+        ({"architectures": ["Qwen3TTSForConditionalGeneration"]}, "makes speech or music.*convert_hf_to_gguf"),
         ({"architectures": ["InternLVChatModel"], "vision_config": {"a": 1}}, "neither .* InternVLChatModel"),
         ({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}, "also hold vision_model.*--base"),
         ({"architectures": ["Phi3VForCausalLM"], "img_processor": {"name": "clip"}}, r"'Phi3VForCausalLM'\. `vlmconv"),

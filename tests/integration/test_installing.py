@@ -116,9 +116,11 @@ def test_the_pre_commit_hook(run, repository, tiny, tmp_path, tmp_path_factory, 
     tiny.save()
     cli("lock")
 
+    environment = {"PRE_COMMIT_HOME": str(home), "CC": "false"}  # Other tests compile the kernels.
+
     def commit(status):
         run("git", "add", ".", cwd=tmp_path)
-        outcome = run("git", "commit", "-m", "change", cwd=tmp_path, status=status, PRE_COMMIT_HOME=str(home))
+        outcome = run("git", "commit", "-m", "change", cwd=tmp_path, status=status, **environment)
         run("git", "reset", "--hard", cwd=tmp_path)
         return outcome.err
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -146,10 +147,11 @@ def test_the_same_bytes_with_a_base(copy, lost):
 def test_an_absent_mean_is_never_taken_quietly(copy):
     copy.json(without_key("image_mean"), "preprocessor_config.json")
     try:
-        said = vlmconv.plan(copy.folder).notes
+        plan = vlmconv.plan(copy.folder)
+        said = plan.notes + plan.warnings
     except vlmconv.PlanError as error:
         said = error.problems
-    assert any("image_mean is absent; took this family's" in line or "--set image_mean=" in line for line in said)
+    assert any(re.search("image_mean.*(absent|took)|absent.*image_mean|--set image_mean=", line) for line in said), said
     assert copy.convert(copy.folder, set="image_mean=[0.4,0.5,0.6]") == copy.convert(copy.clean)
 
 
@@ -262,7 +264,7 @@ BROKEN = {
         lambda copy: copy.json(lambda c: c | {"vision_config": c["vision_config"] | {"num_hidden_layers": 2**31 - 1}}),
         ["num_hidden_layers"],
     ),
-    "text-only": (text_only, ["text-only"]),
+    "text-only": (text_only, ["only the text model", "--base"]),
     "unknown": (architecture("SmolerVLMForChat"), ["neither vlmconv nor llama.cpp", "SmolVLMForConditionalGeneration"]),
 }
 

@@ -15,8 +15,10 @@ CASES = {
     f"{family}-{case.name}": case
     for family, cases in all_cases().items()
     for case in cases
-    if isinstance(case.write, Tiny) and not case.variant
+    if isinstance(case.write, Tiny) and not case.variant and family != "sensenova"  # It has only convolutions.
 }
+#: transformers has no class of their own, so a real adapter has the names of the stored tensors.
+STORED_NAMES = [case for family in ("dots_ocr", "moonvit") for case in all_cases()[family]]
 WRAPPERS = prefixed("module._orig_mod.model.language_model.")
 
 
@@ -30,13 +32,13 @@ def published(tensors):
     return as_saved(tensors) if hasattr(tensors.model, "save_pretrained") else tensors
 
 
-def linear_layers(tensors):
-    if tensors.model is None:
+def linear_layers(tensors, as_stored):
+    if tensors.model is None or as_stored:
         return [name.removesuffix(".weight") for name, tensor in tensors.items() if tensor.ndim == 2]
     return [name for name, module in tensors.model.named_modules() if isinstance(module, torch.nn.Linear)]
 
 
-def trainer(folder, is_target):
+def trainer(folder, is_target, as_stored=False):
     """A layout that adds an update to linear layers, and saves it as an adapter under the names in memory.
 
     The factors are small multiples of a power of two, so the sum is the same however it is computed.
@@ -44,7 +46,7 @@ def trainer(folder, is_target):
 
     def train(tensors):
         generator, factors, trained = torch.Generator().manual_seed(0), {}, dict(tensors)
-        for name in linear_layers(tensors):
+        for name in linear_layers(tensors, as_stored):
             if f"{name}.weight" in tensors and is_target(name):
                 outputs, inputs = tensors[f"{name}.weight"].shape
                 shapes = (2, inputs), (outputs, 2)
@@ -63,9 +65,13 @@ def trainer(folder, is_target):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_an_adapter_under_the_names_in_memory_merges_into_a_wrapped_save(case, tmp_path):
     tiny = replace(case.write, dtype=torch.float32, layouts=case.write.layouts or (published,))
-    is_fused = any("qkv" in name for name in tiny.tensors())
-    train = trainer(tmp_path, lambda name: not (is_fused and re.search(r"\.[qkv]_proj$", name)))
-    expected = convert(case, replace(tiny, layouts=(train, *tiny.layouts)), tmp_path / "merged")
+    is_fused = any(re.search("qkv|in_proj_weight", name) for name in tiny.tensors())
+    as_stored = case in STORED_NAMES
+    # Nemotron Nano VL stores no projection for video.
+    unstored = r"video_patch_projection|\.[qkv]_proj$" if is_fused else "video_patch_projection"
+    train = trainer(tmp_path, lambda name: not re.search(unstored, name), as_stored)
+    layouts = (*tiny.layouts, train) if as_stored else (train, *tiny.layouts)
+    expected = convert(case, replace(tiny, layouts=layouts), tmp_path / "merged")
     assert convert(case, tiny.laid_out(WRAPPERS), tmp_path / "base", lora=tmp_path) == expected
 
 
