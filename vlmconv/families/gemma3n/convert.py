@@ -3,7 +3,7 @@
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, pixel_statistics, text_width
-from vlmconv.conversion.names import Bare, Changed, Drop, Names
+from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.families.gemma3n import GEMMA3N, NO_SOUND
 from vlmconv.families.shared.towers.conformer import per_plane
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
@@ -15,7 +15,10 @@ _MODULES = (
     *(f"{layer}.{part}" for layer in ("dw_start", "pw_exp", "dw_mid", "pw_proj") for part in ("conv", "bn")),
     *(f"attn.{layer}.{part}" for layer in ("key", "value") for part in ("down_conv", "norm", "proj")),
 )
-_BLOCK = {**{name: name for name in _MODULES}, "layer_scale.gamma": Bare(Changed("layer_scale.gamma", per_plane))}
+_BLOCK: Table = {
+    **{name: name for name in _MODULES},
+    "layer_scale.gamma": Bare(Changed("layer_scale.gamma", per_plane)),
+}
 
 
 @register(GEMMA3N)

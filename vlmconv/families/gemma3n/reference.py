@@ -50,7 +50,10 @@ class Chain(nn.Sequential):
         self.skip = skip
 
     def forward(self, planes: torch.Tensor) -> Any:
-        return super().forward(planes) + (planes if self.skip else 0)
+        result = planes
+        for layer in self:
+            result = layer(result)
+        return result + planes if self.skip else result
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> Conv:

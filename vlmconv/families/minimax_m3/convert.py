@@ -5,7 +5,7 @@ import numpy as np
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, text_width
-from vlmconv.conversion.names import Changed, Names
+from vlmconv.conversion.names import Changed, Names, Table
 from vlmconv.families.minimax_m3 import MINIMAX_M3
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import NOMINAL_SIZE, cut_patch_kernel, require_qwen_tower
@@ -34,7 +34,7 @@ def _by_axis(tensor: Tensor, vision: Vision) -> Tensor:
     return compute(lambda values: values[:, order], tensor.shape, f"{tensor.origin} permuted", heads)
 
 
-_BLOCK = {**BLOCK, **{f"self_attn.{part}_proj": Changed(f"attn_{part}", _by_axis) for part in "qk"}}
+_BLOCK: Table = {**BLOCK, **{f"self_attn.{part}_proj": Changed(f"attn_{part}", _by_axis) for part in "qk"}}
 
 
 @register(MINIMAX_M3)

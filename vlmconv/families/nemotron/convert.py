@@ -7,7 +7,7 @@ from typing import Any
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Vision, text_width
-from vlmconv.conversion.names import Bare, Changed, Drop, Names
+from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.families.nemotron import NANO_VL, OMNI
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
@@ -40,7 +40,7 @@ _STEM = {
     **dict.fromkeys(("pos_embed", "position_embedding"), Bare(_TABLE)),
     **dict.fromkeys(("cls_token.token", "cls_register_token"), Bare("v.class_embd")),
 }
-_BLOCK = {
+_BLOCK: Table = {
     "norm1": "ln1", "norm2": "ln2", "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down",
     "attn.qkv": "attn_qkv", "attn.proj": "attn_out",
     **{f"attention.{part}_proj": f"attn_{part}" for part in "qkv"}, "attention.o_proj": "attn_out",

@@ -5,7 +5,7 @@ import math
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Audio, depth, text_width
-from vlmconv.conversion.names import Bare, Changed, Drop, Names
+from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.conversion.workarounds import Workaround
 from vlmconv.families.nemotron import LAST_FRAME, NANO_VL, OMNI, SOUND_MARKERS
 from vlmconv.families.shared.towers.conformer import SHARED_BLOCK, per_plane
@@ -41,7 +41,7 @@ EPSILONS = Workaround(
     "the projector's",
 )
 
-_BLOCK = {
+_BLOCK: Table = {
     **SHARED_BLOCK,
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     "self_attn.o_proj": "attn_out",

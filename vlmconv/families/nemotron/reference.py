@@ -120,7 +120,7 @@ class Omni(Radio, Cells):
 
     @property
     def merge(self) -> int:
-        return round(1 / self.config.downsample_ratio)
+        return round(1 / float(self.config.downsample_ratio))
 
     @property
     def cell(self) -> int:

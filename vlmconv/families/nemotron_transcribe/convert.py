@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
@@ -96,9 +97,9 @@ def _filters(batch: Tensor, audio: Audio) -> Tensor:
     return batch.reshape(audio.mel_bins, -1)
 
 
-def _as_bfloat16(values: Floats) -> Floats:
+def _as_bfloat16(values: Floats) -> ArrayLike:
     fraction, exponent = np.frexp(values)
-    return np.ldexp(np.round(fraction * 256) / 256, exponent)
+    return np.asarray(np.ldexp(np.round(fraction * 256) / 256, exponent))
 
 
 @register(TRANSCRIBE)

@@ -7,7 +7,7 @@ import numpy as np
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Audio, depth, text_width
-from vlmconv.conversion.names import Bare, Changed, Drop, Names
+from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.mmproj.graphs.lfm2a import SHRINK, TAPS, WIDTH
 from vlmconv.tensor import Floats, Tensor, compute
 
@@ -39,7 +39,7 @@ def per_plane(tensor: Tensor, _: object) -> Tensor:
 
 
 #: The parts of a block that transformers names as NeMo does.
-SHARED_BLOCK = {
+SHARED_BLOCK: Table = {
     "norm_feed_forward1": "ffn_norm",
     "feed_forward1.linear1": "ffn_up",
     "feed_forward1.linear2": "ffn_down",
@@ -53,7 +53,7 @@ SHARED_BLOCK = {
     "feed_forward2.linear2": "ffn_down_1",
     "norm_out": "ln2",
 }
-_BLOCK = {
+_BLOCK: Table = {
     **SHARED_BLOCK,
     **{f"self_attn.linear_{part}": f"attn_{part}" for part in ("q", "k", "v", "out")},
     "self_attn.linear_pos": "linear_pos",

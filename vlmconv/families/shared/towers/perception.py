@@ -2,10 +2,10 @@
 
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Channels, pixel_statistics
-from vlmconv.conversion.names import Bare, Rotary
+from vlmconv.conversion.names import Bare, Rotary, Table
 
 #: A block without Q, K and V, under its makers' names and under transformers'.
-BLOCK = {
+BLOCK: Table = {
     "ln_1": "ln1", "layernorm_before": "ln1", "ln_2": "ln2", "layernorm_after": "ln2",
     "attn.out_proj": "attn_out", "self_attn.out_proj": "attn_out",
     "mlp.c_fc": "ffn_up", "mlp.fc1": "ffn_up", "mlp.c_proj": "ffn_down", "mlp.fc2": "ffn_down",
