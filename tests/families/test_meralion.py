@@ -28,7 +28,7 @@ CASES = [
         "meralion",
         MERALION,
         inputs=[scaled(2.7)],
-        differs=[("loudness", audio(2.7)), ("long sound", scaled(30, 3))],
+        differs=[("loudness", audio(2.7)), ("chunk borders", scaled(30, 3))],
         seconds=(5, 50),
     ),
     Case(

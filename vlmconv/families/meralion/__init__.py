@@ -1,18 +1,12 @@
 """MERaLiON-2."""
 
 from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.families.shared.differences import CHUNK_BORDERS
 
 LOUDNESS = Difference(
     "loudness",
     "the model's processor scales each 30 s of sound to a mean of 0 and a variance of 1, and llama.cpp does not",
     "Scale the sound so yourself, and save it as a WAV file of floats.",
-    encoder="audio",
-)
-LONG_SOUND = Difference(
-    "long sound",
-    "llama.cpp makes one spectrogram of a whole sound, where the model's processor makes one of each 30 s, each "
-    "with its own floor",
-    "Give it in pieces of at most 30 s.",
     encoder="audio",
 )
 STACK_NORM = Difference(
@@ -29,5 +23,5 @@ MERALION = Model(
     ["MERaLiON2ForConditionalGeneration"],
     ["meralion2"],
     ["MERaLiON/MERaLiON-2-3B", "MERaLiON/MERaLiON-2-10B"],
-    differences=[LOUDNESS, LONG_SOUND, STACK_NORM],
+    differences=[LOUDNESS, CHUNK_BORDERS, STACK_NORM],
 )

@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from vlmconv.declaration import Difference
-from vlmconv.families.meralion import LONG_SOUND, LOUDNESS, MERALION, STACK_NORM
+from vlmconv.families.meralion import LOUDNESS, MERALION, STACK_NORM
+from vlmconv.families.shared.differences import CHUNK_BORDERS
 from vlmconv.families.shared.references.whisper import SECONDS, MelReference
 from vlmconv.registry import register
 from vlmconv.running.media import Sound
@@ -82,7 +83,7 @@ class Meralion(MelReference):
         if self.scales and abs(moments).max() > 1e-4:
             yield LOUDNESS
         if trial.media.seconds > SECONDS:
-            yield LONG_SOUND
+            yield CHUNK_BORDERS
 
 
 class NormedByStack(Meralion):
