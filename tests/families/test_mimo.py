@@ -11,7 +11,7 @@ from tests.families.harness.checkpoints import seeded
 from tests.families.harness.listings import linear, norm, repeated, under
 from tests.families.harness.peer import rows_of
 from tests.families.harness.recorded import assert_as_recorded
-from vlmconv.running.media import Sound
+from vlmconv.running.libmtmd import Mtmd
 
 
 def gated(bias):
@@ -89,13 +89,9 @@ MIMO = Tiny(
 SOUND = audio(1.3, 24_000)
 
 
-def rows(bench, sound):
-    return rows_of(bench.file(), [sound])[str(sound)]
-
-
 def skips_early(bench):
     """The file gives vLLM's rows only once that code's skip connection is moved."""
-    actual = rows(bench, SOUND)
+    actual = rows_of(bench.file(), [SOUND])[str(SOUND)]
     assert_as_recorded(actual, replace(bench.case, name="mimo-v2-early-skip"), SOUND)
     with pytest.raises(AssertionError):
         assert_as_recorded(actual, bench.case, SOUND, limit=0.5)
@@ -103,10 +99,9 @@ def skips_early(bench):
 
 
 def hears_past_a_minute(bench):
-    """The first row after 60 s is passed over, since its spectrogram reaches back."""
-    long = audio(61.3, 24_000)
-    alone = rows(bench, Sound(long.samples[60 * long.rate :], long.rate))[1:]
-    return not np.allclose(rows(bench, long)[-len(alone) :], alone, atol=0.1)
+    """Each run of rows in a layout is encoded at once. The model's segments have 500."""
+    with Mtmd(bench.file()) as runtime:
+        return [part for part in runtime.layout(audio(61.3, 24_000)) if isinstance(part, int)] == [511]
 
 
 def loses_a_row(bench):
