@@ -1,5 +1,7 @@
 """Times `vlmconv.preprocess` on a 12-megapixel JPEG, beside bare Pillow decoding, resizing and saving it.
 
+Both write a PNG with the quickest compression.
+
 python -m tools.time_preprocess MMPROJ...
 """
 
@@ -10,7 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from PIL import ExifTags, Image
+import numpy as np
+from PIL import ExifTags, Image, ImageChops
 from skimage import data
 
 import vlmconv
@@ -24,13 +27,14 @@ SIZE = (4032, 3024)
 
 
 def photograph(path: Path, orientation: int) -> Path:
-    """Copies of a public-domain photograph side by side, so that it has detail down to the pixel."""
+    """Copies of a public-domain photograph side by side, with grain: rows that repeat would compress too quickly."""
     tile, picture, exif = Image.fromarray(data.astronaut()), Image.new("RGB", SIZE), Image.Exif()
     for left in range(0, SIZE[0], tile.width):
         for top in range(0, SIZE[1], tile.height):
             picture.paste(tile, (left, top))
     exif[ExifTags.Base.Orientation] = orientation
-    picture.save(path, quality=92, exif=exif)
+    grain = np.random.default_rng(0).integers(0, 8, SIZE[::-1], np.uint8)
+    ImageChops.add(picture, Image.fromarray(grain).convert("RGB")).save(path, quality=92, exif=exif)
     return path
 
 
@@ -48,7 +52,7 @@ def compare(file: Path, photo: Path, filter_: Filter, runs: int) -> tuple[str, .
 
     def pillow() -> None:
         with Image.open(photo) as picture:
-            picture.resize(stored, filter_.value).save(bare)
+            picture.resize(stored, filter_.value).save(bare, compress_level=1)
 
     pairs = [(seconds(lambda: vlmconv.preprocess(file, photo, ours)), seconds(pillow)) for _ in range(runs)]
     own, other = (statistics.median(times) for times in zip(*pairs, strict=True))
