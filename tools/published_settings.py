@@ -50,7 +50,7 @@ def _merged_files(files: Mapping[str, Any], configs: Mapping[Path, Mapping[str, 
 
 
 def _merged(small: Mapping[str, Any], published: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {}
+    merged: dict[str, Any] = {}
     for key in {**small, **published}:
         own, other = small.get(key), published.get(key)
         if _STORAGE.fullmatch(key):
