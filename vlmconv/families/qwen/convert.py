@@ -86,8 +86,8 @@ def merger_names(
 class Qwen2VL(Converter[Vision]):
     projector = "qwen2vl_merger"
     layouts = "Qwen, transformers"
-    resample = 3
-    processor_defaults = CLIP_PIXELS | size_defaults(56 * 56, 28 * 28 * 1280)
+    resample: ClassVar[int | None] = 3
+    processor_defaults: ClassVar[Mapping[str, Any]] = CLIP_PIXELS | size_defaults(56 * 56, 28 * 28 * 1280)
     names = qwen_names("visual") | merger_names("merger", _QWEN2_MERGER)
 
     tower_defaults: ClassVar[Mapping[str, Any]] = QWEN2_DEFAULTS
@@ -179,7 +179,7 @@ class Qwen3VL(Qwen2VL):
     )
     tower_defaults: ClassVar[Mapping[str, Any]] = QWEN35_DEFAULTS | {"deepstack_visual_indexes": (8, 16, 24)}
     output_key = "out_hidden_size"
-    video = ((32 * 32 * 128, 32 * 32 * 768), True)
+    video: tuple[Limits, bool] | None = ((32 * 32 * 128, 32 * 32 * 768), True)
 
     #: The name of the list of deepstack mergers, if the model has one, and the names of a merger's layers.
     merger_list: str | None = "deepstack_merger_list"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import ClassVar
 
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Layout, Slot, graph
@@ -77,7 +78,7 @@ class KimiK25(MoonViT):
     title = "Kimi-K2.5, GLM-5V"
     optional_keys = PIXEL_KEYS
     fallbacks = pixel_fallbacks(_CELLS)
-    placeholders = (
+    placeholders: ClassVar[tuple[str, ...]] = (
         "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>",
         "<|media_pad|>",
         Glm4v.placeholders[0],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import isqrt
+from typing import ClassVar
 
 from vlmconv.mmproj.graphs import parts
 from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
@@ -15,6 +16,7 @@ WINDOW = 112
 _VIDEO_LIMITS = (4096, 25_165_824)
 
 _TABLE = "v.position_embd.weight"
+_CELLS = (8, 4096)
 
 
 def paired_kernels(graph: Graph, bias: bool) -> Iterator[Slot]:
@@ -50,15 +52,15 @@ class Qwen2(Dynamic):
     title = "Qwen2-VL"
     optional_keys = {**PIXEL_KEYS, "spatial_merge_size": "UINT32", "n_wa_pattern": "UINT32"}
     markers = ("<|vision_start|>", "<|vision_end|>")
-    placeholders = (
+    placeholders: ClassVar[tuple[str, ...]] = (
         "<|vision_start|><|image_pad|><|vision_end|>",
         "<|vision_start|><|video_pad|><|vision_end|>",
         "<|vision_bos|><|IMAGE|><|vision_eos|>",
         "<|vision_bos|><|VIDEO|><|vision_eos|>",
     )
     swaps_ffn = True
-    default_cells = (8, 4096)
-    fallbacks = pixel_fallbacks(default_cells)
+    default_cells: ClassVar[tuple[int, int] | None] = _CELLS
+    fallbacks = pixel_fallbacks(_CELLS)
     half_even = True
 
     def slots(self) -> Iterator[Slot]:

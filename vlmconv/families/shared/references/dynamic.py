@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -78,7 +78,7 @@ class DynamicSize(Reference):
 class Visual(DynamicSize):
     """A model whose module `visual` holds tower and merger. That module is built alone."""
 
-    parts = ("visual",)
+    parts: Sequence[str] = ("visual",)
     #: The class of that module, by the package of transformers that has it, which is named for the model type.
     towers: ClassVar[Mapping[str, str]]
 
