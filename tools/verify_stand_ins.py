@@ -29,6 +29,8 @@ _DEPTH = re.compile(r"(\w+_)?num_(hidden_)?layers|(encoder_)?layers|depth")
 _TOWER = re.compile(r"(vision|audio|encoder)_config")
 #: A text model's table is left at zero but for this many values, which spares gigabytes.
 _MOST_VALUES = 120_000_000
+#: llama.cpp cannot run DeepSeek-OCR's SAM without its third block, the first with global attention.
+_SAM_BLOCKS = 3
 
 
 def cut_tensors(shapes: Shapes) -> Shapes:
@@ -39,7 +41,9 @@ def cut_tensors(shapes: Shapes) -> Shapes:
         last[match[1]] = max(last.get(match[1], 0), int(match[2]))
     kept = {}
     for name, match in matches.items():
-        if match is None or int(match[2]) == 0 or (last[match[1]] < 3 and "_list" not in name):
+        if match and ".sam_model." in name:
+            kept |= {name: shapes[name]} if int(match[2]) < _SAM_BLOCKS else {}
+        elif match is None or int(match[2]) == 0 or (last[match[1]] < 3 and "_list" not in name):
             kept[name] = shapes[name]
         elif int(match[2]) == last[match[1]]:
             kept[f"{match[1]}1{match[3]}"] = shapes[name]
@@ -48,7 +52,9 @@ def cut_tensors(shapes: Shapes) -> Shapes:
 
 def cut_config(section: dict[str, Any], in_tower: bool = False) -> None:
     for key, value in list(section.items()):
-        if isinstance(value, dict):
+        if key == "sam_vit_b":
+            value["layers"] = _SAM_BLOCKS
+        elif isinstance(value, dict):
             cut_config(value, in_tower or bool(_TOWER.fullmatch(key)))
             if key == "qwen2-0-5b":  # DeepSeek's code holds the depths of this encoder and of Janus's tower.
                 value["layers"] = 2
@@ -107,7 +113,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--outtype", default="auto")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     failures = 0
     for name in args.names or sorted(path.parent.name for path in args.folder.glob("*/tensors.json")):
         start = time.perf_counter()
