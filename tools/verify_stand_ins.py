@@ -37,9 +37,9 @@ def cut_tensors(shapes: Shapes) -> Shapes:
     """Keeps the first block of each series and the last, which is the one with full attention if any is."""
     matches = {name: _NUMBERED.fullmatch(name) for name in shapes}
     last: dict[str, int] = {}
-    for match in filter(None, matches.values()):
-        last[match[1]] = max(last.get(match[1], 0), int(match[2]))
-    kept = {}
+    for found in filter(None, matches.values()):
+        last[found[1]] = max(last.get(found[1], 0), int(found[2]))
+    kept: Shapes = {}
     for name, match in matches.items():
         if match and ".sam_model." in name:
             kept |= {name: shapes[name]} if int(match[2]) < _SAM_BLOCKS else {}

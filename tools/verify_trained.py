@@ -65,7 +65,7 @@ def digest(value: object) -> Hashable:
         summary = hashlib.sha1(repr(keys).encode())
         for name, tensor in sorted(value.tensors.items()):
             summary.update(f"{name} {tensor.type} {tensor.shape}".encode())
-            summary.update(tensor.raw(0, tensor.size))
+            summary.update(tensor.raw(0, tensor.size).data)
         return summary.digest()
     if isinstance(value, Image | Sound):
         return str(value), (value.pixels if isinstance(value, Image) else value.samples).tobytes()

@@ -15,7 +15,7 @@ class Arithmetic(TorchFunctionMode):
     """Notes the largest output of any product. On request it also rounds as ggml does on the CPU, even in F32 files."""
 
     def __init__(self, *, half_convolutions: bool = False, gelu_table: bool = False) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._half_convolutions, self._gelu_table = half_convolutions, gelu_table
         #: The block that is running, which its hooks keep up to date.
         self.block: int | None = None

@@ -151,7 +151,8 @@ class Examination:
         diagnosis: Diagnosis | None,
     ) -> Comparison:
         model, readable = run.model, given is None or given.loaded is not None
-        token_errors, cosines = np.full(len(model.rows), np.nan), np.empty(0)
+        token_errors = np.full(len(model.rows), np.nan)
+        cosines: metrics.Values = np.empty(0)
         if readable and run.pairs:
             ours, theirs = run.pairs
             token_errors[theirs] = metrics.token_errors(run.rows[ours], model.rows[theirs])
@@ -188,7 +189,7 @@ class Examination:
                 relative_error=metrics.relative_error(run.rows, trained) if comparable else None,
                 model_tokens=len(trained),
                 causes=tuple(dict.fromkeys(causes)),
-                preprocessed=model.cure and model.cure.image.size,
+                preprocessed=model.cure.image.size if model.cure else None,
                 flags=model.cure.flags.words() if model.cure else (),
             ),
         )

@@ -69,9 +69,9 @@ def _parts(comparison: Comparison, geometry: Geometry | None) -> Iterator[str]:
     output = [] if proof.relative_error is None else [Stage("output", proof.relative_error)]
     if stages := [*proof.stages, *output]:
         yield f"<h3>Relative error by block, without rounding, on a {_text(proof.input)}</h3>"
-        short = {"preprocessing": "input", "embeddings": "stem", "output": "out"}
+        labels = {"preprocessing": "input", "embeddings": "stem", "output": "out"}
         yield _chart(
-            stages, [short.get(stage.name, stage.name.removeprefix("block ")) for stage in stages], proof.limit
+            stages, [labels.get(stage.name, stage.name.removeprefix("block ")) for stage in stages], proof.limit
         )
 
 

@@ -63,4 +63,5 @@ def _steps(exact: Floats, type_: TensorType) -> Floats:
     peaks = np.maximum(peaks, peaks.max(axis=-1, keepdims=True) / 32)
     # A block whose F16 scale would be below 2 ** -25 is stored as zeros.
     finest = 2.0 ** (bits - 25) * (32 if type_.block > group else 1)
-    return np.maximum(peaks.reshape(len(exact), -1) * np.float32(2 / (2**bits - 1)), np.float32(finest))
+    steps: Floats = np.maximum(peaks.reshape(len(exact), -1) * np.float32(2 / (2**bits - 1)), np.float32(finest))
+    return steps

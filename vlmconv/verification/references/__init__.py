@@ -8,7 +8,7 @@ from vlmconv.verification.references.base import Reference
 
 def find_references(checkpoint: Checkpoint) -> dict[str, Reference]:
     """The checkpoint's references by encoder. No weight is read until one of them runs."""
-    references = {}
+    references: dict[str, Reference] = {}
     for converter in converters_of(checkpoint):
         fitting = [
             cls
