@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# With torch and transformers loaded, each full collection walks millions of objects.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,7 @@ class Workbench:
 
     def __init__(self, case, folder, write=None):
         self.case, self.folder = case, Path(folder)
+        self._rows = {}
         self.source = self.folder / "checkpoint"
         self.source.mkdir(parents=True)
         (write or case.write)(self.source)
@@ -71,6 +72,14 @@ class Workbench:
         if not path.exists():
             vlmconv.convert(self.source, outfile=path, outtype=outtype, **self.case.options)
         return path
+
+    def rows(self, outtype):
+        """What the runtime makes of each encoder's default input."""
+        if outtype not in self._rows:
+            with closing(open_runner(read_mmproj(self.file(outtype)))) as runner:
+                inputs = {kind: self.references[kind].default_input() for kind in runner.modalities}
+                self._rows[outtype] = {kind: runner.encode(media).rows for kind, media in inputs.items()}
+        return self._rows[outtype]
 
     def prompt(self, media):
         """The text that the runtime puts around an input's rows, with `#` for each run of them."""

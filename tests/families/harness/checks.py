@@ -24,6 +24,7 @@ from vlmconv.conversion.choosing import converters_of
 from vlmconv.declaration import Affects
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.policy import OUTTYPES
+from vlmconv.verification.metrics import USUAL_COSTS, gap
 
 EXACT = 2e-3
 ANY_FAMILY = (OTHER_FILTER.name, OTHER_SIZE.name)
@@ -122,8 +123,9 @@ class FamilyChecks:
 
     @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
     def test_coarser_types_pass_their_limits(self, bench, outtype):
-        for check in bench.checks(bench.file(outtype)):
-            assert _is_proven(check) and check.relative_error < check.limit, explain(check)
+        """Beside the f32 file, which matches the model. The low-bit types take the whole way through `verify`."""
+        for kind, rows in bench.rows(outtype).items():
+            assert gap(rows, bench.rows("f32")[kind]) < USUAL_COSTS[outtype], kind
 
     def test_low_bit_types_run(self, bench, low_bit_type):
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
