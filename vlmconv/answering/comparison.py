@@ -84,8 +84,10 @@ class Interview:
         reference = self._references[encoder]
         if path and geometry and encoder == "vision":
             given = inputs.preprocessed(path, geometry)
+        elif path:
+            given = inputs.read(path, encoder, self._chat)
         else:
-            given = inputs.read(path, encoder, self._chat) if path else inputs.Given(*[reference.default_input()] * 2)
+            given = inputs.Given(media := reference.default_input(), media)
         if given.loaded is None:
             return None
         cure = given.cure

@@ -133,12 +133,13 @@ class Original:
             if modality in self._references:
                 given[attribute] = self._references[modality].processor
         lenient = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
+        subclass: Any = type(cls.__name__, (cls,), lenient)
         with temporary_folder(Path(tempfile.gettempdir())) as folder:
             self._config.save_pretrained(folder)
             for files in reversed(latest_first(self._checkpoint)):
                 for name in filter(_TOKENIZER_FILE.fullmatch, files.names):
                     (folder / name).write_bytes(files.content(name, _LARGEST_TOKENIZER))
-            processor = type(cls.__name__, (cls,), lenient).from_pretrained(
+            processor = subclass.from_pretrained(
                 folder, trust_remote_code=False, **{key: given[key] for key in cls.get_attributes() if key in given}
             )
         processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
