@@ -9,24 +9,15 @@ from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Table
 from vlmconv.families.granite4_vision import GRANITE4_VISION
+from vlmconv.families.shared.towers.qformer import QFORMER_LAYER
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_DEFAULTS, siglip_names
 from vlmconv.mmproj.graphs.granite4_vision import OFFSETS, QUERY_SIDE, WINDOW_SIDE
 from vlmconv.registry import register
 
-_QFORMER: Table = {
-    **{
-        f"{source}.{layer}": f"{target}_attn_{part}"
-        for source, target in (("attention", "self"), ("crossattention", "cross"))
-        for layer, part in {
-            "attention.query": "q", "attention.key": "k", "attention.value": "v",
-            "output.dense": "out", "output.LayerNorm": "norm",
-        }.items()
-    },
-    "intermediate_query.dense": "ffn_up", "output_query.dense": "ffn_down", "output_query.LayerNorm": "ffn_norm",
-}  # fmt: skip
 _PROJECTOR: Table = {
     "norm": "norm", "query": Bare("query"), "image_positions": Bare("img_pos"), "out_linear": "linear",
-    "qformer.layernorm": "post_norm", **{f"qformer.encoder.layer.0.{name}": rule for name, rule in _QFORMER.items()},
+    "qformer.layernorm": "post_norm",
+    **{f"qformer.encoder.layer.0.{name}": rule for name, rule in QFORMER_LAYER.items()},
 }  # fmt: skip
 
 

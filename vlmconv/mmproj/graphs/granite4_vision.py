@@ -39,11 +39,9 @@ class Granite4Vision(Mlp):
         width = self.width
         yield Slot(f"{name}.img_pos", (self.integer(WINDOW_SIDE) ** 2, width))
         yield Slot(f"{name}.query", (self.integer(QUERY_SIDE) ** 2, width))
-        for norm in ("norm", "post_norm", "self_attn_norm", "cross_attn_norm", "ffn_norm"):
+        for norm in ("norm", "post_norm"):
             yield from parts.norm(f"{name}.{norm}", width)
-        for layer in (f"{kind}_attn_{part}" for kind in ("self", "cross") for part in ("q", "k", "v", "out")):
-            yield from parts.linear(f"{name}.{layer}", width, width)
-        yield from parts.feed_forward(name, width)
+        yield from parts.qformer_layer(name, width, width)
         yield from parts.linear(f"{name}.linear", OUT, width)
 
     def faults(self) -> Iterator[str]:

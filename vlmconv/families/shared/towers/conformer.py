@@ -1,15 +1,12 @@
 """NeMo's FastConformer, as Liquid AI's models hold it."""
 
-from functools import partial
-
-import numpy as np
-
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Audio, depth, text_width
-from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
+from vlmconv.conversion.names import Bare, Changed, Names, Table
+from vlmconv.families.shared.towers.batch_norm import batch_norm_names, fold_batch_norm
 from vlmconv.mmproj.graphs.lfm2a import SHRINK, TAPS, WIDTH
-from vlmconv.tensor import Floats, Tensor, compute
+from vlmconv.tensor import Tensor
 
 _EPS = 1e-5
 _FIXED = {
@@ -58,10 +55,7 @@ _BLOCK: Table = {
     **{f"self_attn.linear_{part}": f"attn_{part}" for part in ("q", "k", "v", "out")},
     "self_attn.linear_pos": "linear_pos",
     **{f"self_attn.pos_bias_{side}": Bare(f"pos_bias_{side}") for side in "uv"},
-    "conv.batch_norm": "conv_norm",
-    "conv.batch_norm.running_mean": Bare("conv_norm.mean"),
-    "conv.batch_norm.running_var": Bare("conv_norm.variance"),
-    "conv.batch_norm.num_batches_tracked": Drop(),
+    **batch_norm_names("conv.batch_norm", "conv_norm"),
 }
 
 
@@ -89,17 +83,5 @@ class FastConformer(Converter[Audio]):
         )
 
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
-        """The runtime has a scale and a shift in place of each batch norm."""
         for block in range(hparams.blocks):
-            names = [f"a.blk.{block}.conv_norm.{part}" for part in ("weight", "bias", "mean", "variance")]
-            stored = [tensors[name] for name in names]
-            if wrong := next((tensor for tensor in stored if tensor.shape != (WIDTH,)), None):
-                raise wrong.misfit(f"the conformer has {WIDTH} channels")
-            for index, name in enumerate(names[:2]):
-                tensors[name] = compute(partial(_folded, index), (WIDTH,), stored[index].origin, *stored)
-            del tensors[names[2]], tensors[names[3]]
-
-
-def _folded(index: int, weight: Floats, bias: Floats, mean: Floats, variance: Floats) -> Floats:
-    scale = weight / np.sqrt(variance + np.float32(_EPS))
-    return bias - mean * scale if index else scale
+            fold_batch_norm(tensors, f"a.blk.{block}.conv_norm", WIDTH, _EPS)
