@@ -1,6 +1,6 @@
 """Prints the tables of families and of their known differences, with each error measured on the tests' checkpoints.
 
-python -m tools.families_table [--write]
+python -m tools.families_table [--write] [--keep-errors]
 """
 
 import argparse
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import vlmconv
 from tests.families.harness import Workbench, all_cases
 from tools.architectures import summary
+from tests.support import ROOT
 from tools.generated_docs import fill_in, markdown_table
 from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
 from vlmconv.conversion.converter import PEER_ONLY
@@ -35,6 +36,13 @@ def measure() -> dict[tuple[str, str], list[float]]:
                 family = families["audio" if check.modality == "audio" else "vision"]
                 errors[family, check.modality].append(check.relative_error)
     return errors
+
+
+def written_errors() -> dict[tuple[str, str], list[float]]:
+    """The errors that the table has now."""
+    row = r"^\| \[?([^|\]]+)[^|]* \| (?:`--only )?(\w+)`? \|.* \| (\d\.\de-\d\d) \|$"
+    table = (ROOT / "docs/families.md").read_text("utf-8")
+    return {(name, encoder): [float(error)] for name, encoder, error in re.findall(row, table, re.MULTILINE)}
 
 
 def pages(error: Callable[[vlmconv.Family], str]) -> dict[str, str]:
@@ -77,8 +85,9 @@ def _anchor(heading: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--write", action="store_true", help="put them into the docs")
+    parser.add_argument("--keep-errors", action="store_true", help="measure nothing, as after a change of wording")
     args = parser.parse_args()
-    errors = measure()
+    errors = written_errors() if args.keep_errors else measure()
     for page, text in pages(lambda family: f"{max(errors[family.name, family.encoder]):.1e}").items():
         print(text)
         if args.write:
