@@ -64,7 +64,7 @@ def convert(
     assert recipe.checkpoint is not None
     plan = recipe.plan()
     if verify:
-        encoders = [options.get("only")] if options.get("only") else plan.projectors
+        encoders = [only] if (only := options.get("only")) else plan.projectors
         require_references(converters_of(recipe.checkpoint), encoders, "Leave out --verify")
     path = output_path(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype)
     if dry_run:

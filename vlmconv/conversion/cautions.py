@@ -1,7 +1,7 @@
 """The warnings for a sound draft: where the runtime will differ from the model, and what nothing has checked."""
 
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from vlmconv.conversion.converter import PEER_ONLY, AnyConverter
@@ -62,7 +62,7 @@ def require_references(converters: Iterable[type[AnyConverter]], encoders: Conta
         raise UsageError(f"{_no_reference(chosen[0].family, lacking)}. {fix}{others}")
 
 
-def _no_reference(family: str, encoders: list[str]) -> str:
+def _no_reference(family: str, encoders: Sequence[str]) -> str:
     return (
         f"vlmconv has no reference for {family}'s {' or '.join(encoders)} encoder, so no file of it can be verified; "
         f"the family is compared with {PEER_ONLY}"

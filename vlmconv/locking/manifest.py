@@ -73,7 +73,7 @@ class Target:
     def local_places(self) -> dict[str, Path]:
         """The local folders and files among the inputs, each under the name of its option."""
         given: dict[str, Any] = {"source": self.source, **self.options}
-        places = {}
+        places: dict[str, Any] = {}
         for name, option in target_options(given).items():
             if option.names and option.repeats:
                 places |= {f"{name}-{index}": place for index, place in enumerate(locations(given.get(name)), 1)}

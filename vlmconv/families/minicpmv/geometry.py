@@ -64,7 +64,7 @@ class MiniCPMV(Geometry):
 
 def _fills(size: Size, canvas: Size) -> bool:
     """llama.cpp's letterbox, which rounds up, leaves no margin."""
-    sides, room = np.float32(size), np.float32(canvas)
+    sides, room = np.array(size, np.float32), np.array(canvas, np.float32)
     return bool((np.ceil(sides * (room / sides).min()) >= room).all())
 
 

@@ -6,7 +6,7 @@ from itertools import count
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
-from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.conversion.names import Bare, Changed, Names, Table
 from vlmconv.families.shared.towers.conformer import as_matrix
 from vlmconv.families.vibevoice import VIBEVOICE_ASR
 from vlmconv.mmproj.graphs.vibevoice_asr import DEPTHS, MOST_DEPTH, MOST_STAGES, STRIDES, TAPS, VibeVoice
@@ -19,7 +19,7 @@ PYRAMID_DEFAULTS = {
 _LEVELLING = {"sampling_rate": VibeVoice.sample_rate, "normalize_audio": True, "target_dB_FS": -25, "padding_value": 0}
 _PYRAMIDS = ("acoustic", "semantic")
 
-_BLOCK = {
+_BLOCK: Table = {
     "norm": "norm", "mixer.conv": Changed("dw", as_matrix), "gamma": Bare("ls1.weight"),
     "ffn_norm": "ffn_norm", "ffn.linear1": "ffn_up", "ffn.linear2": "ffn_down", "ffn_gamma": Bare("ls2.weight"),
 }  # fmt: skip

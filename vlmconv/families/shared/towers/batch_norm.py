@@ -30,5 +30,5 @@ def fold_batch_norm(tensors: dict[str, Tensor], target: str, channels: int, eps:
 
 
 def _folded(index: int, eps: float, weight: Floats, bias: Floats, mean: Floats, variance: Floats) -> Floats:
-    scale = weight / np.sqrt(variance + np.float32(eps))
+    scale: Floats = weight / np.sqrt(variance + np.float32(eps))
     return bias - mean * scale if index else scale

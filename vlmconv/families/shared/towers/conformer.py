@@ -60,7 +60,7 @@ _BLOCK: Table = {
 
 
 def conformer_names(root: str) -> Names:
-    stem = {"conv.{layer}": Changed("conv1d.{layer}", per_plane), "out": "pre_encode.out"}
+    stem: Table = {"conv.{layer}": Changed("conv1d.{layer}", per_plane), "out": "pre_encode.out"}
     return Names(f"{root}.pre_encode", "a", stem) | Names(f"{root}.layers.{{block}}", "a.blk.{block}", _BLOCK)
 
 

@@ -67,7 +67,7 @@ class Headers:
             spelling, name, length, unit = match.groups()
             type_ = self._type(spelling)
             if length:
-                count = self._numbers.get(length, length)
+                count = self._numbers.get(length) or length
                 if not count.isdecimal():
                     raise Unusable(f"vlmconv cannot read the length {length} in its headers")
                 type_ *= int(count) // (c.sizeof(self._type(unit)) if unit else 1)
