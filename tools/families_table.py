@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 
 import vlmconv
 from tests.families.harness import Workbench, all_cases
-from tools.architectures import summary
 from tests.support import ROOT
+from tools.architectures import summary
 from tools.generated_docs import fill_in, markdown_table
 from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
 from vlmconv.conversion.converter import PEER_ONLY
