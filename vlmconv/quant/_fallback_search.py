@@ -37,6 +37,7 @@ class _Parts:
         self.scale_unit = self.offset_unit = np.ones_like(self.low)
 
     def encode(self) -> Bytes:
+        scales: list[NDArray[np.integer]]
         if self.type == Q6_K:
             grid = self.best(self.whole_scales())
             scales = [np.zeros((len(self.low) // 16, 192), np.uint8), self.bytes(grid[0]), self.unit(self.scale_unit)]
@@ -85,10 +86,11 @@ class _Parts:
         mean = codes * share
         spread = squares - mean * codes
         change = (products - mean * misses) * _reciprocal(np.where(spread > 1e-4 * squares, spread, self.zero))
-        return grid[0] + change, grid[1] + (misses * share - change * mean)
+        scale, offset = grid[0] + change, grid[1] + (misses * share - change * mean)
+        return np.asarray(scale, np.float32), np.asarray(offset, np.float32)
 
     def signed_step(self) -> Floats:
-        return np.where(self.high > -self.low, self.high, self.low) / np.float32(self.lowest)
+        return np.asarray(np.where(self.high > -self.low, self.high, self.low) / np.float32(self.lowest))
 
     def units(self, sizes: Floats, multiple: int) -> Floats:
         return _half(np.abs(sizes).reshape(-1, self.parts).max(axis=1) / multiple + 2.0**-25).repeat(self.parts)

@@ -91,7 +91,7 @@ class Rounder:
         ranges = [(blocks.LAYOUTS[type_].lowest, blocks.LAYOUTS[type_].highest) for type_ in types]
         lowest, highest = np.array(ranges, np.float64).T.repeat(len(rows), axis=1)
         codes = np.empty(weights.shape, np.int8)
-        state = np.zeros((self._rank, codes.shape[1]))
+        state = np.zeros((self._rank, len(types) * len(rows)))
         for panel in self._panels:
             at = panel.columns
             exact = weights[at].astype(np.float64) - origin[at]
