@@ -31,6 +31,12 @@ _TOWER = re.compile(r"(vision|audio|encoder)_config")
 _MOST_VALUES = 120_000_000
 #: llama.cpp cannot run DeepSeek-OCR's SAM without its third block, the first with global attention.
 _SAM_BLOCKS = 3
+#: By model type, the depths that some real configs leave to the code.
+_UNSTATED: dict[str, dict[str, Any]] = {
+    "idefics3": {"num_hidden_layers": 2},
+    "smolvlm": {"num_hidden_layers": 2},
+    "qwen2_5_vl": {"depth": 2, "fullatt_block_indexes": [1]},
+}
 
 
 def cut_tensors(shapes: Shapes) -> Shapes:
@@ -91,6 +97,8 @@ def check(source: Path, outtype: str) -> tuple[bool, str]:
         except vlmconv.PlanError as error:
             return True, f"not converted: {error.problems[0]}"
         config = json.loads((write_stand_in(source, folder, cut_tensors) / "config.json").read_text())
+        if unstated := _UNSTATED.get(config.get("model_type")):
+            config["vision_config"] = unstated | config["vision_config"]
         cut_config(config)
         (folder / "config.json").write_text(json.dumps(config))
         fill(folder / "model.safetensors")
