@@ -5,7 +5,7 @@ import pytest
 import skimage.data
 
 import vlmconv
-from tests.exporting.test_servers import QUESTION, adapter, exported  # noqa: F401
+from tests.exporting.test_servers import QUESTION, adapter, exported, located  # noqa: F401
 from tests.sources.conftest import bitsandbytes  # noqa: F401
 from vlmconv.answering.comparison import LIMIT, Interview
 from vlmconv.answering.question import checked_question
@@ -16,6 +16,12 @@ from vlmconv.verification.references import find_references
 pytestmark = pytest.mark.hub
 #: A strip then makes three tiles. At 512 there would be two, but the model would make one.
 SETTINGS = {"size.longest_edge": 1024}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def both_routes():
+    """This file takes minutes, so it runs only where it can run whole."""
+    located("VLMCONV_LLAMA_CPP_CLONE", "a clone of llama.cpp")
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio, prefixed
+from tests.families.harness.checks import LOW_BIT_TYPES
 from tests.families.sounds import text_config
 from vlmconv.families.granite_speech.convert import ENCODER_DEFAULTS, MODEL_DEFAULTS, QFORMER_DEFAULTS
 
@@ -38,6 +39,7 @@ CASES = [
 
 class TestGraniteSpeech(FamilyChecks):
     cases = CASES
+    low_bit_types = LOW_BIT_TYPES
     refusals = [
         Refused(CASES[0], {"projector_config.layer_norm_eps": 1e-5}),
         Refused(GRANITE.but({"encoder_config.conv_kernel_size": 6}), message="even number of taps"),

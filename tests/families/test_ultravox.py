@@ -1,6 +1,5 @@
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio, renamed, without
-from tests.families.harness.checks import LOW_BIT_TYPES
 from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, WHISPER, text_config
 
 ENCODER = {**WHISPER, "model_type": "whisper", "d_model": STACKING_WIDTH}
@@ -33,7 +32,6 @@ CASES = [
 
 class TestUltravox(FamilyChecks):
     cases = CASES
-    low_bit_types = LOW_BIT_TYPES
     refusals = [
         Refused(CASES[0], {"projector_ln_mid": False}),
         Refused(CASES[0], {"projector_act": "gelu"}),

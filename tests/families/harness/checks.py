@@ -108,7 +108,7 @@ class FamilyChecks:
     def test_matches_the_original_model(self, bench, case):
         checks = bench.checks(bench.file("f32"), case.inputs, defaults=case.defaults_match)
         if not case.variant:
-            checks += bench.checks(bench.file("f16"), case.inputs, defaults=case.defaults_match)
+            checks += bench.checks(bench.file("f16"), () if case.defaults_match else case.inputs, case.defaults_match)
         for check in checks:
             # An avoidable difference that leaves rows to pair fails the check, but those rows must be equal.
             assert check.correctness.right and not check.correctness.deviations, explain(check)

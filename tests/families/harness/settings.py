@@ -68,15 +68,29 @@ def check_each_key(bench, folder):
     stated = {path.name: json.loads(path.read_text()) for path in _settings_files(bench.source)}
     for change in (_dropped, _mistyped):
         changed = Workbench(bench.case, folder / change.__name__, partial(_copy, bench.source))
-        taken, keys = stated, []
-        for file, path in _keys(stated):
-            if _plans(changed, change(stated, file, path), _named(stated[file], path, change)):
-                piled = change(taken, file, path)
-                if _plans(changed, piled) and _runs(changed, bench):
-                    taken, keys = piled, [*keys, ".".join(path)]
+        planned = [
+            (file, path)
+            for file, path in _keys(stated)
+            if _plans(changed, change(stated, file, path), _named(stated[file], path, change))
+        ]
+        taken, keys = _piled(changed, bench, change, stated, planned)
         write_files(changed.source, taken)
         for check in changed.checks(changed.file(), defaults=bench.case.defaults_match) if keys else ():
             assert check.passed, f"{change.__name__} {', '.join(keys)}: {check.diagnosis.message}"
+
+
+def _piled(changed, bench, change, documents, places):
+    """The documents with those of the changes that both sides take, and their keys. Usually that is all of them."""
+    piled = documents
+    for file, path in places:
+        piled = change(piled, file, path)
+    if not places or (_plans(changed, piled) and _runs(changed, bench)):
+        return piled, [".".join(path) for _, path in places]
+    if len(places) == 1:
+        return documents, []
+    documents, first = _piled(changed, bench, change, documents, places[: len(places) // 2])
+    documents, second = _piled(changed, bench, change, documents, places[len(places) // 2 :])
+    return documents, first + second
 
 
 def _changes(source):
