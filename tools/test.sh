@@ -13,4 +13,4 @@ python -m pip install --quiet --editable '.[dev]' 'transformers==5.27.*' llama-c
 ruff check .
 ruff format --check .
 mypy
-OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE python -m pytest --numprocesses auto --dist loadfile "$@"
+OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE python -m pytest --numprocesses auto --dist loadfile --no-loadscope-reorder "$@"

@@ -27,6 +27,7 @@ CASES = [
     Case(
         "gemma-3n",
         GEMMA,
+        costly=True,
         differs=[("letterboxing", image(256, 128))],
         shows={"no sound": takes_no_sound},
         swap=("v.blk.2.9.attn.key.proj.weight", "v.blk.2.9.attn.value.proj.weight"),

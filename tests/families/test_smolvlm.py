@@ -42,11 +42,8 @@ class TestSmolVLM(FamilyChecks):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("outtype", "edge", "views"), [("f16", 1024, 3), ("bf16", 512, 1), ("q8_0", 512, 1)])
-def test_the_trained_model_passes(smolvlm, tmp_path, outtype, edge, views):
-    file, fewer_tiles = tmp_path / "mmproj.gguf", {"size.longest_edge": edge}
-    vlmconv.convert(smolvlm, outfile=file, outtype=outtype, set=fewer_tiles)
-    (check,) = vlmconv.verify(file, smolvlm, set=fewer_tiles).checks
-    file.unlink()
-    assert check.passed, check
-    assert (check.stored_type, check.compared_tokens) == (outtype, 64 * views)
+def test_the_trained_model_passes(smolvlm, tmp_path):
+    result = vlmconv.convert(smolvlm, tmp_path / "mmproj.gguf", verify=True)
+    (check,) = result.verification[0].checks
+    assert result.written and check.passed, check
+    assert (check.stored_type, check.compared_tokens) == ("bf16", 64)

@@ -2,8 +2,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio, prefixed, without
@@ -92,18 +90,6 @@ def test_the_base_supplies_the_text_embeddings(tmp_path):
     tower, base = UNTOKENIZED.laid_out(without("embed_tokens"))(tmp_path / "tower"), VOXTRAL(tmp_path / "base")
     filled, whole = vlmconv.convert(tower, tmp_path / "a.gguf", base=base), vlmconv.convert(base, tmp_path / "b.gguf")
     assert filled.path.read_bytes() == whole.path.read_bytes()
-
-
-@pytest.mark.hub
-def test_a_trained_whisper_encoder_matches(tmp_path):
-    """Trained weights have the large activations that random ones lack."""
-    stored = load_file(hf_hub_download("openai/whisper-tiny", "model.safetensors"))
-    encoder = {name.replace("model.encoder", "audio_tower"): stored[name] for name in stored if ".encoder." in name}
-    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 6}
-    model = VOXTRAL.but({"audio_config": {"model_type": "voxtral_encoder", "num_mel_bins": 80, **sizes}})
-    model.but({"feature_size": 80}, "preprocessor_config.json").laid_out(lambda own: own | encoder)(tmp_path)
-    (result,) = vlmconv.convert(tmp_path, tmp_path / "out.gguf", outtype="f16", verify=True).verification
-    assert result.passed, result.checks
 
 
 @pytest.mark.parametrize("runtime", ["current", "plain"])

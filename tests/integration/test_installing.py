@@ -57,14 +57,12 @@ def venv(run, dist, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist without a compiler", "git"])
+@pytest.mark.parametrize("form", ["wheel", "sdist without a compiler", "git without a compiler"])
 def test_it_installs_and_runs(run, venv, dist, repository, tiny, tmp_path, mmproj, form):
     if form != "wheel":
-        what, environment = f"git+{repository.as_uri()}", {}
-        if form != "git":
-            what, environment = next(dist.glob("*.tar.gz")), {"CC": "false"}
+        what = f"git+{repository.as_uri()}" if "git" in form else next(dist.glob("*.tar.gz"))
         flags = ("--force-reinstall", "--no-deps", "--no-cache-dir")
-        run(venv / "bin/pip", "install", *flags, what, cwd=tmp_path, **environment)
+        run(venv / "bin/pip", "install", *flags, what, cwd=tmp_path, CC="false")
     outcome = run(venv / "bin/vlmconv", "convert", tiny.save(), "--outtype", "f16", "--verbose", cwd=tmp_path)
     assert (tmp_path / "mmproj-tiny-f16.gguf").read_bytes() == mmproj.read_bytes()
     assert ("kernel: numpy" in outcome.err) == ("without" in form)
@@ -116,7 +114,7 @@ def test_the_pre_commit_hook(run, repository, tiny, tmp_path, tmp_path_factory, 
     tiny.save()
     cli("lock")
 
-    environment = {"PRE_COMMIT_HOME": str(home), "CC": "false"}  # Other tests compile the kernels.
+    environment = {"PRE_COMMIT_HOME": str(home), "CC": "false"}  # The wheel's test compiles the kernels.
 
     def commit(status):
         run("git", "add", ".", cwd=tmp_path)

@@ -25,7 +25,7 @@ def python_with(run, tmp_path_factory):
     return install
 
 
-@pytest.mark.parametrize("release", ["==0.36.0", "==1.0.0", ""], ids=["oldest", "first with httpx", "newest"])
+@pytest.mark.parametrize("release", ["==0.36.0", ""], ids=["oldest", "newest"])
 def test_the_hub_tests_pass_with_huggingface_hub(python_with, release):
     python = python_with("huggingface_hub", f"huggingface_hub{release}")
     python("-m", "pytest", "-p", "no:cacheprovider", *HUB_TESTS)

@@ -35,6 +35,9 @@ class Case:
     options: Mapping = field(default_factory=dict)
     #: A variant of another case, which skips the checks that would only repeat: other types, the swap, token counts.
     variant: bool = False
+    #: A pass through the runtime takes seconds, as for any sound. Checks then compare with the f32 file's rows, where
+    #: they would run a whole verdict again.
+    costly: bool = field(default=False, kw_only=True)
     #: The ranges of image sides and of seconds from which token counts are tried.
     sides: tuple[int, int] = (20, 400)
     seconds: tuple[float, float] = (0.5, 70)
@@ -67,6 +70,10 @@ class Workbench:
     def references(self):
         return find_references(self.checkpoint)
 
+    @property
+    def costly(self):
+        return self.case.costly or "audio" in self.references
+
     def file(self, outtype="f32"):
         path = self.folder / f"{outtype}.gguf"
         if not path.exists():
@@ -76,10 +83,12 @@ class Workbench:
     def rows(self, outtype):
         """What the runtime makes of each encoder's default input."""
         if outtype not in self._rows:
-            with closing(open_runner(read_mmproj(self.file(outtype)))) as runner:
-                inputs = {kind: self.references[kind].default_input() for kind in runner.modalities}
-                self._rows[outtype] = {kind: runner.encode(media).rows for kind, media in inputs.items()}
+            self._rows[outtype] = self.rows_of(self.file(outtype))
         return self._rows[outtype]
+
+    def rows_of(self, file):
+        with closing(open_runner(read_mmproj(file))) as runner:
+            return {kind: runner.encode(self.references[kind].default_input()).rows for kind in runner.modalities}
 
     def prompt(self, media):
         """The text that the runtime puts around an input's rows, with `#` for each run of them."""

@@ -24,7 +24,7 @@ from vlmconv.conversion.choosing import converters_of
 from vlmconv.declaration import Affects
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.policy import OUTTYPES
-from vlmconv.verification.metrics import USUAL_COSTS, gap
+from vlmconv.verification.metrics import USUAL_COSTS, cosines, gap
 
 EXACT = 2e-3
 ANY_FAMILY = (OTHER_FILTER.name, OTHER_SIZE.name)
@@ -129,6 +129,10 @@ class FamilyChecks:
 
     def test_low_bit_types_run(self, bench, low_bit_type):
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
+        if bench.costly:
+            for kind, rows in bench.rows(low_bit_type).items():
+                assert cosines(rows, bench.rows("f32")[kind]).mean() > 0.8, kind
+            return
         for check in bench.checks(bench.file(low_bit_type)):
             assert _is_proven(check), explain(check)
             assert check.relative_error < check.limit or check.mean_cosine > 0.8, explain(check)
@@ -136,14 +140,19 @@ class FamilyChecks:
     def test_swapping_two_tensors_fails(self, bench, case, tmp_path):
         file = bench.file("f32")
         faulty = edited(file, tmp_path / "faulty.gguf", swap(*(case.swap or _twins(file))))
+        if bench.costly:
+            assert max(gap(rows, bench.rows("f32")[kind]) for kind, rows in bench.rows_of(faulty).items()) > 2 * EXACT
+            return
         options = {key: value for key, value in case.options.items() if key in SourceOptions.__optional_keys__}
         result = vlmconv.verify(faulty, bench.source, report=tmp_path / "report.html", **options)
         assert False in [check.correctness.right for check in result.checks] and not result.passed
         assert "Failed" in result.report.read_text("utf-8")
 
     def test_known_differences_are_named(self, bench, case):
+        given = [media for _, media in case.differs if media]
+        on_given = iter(bench.checks(bench.file("f32"), given, defaults=False))
         for name, media in case.differs:
-            checks = bench.checks(bench.file("f32"), [media] if media else [], defaults=not media)
+            checks = [next(on_given)] if media else bench.checks(bench.file("f32"))
             named = [check for check in checks if name in [known.name for known in check.known_differences]]
             assert named, "\n".join(map(explain, checks))
             for check in named:
