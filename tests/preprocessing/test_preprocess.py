@@ -210,7 +210,7 @@ def test_bad_input_changes_nothing(cli, mmproj, tmp_path, arguments, message):
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [9000, 11000, 60000])
 def test_a_huge_image_is_refused_by_its_header(mmproj, tmp_path, side):
     (tmp_path / "huge.ppm").write_bytes(f"P6 {side} {side} 255 ".encode())

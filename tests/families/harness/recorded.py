@@ -1,10 +1,11 @@
 """Outputs of model code that the project does not hold. `recorded/README.md` gives the origin of each."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
 
+import vlmconv
 from tests.families.harness.checks import EXACT
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.runner import open_runner
@@ -33,8 +34,9 @@ class RecordedChecks:
     def test_the_reference_gives_the_recorded_rows(self, bench, case):
         reference = bench.references[self.modality]
         assert case.inputs
+        in_libmtmd = vlmconv.plan(bench.source, **case.options).runs_in_llama_cpp
         for media in case.inputs:
-            with width_first():
+            with width_first() if in_libmtmd else nullcontext():  # As `verify` resizes.
                 inputs = reference.preprocess(media)
             assert_as_recorded(reference.embed(inputs), case, media, SAME)
 
