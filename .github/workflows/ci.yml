@@ -36,6 +36,7 @@ jobs:
           .venv/bin/pip install "$(grep -o 'torch==[0-9.]*' tools/test.sh)" --index-url https://download.pytorch.org/whl/cpu
       - run: bash tools/test.sh
         env:
+          VLMCONV_THOROUGH: "1"
           # The cached wheel may run on another CPU than the one that built it.
           CMAKE_ARGS: -DGGML_NATIVE=OFF
 

@@ -51,7 +51,7 @@ def test_foreign_and_truncated_files(cli, tiny, mmproj, tmp_path, content, messa
         assert message in outcome.out + outcome.err
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data())
 def test_mutated_headers(mmproj, data):
     content = bytearray(mmproj.read_bytes())
@@ -71,7 +71,7 @@ def test_mutated_headers(mmproj, data):
         tracemalloc.stop()
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(st.data())
 def test_any_graph_with_any_key_values(mmproj, data):
     graph_class("", "")

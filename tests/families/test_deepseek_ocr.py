@@ -82,14 +82,14 @@ CASES = [
     Case("unlimited-ocr", Tiny(original("UnlimitedOCRForCausalLM", ORIGINAL_CLIP)).laid_out(as_published), variant=True,
          layouts={"transformers": UNLIMITED.laid_out(prefixed("model."))}),
     Case("unlimited-ocr-narrow", narrowed(UNLIMITED), remains=REMAINS, costly=True, sides=SIDES, swap=ROWS,
-         differs=[("tile positions", image(400, 800))]),
+         differs=[("tile positions", image(400, 800))], thorough=True),
     Case("tiles-without-positions", without_positions(narrowed(UNLIMITED)), inputs=[image(1100, 1100)], variant=True),
     Case("deepseek-ocr-2", ORIGINAL_OCR2.laid_out(as_published), variant=True,
          layouts={"transformers": OCR2.laid_out(prefixed("model."))}),
     Case("deepseek-ocr-2-narrow", narrowed(OCR2).but({f"{ENCODER}.rms_norm_eps": 1e-2}), remains=REMAINS, sides=SIDES,
          swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"), differs=[("tile positions", image(900, 450))], costly=True),
     Case("two-heads-without-positions", without_positions(narrowed(OCR2).but(TWO_HEADS)), inputs=[image(800, 400)],
-         variant=True),
+         variant=True, thorough=True),
 ]  # fmt: skip
 
 

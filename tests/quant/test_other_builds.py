@@ -12,6 +12,7 @@ import pytest
 
 from tests.quant.hard_rows import hard_rows, importance, noise
 from tests.support import ROOT
+from tests.thorough import thorough
 from vlmconv.mmproj.types import F32, TYPES
 from vlmconv.quant.encoding import backend, compare, encode
 
@@ -41,6 +42,7 @@ def assert_like_the_extension(command):
         assert run(command, rows) == expected
 
 
+@thorough
 def test_the_sanitizers_find_nothing(tmp_path):
     checks = "-fsanitize=address,undefined,float-cast-overflow"
     driver = build(tmp_path, "cc", "-O0", checks, "-fno-sanitize-recover=all")
@@ -51,5 +53,6 @@ def test_the_sanitizers_find_nothing(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-aarch64")
+@thorough
 def test_arm_gives_the_same_bytes(tmp_path):
     assert_like_the_extension(["qemu-aarch64", build(tmp_path, "aarch64-linux-gnu-gcc", "-static"), "0"])

@@ -12,6 +12,7 @@ from tests.families.harness import Case, Workbench, edited, image
 from tests.families.harness.checks import explain
 from tests.families.test_gemma4 import CASES as GEMMA4
 from tests.families.test_qwen import CASES as QWEN
+from tests.thorough import thorough
 from tests.verification.faults import quick_gelu, small_faults, zero
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.libmtmd import Mtmd
@@ -145,6 +146,7 @@ def test_limits_are_checked_at_sizes_that_never_run(tmp_path):
     assert large.correctness.right is False and key in large.diagnosis.message
 
 
+@thorough
 def test_amplified_rounding_is_a_cost_and_no_fault(tmp_path):
     tiny = GEMMA4[0].write.but({"vision_config.num_hidden_layers": 12})
     sharp = replace(tiny, values={**tiny.values, r"[qk]_norm": lambda gains: 2 * gains})

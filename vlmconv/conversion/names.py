@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from vlmconv.tensor import Tensor
@@ -122,6 +122,14 @@ class Names:
         return frozenset(row.source.partition(".")[0] for row in self._rows)
 
     def match(self, name: str) -> Match | None:
+        return self._remembered(name)
+
+    @cached_property
+    def _remembered(self) -> Callable[[str], Match | None]:
+        """Filtering, renaming and transforming each ask for the same name."""
+        return lru_cache(maxsize=4096)(self._match)
+
+    def _match(self, name: str) -> Match | None:
         parts = name.split(".")
         for length in range(len(parts), 0, -1):
             for row in self._by_outline.get(_outline(parts[:length]), ()):

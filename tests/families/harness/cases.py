@@ -38,6 +38,8 @@ class Case:
     #: A pass through the runtime takes seconds, as for any sound. Checks then compare with the f32 file's rows, where
     #: they would run a whole verdict again.
     costly: bool = field(default=False, kw_only=True)
+    #: A quick run checks only its bytes.
+    thorough: bool = field(default=False, kw_only=True)
     #: The ranges of image sides and of seconds from which token counts are tried.
     sides: tuple[int, int] = (20, 400)
     seconds: tuple[float, float] = (0.5, 70)

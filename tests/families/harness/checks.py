@@ -17,6 +17,7 @@ from tests.families.harness.editing import edited, swap
 from tests.families.harness.preprocessed import compare_preprocessed
 from tests.families.harness.settings import check_defaults, check_each_key
 from tests.families.harness.token_counts import compare_counts
+from tests.thorough import thorough
 from vlmconv.api.opening import open_source
 from vlmconv.api.options import SourceOptions
 from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
@@ -76,7 +77,9 @@ class FamilyChecks:
     def pytest_generate_tests(self, metafunc):
         if "case" in metafunc.fixturenames:
             cases = list(filter(_TAKEN_BY.get(metafunc.function.__name__), self.cases))
-            metafunc.parametrize("case", cases, ids=[case.name for case in cases])
+            marks = () if metafunc.function.__name__ == "test_bytes_are_as_recorded" else (thorough,)
+            marked = [pytest.param(case, id=case.name, marks=marks if case.thorough else ()) for case in cases]
+            metafunc.parametrize("case", marked)
         if "low_bit_type" in metafunc.fixturenames:
             metafunc.parametrize("low_bit_type", self.low_bit_types)
         if "refused" in metafunc.fixturenames:

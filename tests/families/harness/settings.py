@@ -15,12 +15,15 @@ import torch
 import vlmconv
 from tests.families.harness.cases import Case, Workbench
 from tests.families.harness.checkpoints import write_files
+from tests.thorough import THOROUGH
 from vlmconv.api.opening import open_source
 from vlmconv.verification.references import find_references
 
 #: These say which model it is, or describe the text model.
 _NOT_SETTINGS = re.compile(r"architectures|model_type|(text|llm|language)_config\.(?!hidden_size$)")
 _GROWTH = 4
+#: A quick run tries one key in this many.
+_SAMPLED = 3
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def check_each_key(bench, folder):
         changed = Workbench(bench.case, folder / change.__name__, partial(_copy, bench.source))
         planned = [
             (file, path)
-            for file, path in _keys(stated)
+            for file, path in list(_keys(stated))[:: 1 if THOROUGH else _SAMPLED]
             if _plans(changed, change(stated, file, path), _named(stated[file], path, change))
         ]
         taken, keys = _piled(changed, bench, change, stated, planned)
