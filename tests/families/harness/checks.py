@@ -17,7 +17,7 @@ from tests.families.harness.editing import edited, swap
 from tests.families.harness.preprocessed import compare_preprocessed
 from tests.families.harness.settings import check_defaults, check_each_key
 from tests.families.harness.token_counts import compare_counts
-from tests.thorough import thorough
+from tests.thorough import THOROUGH, thorough
 from vlmconv.api.opening import open_source
 from vlmconv.api.options import SourceOptions
 from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
@@ -110,7 +110,7 @@ class FamilyChecks:
 
     def test_matches_the_original_model(self, bench, case):
         checks = bench.checks(bench.file("f32"), case.inputs, defaults=case.defaults_match)
-        if not case.variant:
+        if not case.variant and (THOROUGH or not bench.costly):
             checks += bench.checks(bench.file("f16"), () if case.defaults_match else case.inputs, case.defaults_match)
         for check in checks:
             # An avoidable difference that leaves rows to pair fails the check, but those rows must be equal.
@@ -124,7 +124,7 @@ class FamilyChecks:
     def test_inspect_finds_no_fault(self, bench):
         assert not vlmconv.inspect(bench.file("f16")).faults
 
-    @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
+    @pytest.mark.parametrize("outtype", ["bf16", pytest.param("q8_0", marks=thorough)])
     def test_coarser_types_pass_their_limits(self, bench, outtype):
         """Beside the f32 file, which matches the model. The low-bit types take the whole way through `verify`."""
         for kind, rows in bench.rows(outtype).items():
@@ -189,6 +189,8 @@ class FamilyChecks:
         for name, write in case.layouts.items():
             other = Workbench(case, tmp_path / name, write)
             assert _digest(other.file("f16")) == _digest(bench.file("f16")), f"layout {name}"
+            if bench.costly and not THOROUGH:
+                continue
             for check in other.checks(other.file("f16"), defaults=case.defaults_match):
                 assert _is_proven(check) and check.relative_error < EXACT, f"layout {name}: {explain(check)}"
 
