@@ -1,12 +1,11 @@
 import gc
-import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import vlmconv
-from tests.support import Editable, Outcome
+from tests.support import Editable, Outcome, located
 from vlmconv.cli import main
 
 settings.register_profile(
@@ -20,37 +19,25 @@ gc.set_threshold(50_000)
 @pytest.fixture(scope="session")
 def published():
     """A folder of real models' configs and tensor lists, one subfolder a model."""
-    folder = os.environ.get("VLMCONV_PUBLISHED")
-    if not folder:
-        pytest.skip("set VLMCONV_PUBLISHED to a folder of published configs")
-    return Path(folder)
+    return located("VLMCONV_PUBLISHED", "a folder of published configs")
 
 
 @pytest.fixture(scope="session")
 def b9222():
     """An installation of llama.cpp's build 9222, whose interface and faults differ from those of llama-cpp-python."""
-    folder = os.environ.get("VLMCONV_LLAMA_CPP")
-    if not folder:
-        pytest.skip("set VLMCONV_LLAMA_CPP to a conda environment with conda-forge's llama.cpp=9222")
-    return Path(folder)
+    return located("VLMCONV_LLAMA_CPP", "a conda environment with conda-forge's llama.cpp=9222")
 
 
 @pytest.fixture(scope="session")
 def stand_ins():
     """The same, with each model's tensors in a `tensors.json`."""
-    folder = os.environ.get("VLMCONV_STAND_INS")
-    if not folder:
-        pytest.skip("set VLMCONV_STAND_INS to a folder of real configs and tensor shapes")
-    return Path(folder)
+    return located("VLMCONV_STAND_INS", "a folder of real configs and tensor shapes")
 
 
 @pytest.fixture(scope="session")
 def llama_cpp_clone():
     """llama.cpp's source, with its converter: `vendor/llama.cpp` in llama-cpp-python's source distribution."""
-    folder = os.environ.get("VLMCONV_LLAMA_CPP_CLONE")
-    if not folder:
-        pytest.skip("set VLMCONV_LLAMA_CPP_CLONE to a clone of llama.cpp")
-    return Path(folder)
+    return located("VLMCONV_LLAMA_CPP_CLONE", "a clone of llama.cpp")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from tools.synthetic import PROCESSOR, Synthetic, bf16_values
@@ -18,6 +19,12 @@ from vlmconv.writing.sinks import emit
 
 ROOT = Path(__file__).parent.parent
 BLOCK = "vision_model.encoder.layers.1"
+
+
+def located(variable, what):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to {what}")
+    return Path(os.environ[variable])
 
 
 class Editable:

@@ -5,8 +5,9 @@ import pytest
 import skimage.data
 
 import vlmconv
-from tests.exporting.test_servers import QUESTION, adapter, exported, located  # noqa: F401
+from tests.exporting.test_servers import QUESTION, adapter, exported  # noqa: F401
 from tests.sources.conftest import bitsandbytes  # noqa: F401
+from tests.support import located
 from vlmconv.answering.comparison import LIMIT, Interview
 from vlmconv.answering.question import checked_question
 from vlmconv.api.opening import open_source

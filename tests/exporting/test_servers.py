@@ -6,13 +6,11 @@ Both run on loopback, with the printed commands. Ollama's cloud features are off
 import base64
 import io
 import json
-import os
 import shlex
 import socket
 import subprocess
 import time
 from contextlib import contextmanager
-from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import gguf
@@ -25,6 +23,7 @@ import transformers
 from safetensors.torch import load_file
 
 import vlmconv
+from tests.support import located
 
 pytestmark = pytest.mark.hub
 QUESTION = "What do you see?"
@@ -33,12 +32,6 @@ SUBJECTS = {"chelsea": "a cat", "coffee": "a cup of coffee", "rocket": "a rocket
 ASKED = ("chelsea", "coffee")
 #: Two tiles, in place of thirteen.
 SIDE = 512
-
-
-def located(variable, what):
-    if not os.environ.get(variable):
-        pytest.skip(f"set {variable} to {what}")
-    return Path(os.environ[variable])
 
 
 @pytest.fixture(scope="session")
