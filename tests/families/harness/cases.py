@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import vlmconv
+from tests.thorough import THOROUGH
 from vlmconv.api.opening import open_source
 from vlmconv.api.verify import conversions
 from vlmconv.mmproj.reader import read_mmproj
@@ -35,8 +36,8 @@ class Case:
     options: Mapping = field(default_factory=dict)
     #: A variant of another case, which skips the checks that would only repeat: other types, the swap, token counts.
     variant: bool = False
-    #: A pass through the runtime takes seconds, as for any sound. Checks then compare with the f32 file's rows, where
-    #: they would run a whole verdict again.
+    #: A pass through the runtime takes seconds, as for any sound. A quick run then compares with the f32 file's
+    #: rows, where it would run a whole verdict again.
     costly: bool = field(default=False, kw_only=True)
     #: A quick run checks only its bytes.
     thorough: bool = field(default=False, kw_only=True)
@@ -73,8 +74,9 @@ class Workbench:
         return find_references(self.checkpoint)
 
     @property
-    def costly(self):
-        return self.case.costly or "audio" in self.references
+    def spared(self):
+        """Whether this run leaves out the verdicts that only repeat the f32 file's."""
+        return not THOROUGH and (self.case.costly or "audio" in self.references)
 
     def file(self, outtype="f32"):
         path = self.folder / f"{outtype}.gguf"

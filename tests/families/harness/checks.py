@@ -110,8 +110,9 @@ class FamilyChecks:
 
     def test_matches_the_original_model(self, bench, case):
         checks = bench.checks(bench.file("f32"), case.inputs, defaults=case.defaults_match)
-        if not case.variant and (THOROUGH or not bench.costly):
-            checks += bench.checks(bench.file("f16"), () if case.defaults_match else case.inputs, case.defaults_match)
+        if not case.variant and not bench.spared:
+            inputs = case.inputs if THOROUGH or not case.defaults_match else ()
+            checks += bench.checks(bench.file("f16"), inputs, case.defaults_match)
         for check in checks:
             # An avoidable difference that leaves rows to pair fails the check, but those rows must be equal.
             assert check.correctness.right and not check.correctness.deviations, explain(check)
@@ -132,7 +133,7 @@ class FamilyChecks:
 
     def test_low_bit_types_run(self, bench, low_bit_type):
         # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
-        if bench.costly:
+        if bench.spared:
             for kind, rows in bench.rows(low_bit_type).items():
                 assert cosines(rows, bench.rows("f32")[kind]).mean() > 0.8, kind
             return
@@ -143,7 +144,7 @@ class FamilyChecks:
     def test_swapping_two_tensors_fails(self, bench, case, tmp_path):
         file = bench.file("f32")
         faulty = edited(file, tmp_path / "faulty.gguf", swap(*(case.swap or _twins(file))))
-        if bench.costly:
+        if bench.spared:
             assert max(gap(rows, bench.rows("f32")[kind]) for kind, rows in bench.rows_of(faulty).items()) > 2 * EXACT
             return
         options = {key: value for key, value in case.options.items() if key in SourceOptions.__optional_keys__}
@@ -189,7 +190,7 @@ class FamilyChecks:
         for name, write in case.layouts.items():
             other = Workbench(case, tmp_path / name, write)
             assert _digest(other.file("f16")) == _digest(bench.file("f16")), f"layout {name}"
-            if bench.costly and not THOROUGH:
+            if bench.spared:
                 continue
             for check in other.checks(other.file("f16"), defaults=case.defaults_match):
                 assert _is_proven(check) and check.relative_error < EXACT, f"layout {name}: {explain(check)}"

@@ -83,7 +83,7 @@ def check_each_key(bench, folder):
 
 
 def _piled(changed, bench, change, documents, places):
-    """The documents with those of the changes that both sides take, and their keys. Usually that is all of them."""
+    """The documents with those of the changes that both sides take, and their keys."""
     piled = documents
     for file, path in places:
         piled = change(piled, file, path)
