@@ -7,8 +7,8 @@ in one type only, by turns. A faulty file gets only the first answer, and a pass
 """
 
 import argparse
-import hashlib
 import sys
+import zlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -62,11 +62,10 @@ def digest(value: object) -> Hashable:
     """Equal for files and inputs that give equal passes."""
     if isinstance(value, GgufFile):
         keys = sorted(item for item in value.metadata.items() if not item[0].startswith("general."))
-        summary = hashlib.sha1(repr(keys).encode())
-        for name, tensor in sorted(value.tensors.items()):
-            summary.update(f"{name} {tensor.type} {tensor.shape}".encode())
-            summary.update(tensor.raw(0, tensor.size).data)
-        return summary.digest()
+        return repr(keys), frozenset(
+            (name, tensor.type, tensor.shape, zlib.crc32(tensor.raw(0, tensor.size).data))
+            for name, tensor in value.tensors.items()
+        )
     if isinstance(value, Image | Sound):
         return str(value), (value.pixels if isinstance(value, Image) else value.samples).tobytes()
     return value

@@ -32,8 +32,10 @@ class Trained:
             return tensor
         for pattern, replacement in self.rules.items():
             name = re.sub(pattern, replacement, name)
+        if name.endswith(("lambda_1", "lambda_2")):  # ViT has no layer scales.
+            return torch.ones_like(tensor)
         trained = file.get_tensor(name).float()
-        if name.endswith("position_embeddings"):  # DINOv2's table is for a larger image.
+        if name.endswith("position_embeddings") and trained.shape != tensor.shape:  # DINOv2's is for a larger image.
             grid = trained[:, 1:].unflatten(1, (37, 37)).permute(0, 3, 1, 2)
             grid = torch.nn.functional.interpolate(grid, 16, mode="bicubic").flatten(2).mT
             trained = torch.cat([trained[:, :1], grid], 1)
@@ -63,26 +65,26 @@ def whisper_in_qwen2_audio(size, width, blocks):
     return graft(config, {"feature_size": 80, "sampling_rate": 16000}, trained)
 
 
-DINOV2_IN_INTERNVL = graft(
-    {
-        "architectures": ["InternVLForConditionalGeneration"], "model_type": "internvl", "downsample_ratio": 0.5,
-        "text_config": TEXT | {"model_type": "qwen2"},
-        "vision_config": {
-            "hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 12, "num_attention_heads": 6,
-            "layer_norm_eps": 1e-6, "hidden_act": "gelu", "norm_type": "layer_norm", "attention_bias": True,
-            "image_size": [224, 224], "patch_size": [14, 14],
-        },
-    },
-    {
-        "image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225], "resample": 3,
-        "size": {"height": 224, "width": 224}, "min_patches": 1, "max_patches": 4,
-    },
-    Trained("facebook/dinov2-small", "vision_tower.", {
-        r"^vision_tower\.": "", "q_proj": "attention.query", "k_proj": "attention.key", "v_proj": "attention.value",
-        "projection_layer": "output.dense", "layernorm_before": "norm1", "layernorm_after": "norm2",
-        r"lambda_(\d)": r"layer_scale\1.lambda1",
-    }),
-)  # fmt: skip
+def in_internvl(width, patch, mean, std, repository, rules):
+    tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64,
+             "num_hidden_layers": 12, "layer_norm_eps": 1e-6, "hidden_act": "gelu", "norm_type": "layer_norm",
+             "attention_bias": True, "image_size": [224, 224], "patch_size": [patch, patch]}  # fmt: skip
+    config = {"architectures": ["InternVLForConditionalGeneration"], "model_type": "internvl", "downsample_ratio": 0.5,
+              "text_config": TEXT | {"model_type": "qwen2"}, "vision_config": tower}  # fmt: skip
+    pixels = {"image_mean": mean, "image_std": std, "resample": 3, "size": {"height": 224, "width": 224},
+              "min_patches": 1, "max_patches": 4}  # fmt: skip
+    attention = {"q_proj": "attention.query", "k_proj": "attention.key", "v_proj": "attention.value",
+                 "projection_layer": "output.dense"}  # fmt: skip
+    return graft(config, pixels, Trained(repository, "vision_tower.", attention | rules))
+
+
+DINOV2_IN_INTERNVL = in_internvl(384, 14, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225], "facebook/dinov2-small", {
+    r"^vision_tower\.": "", "layernorm_before": "norm1", "layernorm_after": "norm2",
+    r"lambda_(\d)": r"layer_scale\1.lambda1",
+})  # fmt: skip
+VIT_IN_INTERNVL = in_internvl(768, 16, [0.5] * 3, [0.5] * 3, "google/vit-base-patch16-224", {
+    "^vision_tower": "vit", r"mlp\.fc1": "intermediate.dense", r"mlp\.fc2": "output.dense",
+})  # fmt: skip
 
 GRAFTS = {
     "dinov2-in-internvl": DINOV2_IN_INTERNVL,
@@ -91,4 +93,6 @@ GRAFTS = {
     "siglip-in-paligemma": siglip_in("PaliGemma", "paligemma", "gemma2", projection_dim=512),
     "whisper-tiny-in-qwen2-audio": whisper_in_qwen2_audio("tiny", 384, 4),
     "whisper-small-in-qwen2-audio": whisper_in_qwen2_audio("small", 768, 12),
+    "vit-in-internvl": VIT_IN_INTERNVL,
+    "whisper-base-in-qwen2-audio": whisper_in_qwen2_audio("base", 512, 6),
 }
