@@ -33,7 +33,7 @@ def earlier(tmp_path, mmproj):
 
 @pytest.mark.parametrize("outtype", ["f32", "f16", "bf16", "q8_0"])
 def test_the_gguf_library_reads_back_its_own_encoding(tiny, tmp_path, monkeypatch, outtype):
-    monkeypatch.setattr(pieces, "_PIECE_VALUES", 500)
+    monkeypatch.setattr(pieces, "_VALUES_IN_WORK", 1000)
     reader = gguf.GGUFReader(vlmconv.convert(tiny.save(), tmp_path, outtype=outtype, threads=3).path)
     stored = {tensor.name: tensor for tensor in reader.tensors}
     kind = gguf.GGMLQuantizationType[outtype.upper()]

@@ -14,8 +14,10 @@ from vlmconv.quant.encoding import NotFinite, Overflow, encode
 from vlmconv.tensor import Bytes
 from vlmconv.text import printable
 
-#: Values in a piece: 1 MiB of 16-bit weights, which stays in a core's cache between reading and writing.
-_PIECE_VALUES = 1 << 19
+#: Values in all workers' pieces together. The file lies idle while one worker wakes the next, so pieces are large.
+_VALUES_IN_WORK = 1 << 22
+#: Beyond this many workers, pieces get no smaller.
+_MOST_SHARES = 8
 #: Beyond this, a disk or memory is the limit, and each thread only adds its buffers.
 _MAX_DEFAULT_THREADS = 16
 _POLL_SECONDS = 0.1
@@ -58,7 +60,8 @@ def stream(
 
     `report` gets the bytes done so far, on the calling thread. No worker touches the sink after this call.
     """
-    run = _Run(_pieces(contents), sink, ordered)
+    shares = min(max(threads, 2), _MOST_SHARES)
+    run = _Run(_pieces(contents, _VALUES_IN_WORK // shares), sink, ordered)
     workers = [threading.Thread(target=run.work, name="vlmconv-writer", daemon=True) for _ in range(threads)]
     try:
         for worker in workers:
@@ -75,12 +78,12 @@ def stream(
         raise Overflowed(frozenset(run.overflowed))
 
 
-def _pieces(contents: Contents) -> Iterator[Piece]:
+def _pieces(contents: Contents, values: int) -> Iterator[Piece]:
     offset = len(contents.header())
     for entry in contents.entries:
         width = entry.shape[-1]
         rows, row_bytes = entry.tensor.size // width, entry.type.nbytes((width,))
-        step = max(_PIECE_VALUES // width, 1) if entry.tensor.streams else rows
+        step = max(values // width, 1) if entry.tensor.streams else rows
         for first in range(0, rows, step):
             yield Piece(entry, first, min(first + step, rows), offset + first * row_bytes)
         offset += aligned(entry.nbytes)
