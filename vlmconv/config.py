@@ -160,6 +160,11 @@ class Config:
             else:
                 self._refuse(key, f"llama.cpp computes only {' or '.join(map(quoted, allowed))}")
 
+    def require_each(self, fixed: Mapping[str, object]) -> None:
+        """`require` for keys that have one allowed value each."""
+        for key, value in fixed.items():
+            self.require(key, value)
+
     def refuse(self, key: str, why: str) -> None:
         """Once another setting was unusable this does nothing, since the reason may rest on its stand-in."""
         if not self.reading.incomplete:

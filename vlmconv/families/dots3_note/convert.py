@@ -74,8 +74,7 @@ class Dots3Vision(Converter[Vision]):
         tower = self.tower
         processor = self.processor.section("vision_config", "").with_defaults(self.processor_defaults)
         require_rotary(tower)
-        for key, value in _FIXED.items():
-            tower.require(key, value)
+        tower.require_each(_FIXED)
         require_cells(processor, tower.side("patch_size"))
         return Vision.from_config(
             tower,

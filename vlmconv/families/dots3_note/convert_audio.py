@@ -70,10 +70,8 @@ class Dots3Sound(Converter[Audio]):
     def hparams(self, config: Config) -> Audio:
         tower = self.tower
         require_rotary(tower)
-        for key, value in (_FIXED | _SPECTROGRAM).items():
-            tower.require(key, value)
-        for key, value in _SPECTROGRAM.items():
-            self.processor.section("audio_config", "").require(key, value)
+        tower.require_each(_FIXED | _SPECTROGRAM)
+        self.processor.section("audio_config", "").require_each(_SPECTROGRAM)
         return Audio(
             width=tower.integer("whisper_config.d_model", "hidden_size"),
             heads=tower.integer("whisper_config.encoder_attention_heads", "num_attention_heads"),

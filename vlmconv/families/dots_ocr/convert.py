@@ -44,8 +44,7 @@ class DotsOcr(Converter[Vision]):
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower
-        for key, value in _FIXED.items():
-            tower.require(key, value)
+        tower.require_each(_FIXED)
         require_cells(self.processor, tower.side("patch_size"))
         return Vision.from_config(
             tower,

@@ -154,10 +154,8 @@ class Gemma4Audio(Converter[Audio]):
 
     def hparams(self, config: Config) -> Audio:
         tower, features = self.tower, self.processor
-        for key, value in FIXED_AUDIO.items():
-            tower.require(key, value)
-        for key, value in {**FIXED_FEATURES, "frame_length_ms": 20, "hop_length_ms": 10}.items():
-            features.require(key, value)
+        tower.require_each(FIXED_AUDIO)
+        features.require_each({**FIXED_FEATURES, "frame_length_ms": 20, "hop_length_ms": 10})
         for key in ("per_bin_mean", "per_bin_stddev"):
             features.require(key, why="llama.cpp does not normalize mel bands")
         width = tower.integer("hidden_size")

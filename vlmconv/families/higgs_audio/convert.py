@@ -32,6 +32,5 @@ class HiggsAudio(WhisperConverter):
     def hparams(self, config: Config) -> Audio:
         self.tower.require("model_type", "higgs_audio_encoder")
         config.require("duplicate_audio_triplet", False)
-        for key, value in _FIXED.items():
-            config.with_defaults(_DEFAULTS).require(key, value)
+        config.with_defaults(_DEFAULTS).require_each(_FIXED)
         return self.audio(output_width=text_width(config))

@@ -92,8 +92,7 @@ class KimiK25(Converter[Vision]):
     def hparams(self, config: Config) -> Vision:
         tower = self.tower
         processor = self.processor.section("media_proc_cfg", "").with_defaults(self.processor_defaults)
-        for key, value in self.fixed.items():
-            tower.require(key, value)
+        tower.require_each(self.fixed)
         tower.require("projector_hidden_act", *GELUS)
         config.require("projection_layer_norm_eps", 1e-5, why="llama.cpp takes the tower's 1e-05 for it")
         require_rotary(tower)

@@ -81,8 +81,7 @@ class Lfm3Vision(Converter[Vision]):
         config.require("projector_layer_norm_eps", 1e-6)
         config.require("downsample_factor", 2)
         _require_rotary(tower)
-        for key, value in {"spatial_merge_size": 2, "temporal_patch_size": 2, "in_channels": 3}.items():
-            tower.require(key, value)
+        tower.require_each({"spatial_merge_size": 2, "temporal_patch_size": 2, "in_channels": 3})
         patch, limits = tower.side("patch_size"), pixel_limits(processor)
         require_cells(processor, patch)
         if (algorithm := FILTERS.get(processor.integer("resample", minimum=0))) is None:
@@ -152,8 +151,7 @@ class Lfm3Audio(Converter[Audio]):
     def hparams(self, config: Config) -> Audio:
         tower, backbone = self.tower, self.tower.section("lfm" if self.tower.has("lfm") else "text_config")
         _require_rotary(backbone)
-        for key, value in _FRONT_END.items():
-            self.processor.require(key, value)
+        self.processor.require_each(_FRONT_END)
         if self.holds("depth"):
             self.findings.note("left out what generates speech; llama.cpp's own converter writes that too")
         window = (tower if tower.has("sliding_window") else backbone).integer("sliding_window", default=32)

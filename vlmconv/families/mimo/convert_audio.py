@@ -92,8 +92,7 @@ class MimoSound(Converter[Audio]):
         tokenizer, local = self.tokenizer, self.tower
         width, heads = tokenizer.integer("d_model"), tokenizer.integer("encoder_attention_heads")
         for section, fixed in ((tokenizer, _TOKENIZER_FIXED), (local, _LOCAL_FIXED)):
-            for key, value in fixed.items():
-                section.require(key, value)
+            section.require_each(fixed)
         tokenizer.require("activation_function", *GELUS)
         if not self.job.reading.incomplete:
             local.require(

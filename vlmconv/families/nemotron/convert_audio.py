@@ -79,8 +79,7 @@ class _Parakeet(Converter[Audio]):
 
     def hparams(self, config: Config) -> Audio:
         tower = self.tower
-        for key, value in _FIXED.items():
-            tower.require(key, value)
+        tower.require_each(_FIXED)
         for key in ("attention_bias", "convolution_bias", "projection_bias"):
             tower.require(key, False)
         require_extractor(self.processor)

@@ -166,8 +166,7 @@ class Transcribe(Converter[Audio]):
     def _require_the_runtimes_choices(self, config: Config) -> None:
         require_extractor(self.processor)
         self.processor.require("mel_filters_dtype", "float32", "bfloat16")
-        for key, value in _FIXED.items():
-            config.require(key, value)
+        config.require_each(_FIXED)
         windows = config.section(_OWN).with_defaults(WINDOW_DEFAULTS if config.has(_OWN) else {})
         for nemo, own, value in _WINDOWS:
             config.require(f"{_NEMO}.{nemo}", value)
@@ -180,8 +179,7 @@ class Transcribe(Converter[Audio]):
         for transformer in (self.tower, self.speakers):
             require_rotary(transformer)
             transformer.require("hidden_act", *GELUS)
-            for key, fixed in _FIXED_IN_EACH.items():
-                transformer.require(key, fixed)
+            transformer.require_each(_FIXED_IN_EACH)
 
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
         """The filters and the window are those of transformers' processor if it says how they are rounded."""

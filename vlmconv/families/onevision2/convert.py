@@ -62,8 +62,7 @@ class OneVision2(Converter[Vision]):
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower
-        for key, value in _FIXED.items():
-            tower.require(key, value)
+        tower.require_each(_FIXED)
         require_cells(self.processor, tower.side("patch_size"))
         keys = {"spatial_merge_size": 2, **limit_keys(pixel_limits(self.processor))}
         return Vision.from_config(

@@ -52,8 +52,7 @@ class Step3(Converter[Vision]):
     def hparams(self, config: Config) -> Vision:
         tower, processor = self.tower, self.processor
         require_rotary(tower)
-        for key, value in _FIXED.items():
-            tower.require(key, value)
+        tower.require_each(_FIXED)
         config.require("projector_bias", False)
         config.require("understand_projector_stride", 2)
         processor.require("patch_size", WINDOW)

@@ -71,8 +71,7 @@ class VibeVoiceAsr(Converter[Audio]):
         }.items():
             if differs:
                 semantic.refuse(key, "llama.cpp takes the acoustic encoder's value for both")
-        for key, value in _LEVELLING.items():
-            self.processor.require(key, value)
+        self.processor.require_each(_LEVELLING)
         width = tower.integer("hidden_size")
         return Audio(
             width=width,

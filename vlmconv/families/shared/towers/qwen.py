@@ -67,8 +67,7 @@ def require_rotary(tower: Config) -> None:
 def require_qwen_tower(tower: Config) -> None:
     """Refuse what the runtime fixes in all towers of this kind."""
     require_rotary(tower)
-    for key, value in {"spatial_merge_size": 2, "temporal_patch_size": 2, "in_channels": 3}.items():
-        tower.require(key, value)
+    tower.require_each({"spatial_merge_size": 2, "temporal_patch_size": 2, "in_channels": 3})
 
 
 def cut_patch_kernel(tensors: dict[str, Tensor]) -> None:

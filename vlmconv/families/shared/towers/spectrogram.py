@@ -13,8 +13,7 @@ _EXTRACTOR = {"sampling_rate": 16_000, "hop_length": HOP, "n_fft": 512, "win_len
 
 
 def require_extractor(processor: Config) -> None:
-    for key, value in _EXTRACTOR.items():
-        processor.require(key, value)
+    processor.require_each(_EXTRACTOR)
 
 
 def spectrogram_tables(mel_bins: int) -> dict[str, Tensor]:

@@ -65,8 +65,7 @@ class WhisperConverter(Converter[Audio]):
         tower = self.tower
         tower.require("activation_function", *GELUS)
         mel_bins = tower.integer("num_mel_bins", maximum=MAX_MEL_BINS)
-        for key, value in _SPECTROGRAM.items():
-            self.processor.require(key, value)
+        self.processor.require_each(_SPECTROGRAM)
         self.processor.require("feature_size", mel_bins, why=f"the encoder takes {mel_bins} mel bins")
         return Audio(
             width=tower.integer("d_model", "hidden_size"),
