@@ -4,6 +4,7 @@ import pytest
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import F32, TYPES
 from vlmconv.quant.encoding import encode
+from vlmconv.quant.feedback import Inputs, Rounder
 from vlmconv.verification.nearest import matching
 from vlmconv.verification.rounding import is_rounding
 
@@ -42,6 +43,36 @@ def test_other_values_are_not(type_, calibrated):
     }
     stored = {name: values if name == "not a number" else rounded(values, type_) for name, values in faults.items()}
     assert [name for name, values in stored.items() if is_rounding(values, exact, type_, calibrated)] == []
+
+
+def with_feedback(values, type_):
+    """As behind a trained GELU: most inputs are nearly silent, and follow the few loud ones."""
+    random = np.random.default_rng(1)
+    factors = random.standard_normal((512, 96))
+    factors *= 0.99 / np.linalg.norm(factors, axis=1, keepdims=True)
+    rms = np.where(np.arange(512) < 496, 0.01, 1)
+    data = Rounder(Inputs(rms.astype(np.float32), factors.astype(np.float16))).encode(values, type_)
+    return decode(data, type_).reshape(values.shape)
+
+
+@pytest.mark.parametrize("type_", [each for each in TYPES.values() if each.block > 1], ids=str)
+def test_feedback_may_move_quiet_columns_far_but_hides_no_fault(type_):
+    exact, keep = MATRICES["normal"], np.arange(512) != 7
+    stored, plain = with_feedback(exact, type_), rounded(exact, type_)
+    assert np.linalg.norm(stored - exact) > 3 * np.linalg.norm(plain - exact)
+    assert is_rounding(stored, exact, type_, calibrated=True) and not is_rounding(stored, exact, type_)
+    adapter = NORMAL[:, :16] @ NORMAL[:16] * 1.5 * np.std(plain - exact)
+    faults = {
+        "rows exchanged": exact[[1, 0, *range(2, 96)]],
+        "loud columns exchanged": exact[:, [*range(510), 511, 510]],
+        "a zero row": exact * keep[:96, None],
+        "a zero column": exact * keep,
+        "half of the columns reversed": exact[:, [*range(256), *range(511, 255, -1)]],
+        "a merged adapter": exact + adapter,
+    }
+    assert [
+        name for name, values in faults.items() if is_rounding(with_feedback(values, type_), exact, type_, True)
+    ] == []
 
 
 @pytest.mark.parametrize("narrow", ["f16", "bf16"])

@@ -1,6 +1,7 @@
 """Tells whether stored values are what their type makes of the exact ones, whichever program rounded them."""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,12 @@ _GROUP = 32
 #: nearest step gives 0.29. Error feedback moves weights farther, so that they make up for each other.
 _PLAIN = (0.4, 1.5)
 _CALIBRATED = (0.8, 2.5)
+#: The median error of rounding to the nearest step.
+_MEDIAN_ERROR = 0.25
+#: Feedback leaves alone the column that it rounds first. So some column has at most this many times that error.
+_CALM = 1.25
+#: Between the error of a row or column and its exact values. It is 0.7 if others took their place, and 1 for zeros.
+_MOST_COSINE = 0.6
 
 
 def is_rounding(stored: Floats, exact: Floats, type_: TensorType, calibrated: bool = False) -> bool:
@@ -23,8 +30,12 @@ def is_rounding(stored: Floats, exact: Floats, type_: TensorType, calibrated: bo
     with np.errstate(all="ignore"):
         if type_.block == 1:
             return _is_float_rounding(stored, exact)
-        width = stored.shape[-1]
-        return _is_block_rounding(stored.reshape(-1, width), exact.reshape(-1, width), type_, calibrated)
+        exact = exact.reshape(-1, exact.shape[-1])
+        errors, steps = stored.reshape(exact.shape) - exact, _steps(exact, type_)
+        if not _is_unscaled(errors, exact):
+            return False
+        within = partial(_within, steps=steps, limits=_CALIBRATED if calibrated else _PLAIN)
+        return within(errors) or (calibrated and within(errors / _slack(errors, exact, steps)))
 
 
 def _is_float_rounding(stored: Floats, exact: Floats) -> bool:
@@ -36,18 +47,37 @@ def _is_float_rounding(stored: Floats, exact: Floats) -> bool:
     return bool((np.abs(stored - exact) <= 1.13 * half_ulp * np.abs(exact) + floor).all())
 
 
-def _is_block_rounding(stored: Floats, exact: Floats, type_: TensorType, calibrated: bool) -> bool:
-    errors, steps = stored - exact, np.square(_steps(exact, type_))
-    group = exact.shape[1] // steps.shape[1]
-    rows, row_steps = _dots(errors, errors), group * steps.sum(axis=1)
-    columns = np.einsum("ij,ij->j", errors, errors) / steps.sum(axis=0).repeat(group)
-    whole, line = _CALIBRATED if calibrated else _PLAIN
-    if not (rows.sum() <= whole**2 * row_steps.sum() and max((rows / row_steps).max(), columns.max()) <= line**2):
-        return False
-    # Along the matrix itself rounding errors cancel, but for a slight shrinking. So a wrong factor shows there.
+def _within(errors: Floats, steps: Floats, limits: tuple[float, float]) -> bool:
+    (whole, line), squares, group = limits, np.square(steps), errors.shape[1] // steps.shape[1]
+    rows, row_steps = _dots(errors, errors), group * squares.sum(axis=1)
+    columns = _dots(errors.T, errors.T) / squares.sum(axis=0).repeat(group)
+    return bool(rows.sum() <= whole**2 * row_steps.sum() and max((rows / row_steps).max(), columns.max()) <= line**2)
+
+
+def _slack(errors: Floats, exact: Floats, steps: Floats) -> Floats:
+    """How many times its rounding error feedback has moved each column.
+
+    A column whose input is nearly silent takes up the errors of loud ones, by any number of steps. Unlike a fault,
+    that holds for most of its rows, has nothing to do with its own values, and spares the loudest column.
+    """
+    in_steps = np.abs(errors).reshape(*steps.shape, -1) / steps[:, :, None]
+    moved = np.median(in_steps.reshape(errors.shape), axis=0) / np.float32(_MEDIAN_ERROR)
+    spared = (moved[exact.any(axis=0)] <= _CALM).any()
+    allowed = spared & _unrelated(errors, exact)[:, None] & _unrelated(errors.T, exact.T)
+    slack: Floats = np.where(allowed, np.maximum(moved, 1), np.float32(1))
+    return slack
+
+
+def _unrelated(errors: Floats, exact: Floats) -> NDArray[np.bool_]:
+    """For each row."""
+    return np.square(_dots(errors, exact)) <= _MOST_COSINE**2 * _dots(errors, errors) * _dots(exact, exact)
+
+
+def _is_unscaled(errors: Floats, exact: Floats) -> bool:
+    """Along the matrix itself rounding errors cancel, but for a slight shrinking. So a wrong factor shows there."""
     along, squares = _dots(errors, exact), _dots(exact, exact)
     scatter = np.linalg.norm(along - squares * along.sum() / max(squares.sum(), 1e-300))
-    return bool(abs(along.sum()) <= 2 * rows.sum() + 6 * scatter + 2e-3 * squares.sum())
+    return bool(abs(along.sum()) <= 2 * _dots(errors, errors).sum() + 6 * scatter + 2e-3 * squares.sum())
 
 
 def _dots(first: Floats, second: Floats) -> NDArray[np.float64]:
