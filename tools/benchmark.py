@@ -99,8 +99,11 @@ class Rows:
         from tools.benchmark_images import write_calibration_images
 
         images = write_calibration_images(self.scratch / "images")
-        flags = ["--outtype", "q4_k_m", "--calibrate", images, "--save-calibration", self.scratch / f"{model}.saved"]
-        return self.beside_baseline(ours("convert", self.source(model), *flags, "--outfile", self.output))
+        flags = ["--outtype", "q4_k_m", "--calibrate", images, "--outfile", self.output, "--save-calibration"]
+        return [
+            command._replace(words=[*command.words, self.scratch / f"{model}-{command.label}.calibration"])
+            for command in self.beside_baseline(ours("convert", self.source(model), *flags))
+        ]
 
     def beside_baseline(self, command: Command) -> list[Command]:
         return [command, command._replace(label="baseline", folder=self.baseline)] if self.baseline else [command]

@@ -1,6 +1,6 @@
 """Runs each family's generated checkpoint, as its default and its q4_k_m file, on one device of a llama.cpp build.
 
-    python -m tools.try_device --llama-cpp DIR --device Vulkan0 [--write] [FAMILY ...]
+    python -m tools.try_device --llama-cpp DIR --device Vulkan0 [--write] [--without FAMILY] [FAMILY ...]
 
 Each figure is the relative error of the device's rows against the same build's on the CPU, for a generated image
 or sound: with flash attention, and then without. The exit status is 1 if the device fails where the CPU does not.
@@ -23,6 +23,8 @@ from vlmconv.verification.metrics import relative_error
 
 OUTTYPES = ("auto", "q4_k_m")
 IMAGE = Image.generate(168, 112)
+#: For families that would enlarge it. Software Vulkan takes minutes for a norm over thousands of patches.
+IMAGE_TOKENS = (4, 24)
 #: More than F16 arithmetic explains.
 WRONG = 0.1
 
@@ -44,7 +46,7 @@ def checkpoints(scratch: Path) -> Iterator[tuple[str, str, str, Any]]:
 def rows(file: Path, modality: str, **options: Any) -> Floats | None:
     """None if the runtime fails."""
     try:
-        with Mtmd(file, **options) as runtime:
+        with Mtmd(file, image_tokens=IMAGE_TOKENS, **options) as runtime:
             return runtime.encode(Sound.generate(3, runtime.sample_rate) if modality == "audio" else IMAGE).rows
     except vlmconv.RunError as error:
         print(error, file=sys.stderr)
@@ -71,12 +73,13 @@ def main() -> int:
     parser.add_argument("--llama-cpp", type=Path, help="as for `vlmconv verify` (default: llama-cpp-python's build)")
     parser.add_argument("--device", required=True, help="as `llama-server --list-devices` names it")
     parser.add_argument("--write", action="store_true", help="put the table into docs/llama-cpp.md")
+    parser.add_argument("--without", metavar="FAMILY", action="append", default=[], help="leave one out; it repeats")
     parser.add_argument("families", metavar="FAMILY", nargs="*", help="as `vlmconv models` names them (default: all)")
     args = parser.parse_args()
     table, unrun = [], []
     with tempfile.TemporaryDirectory() as scratch:
         for family, title, modality, bench in checkpoints(Path(scratch)):
-            if args.families and family not in args.families:
+            if family in args.without or (args.families and family not in args.families):
                 continue
             cells = [outcome(bench.file(outtype), modality, args.llama_cpp, args.device) for outtype in OUTTYPES]
             print(title, *cells, sep="\t", file=sys.stderr, flush=True)
