@@ -15,6 +15,9 @@ from vlmconv.mmproj.contents import Contents
 from vlmconv.tensor import Bytes
 from vlmconv.writing.pieces import Piece, stream
 
+#: Linux caches a longer write in huge pages, which a virtual machine must often get back from its host first.
+_MOST_BYTES_PER_WRITE = 1 << 20
+
 
 @dataclass(frozen=True)
 class Digests:
@@ -84,7 +87,7 @@ class _File:
         with self._position:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
             while data:
-                data = data[os.write(self._descriptor, data) :]
+                data = data[os.write(self._descriptor, data[:_MOST_BYTES_PER_WRITE]) :]
 
 
 class _Hasher:
