@@ -5,6 +5,8 @@ from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import F32, TYPES
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.feedback import Inputs, Rounder
+from vlmconv.tensor import compute
+from vlmconv.verification.fresh import unit_order
 from vlmconv.verification.nearest import matching
 from vlmconv.verification.rounding import is_rounding
 
@@ -84,3 +86,31 @@ def test_matching_takes_each_of_equal_rows_once():
     rows, order = np.concatenate([NORMAL, np.zeros((30, 512), np.float32)]), RANDOM.permutation(126)
     found = matching(rows[order], rows)
     assert sorted(found) == list(range(126)) and np.array_equal(rows[found], rows[order])
+
+
+def sorted_and_found(spread, bias, stored_bias=None):
+    """An FFN whose units differ by `spread` of their size, as Whisper's idle ones do, is sorted and rounded."""
+    random = np.random.default_rng(2)
+    order = random.permutation(256)
+    up, down = (random.standard_normal(768) + spread * random.standard_normal((256, 768)) for _ in range(2))
+    exact = {"up.weight": up.astype(np.float32), "down.weight": down.T.astype(np.float32)}
+    stored = {"up.weight": exact["up.weight"][order], "down.weight": exact["down.weight"][:, order]}
+    stored = {name: rounded(np.ascontiguousarray(values), TYPES["q4_0"]) for name, values in stored.items()}
+    if bias is not None:
+        exact["up.bias"], stored["up.bias"] = bias, bias[order] if stored_bias is None else stored_bias
+    sides = (
+        {f"a.blk.0.ffn_{name}": compute(values.copy, values.shape, name) for name, values in side.items()}
+        for side in (stored, exact)
+    )
+    return order, unit_order(*sides, "a.blk.0")
+
+
+def test_units_that_round_alike_keep_their_own_biases():
+    bias = NORMAL[0, :256].round(1)
+    order, found = sorted_and_found(1e-4, bias)
+    assert sorted(found) == list(range(256)) and np.array_equal(bias[found], bias[order])
+
+
+@pytest.mark.parametrize("bias", [None, NORMAL[0, :256]], ids=["absent", "zeroed in the file"])
+def test_similar_units_are_told_apart_without_a_bias(bias):
+    assert np.array_equal(*sorted_and_found(0.006, bias, stored_bias=np.zeros(256, np.float32)))

@@ -16,7 +16,7 @@ from vlmconv.mmproj.rewrites import pad_ffn
 from vlmconv.quant import conditioning
 from vlmconv.quant.calibration import Rewrites
 from vlmconv.tensor import Floats, Tensor
-from vlmconv.verification.nearest import matching
+from vlmconv.verification.nearest import labelled_matching
 
 Tensors = Mapping[str, Tensor]
 
@@ -25,8 +25,6 @@ _IDLE_KEYS = (
     *(".feed_forward_length", ".projection_dim", "projector_type", "_encoder"),
     *(".family", ".workarounds", ".calibration"),
 )
-#: So many of a hidden unit's weights tell it from the others.
-_FINGERPRINT = 128
 
 
 class Conversion(NamedTuple):
@@ -85,7 +83,8 @@ def in_form_of(file: Draft, fresh: Draft) -> Draft:
     if "vlmconv.calibration" in file.metadata:
         with np.errstate(all="ignore"):
             tensors = Rewrites(folds=_folds(file.tensors, tensors)).apply(tensors)
-            tensors = Rewrites(orders={block: _order(file.tensors, tensors, block) for block in blocks}).apply(tensors)
+            orders = {block: unit_order(file.tensors, tensors, block) for block in blocks}
+            tensors = Rewrites(orders=orders).apply(tensors)
     for block in blocks:
         tensors |= pad_ffn(tensors, block, file.tensors[f"{block}.ffn_down.weight"].shape[1])
     return Draft(fresh.metadata, tensors)
@@ -132,17 +131,23 @@ def _folds(stored: Tensors, exact: Tensors) -> dict[str, Floats]:
     return folds
 
 
-def _order(stored: Tensors, exact: Tensors, block: str) -> NDArray[np.int32]:
-    """Which of the exact FFN's hidden units each of the file's is, by the weights that enter and leave it."""
+def unit_order(stored: Tensors, exact: Tensors, block: str) -> NDArray[np.int32]:
+    """Which of the exact FFN's hidden units each of the file's is, by its bias and all weights that enter and leave it.
+
+    Trained towers have hundreds of idle units whose weights differ by less than a rounding. Biases are stored exactly.
+    """
     hidden = exact[f"{block}.ffn_down.weight"].shape[1]
 
     def units(tensors: Tensors) -> Floats:
         up, down = (tensors[f"{block}.ffn_{layer}.weight"] for layer in ("up", "down"))
-        entering = up.slice(0, hidden).numpy()[:, :_FINGERPRINT]
-        leaving = down.slice(0, min(_FINGERPRINT, down.shape[0])).numpy().T[:hidden]
+        entering, leaving = up.numpy()[:hidden], down.numpy().T[:hidden]
         return np.hstack([_directions(entering), leaving / (np.linalg.norm(leaving, axis=1).mean() + 1e-30)])
 
-    return matching(units(stored), units(exact)).astype(np.int32)
+    def biases(tensors: Tensors) -> Floats:
+        bias = tensors.get(f"{block}.ffn_up.bias")
+        return np.zeros(hidden, np.float32) if bias is None else bias.numpy().ravel()[:hidden]
+
+    return labelled_matching(units(stored), biases(stored), units(exact), biases(exact)).astype(np.int32)
 
 
 def _directions(rows: Floats) -> Floats:

@@ -48,3 +48,15 @@ def matching(rows: Floats, candidates: Floats) -> Indices:
         waiting, free = np.delete(waiting, served), np.setdiff1d(free, wanted)
     order[waiting] = free[: len(waiting)]  # These are all alike, or like none.
     return order
+
+
+def labelled_matching(rows: Floats, labels: Floats, candidates: Floats, candidate_labels: Floats) -> Indices:
+    """As `matching`, but a row takes only a candidate with its label. Labels that do not pair off are ignored."""
+    ours, theirs = np.argsort(labels, kind="stable"), np.argsort(candidate_labels, kind="stable")
+    if not np.array_equal(labels[ours], candidate_labels[theirs]):
+        return matching(rows, candidates)
+    order = np.empty(len(rows), np.intp)
+    starts = np.unique(labels[ours], return_index=True)[1][1:]
+    for group, rivals in zip(np.split(ours, starts), np.split(theirs, starts), strict=True):
+        order[group] = rivals if len(group) == 1 else rivals[matching(rows[group], candidates[rivals])]
+    return order
