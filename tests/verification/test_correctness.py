@@ -170,3 +170,9 @@ def test_a_product_near_the_end_of_f16_is_a_warning(smol, tmp_path):
     (check,) = bench.checks(bench.file("bf16"))
     assert check.passed and check.cost.largest_product > 2e4
     assert "in block 1" in check.cost.warnings[0] and "65504" in check.cost.warnings[0]
+
+
+def test_rows_of_zeros_are_a_warning(smol, tmp_path):
+    bench = Workbench(Case("silent", replace(smol.case.write, values={"connector": np.zeros_like})), tmp_path)
+    (check,) = bench.checks(bench.file())
+    assert check.passed and "all zero" in check.correctness.warnings[0]

@@ -26,6 +26,7 @@ _EQUIVALENT = 5e-4
 _SAME_INPUT = 1e-5
 #: An error above this is not worth a second pass of the model, if a known difference explains it.
 _GROSS = 0.1
+_ZERO_ROWS = "The model's own rows are all zero, so agreeing proves nothing. Check that its projector was trained."
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Proof:
             limit=self.limit,
             stages=stages(finding.errors),
             deviations=self._restoration.deviations,
-            warnings=tuple(self.warnings),
+            warnings=(*self.warnings, *([] if finding.run.model.rows.any() else [_ZERO_ROWS])),
         )
 
     def _run(self, model: ModelPass) -> Run:
