@@ -7,7 +7,6 @@ FOLDER holds a subfolder for each model, with its configs and a `tensors.json`, 
 
 import argparse
 import json
-import math
 import re
 import struct
 import sys
@@ -27,8 +26,8 @@ Shapes = dict[str, list[int]]
 _NUMBERED = re.compile(r"(.*\.(?:layers?|blocks|\w+_list)\.)(\d+)(\..*)")
 _DEPTH = re.compile(r"(\w+_)?num_(hidden_)?layers|(encoder_)?layers|depth")
 _TOWER = re.compile(r"(vision|audio|encoder)_config")
-#: A text model's table is left at zero but for this many values, which spares gigabytes.
-_MOST_VALUES = 120_000_000
+#: A text model's table is left at zero, which spares gigabytes.
+_TEXT_TABLES = (".embed_tokens.weight", ".tok_embeddings.weight")
 #: llama.cpp cannot run DeepSeek-OCR's SAM without its third block, the first with global attention.
 _SAM_BLOCKS = 3
 #: By model type, the depths that some real configs leave to the code.
@@ -63,7 +62,7 @@ def cut_config(section: dict[str, Any], in_tower: bool = False) -> None:
         elif isinstance(value, dict):
             cut_config(value, in_tower or bool(_TOWER.fullmatch(key)))
             if key == "qwen2-0-5b":  # DeepSeek's code holds the depths of this encoder and of Janus's tower.
-                value["layers"] = 2
+                value["num_hidden_layers"] = 2
             elif in_tower and key == "params":
                 value["select_layer"] = 2
         elif key == "insert_layer_id":
@@ -80,8 +79,9 @@ def fill(path: Path) -> None:
     with open(path, "r+b") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         for name, entry in json.loads(file.read(length)).items():
-            if math.prod(shape := entry["shape"]) <= _MOST_VALUES:
-                values = np.asarray(styled(name, (random.random(shape, np.float32) - 0.5) * 12**0.5), np.float32)
+            if not name.endswith(_TEXT_TABLES):
+                noise = (random.random(entry["shape"], np.float32) - 0.5) * 12**0.5
+                values = np.asarray(styled(name, noise), np.float32)
                 if name.endswith(("_min", "_max")):  # The bounds of a clamp.
                     values = values * np.float32(8 if name.endswith("_max") else -8)
                 file.seek(8 + length + entry["data_offsets"][0])
