@@ -168,9 +168,9 @@ class Transcribe(Converter[Audio]):
         self.processor.require("mel_filters_dtype", "float32", "bfloat16")
         config.require_each(_FIXED)
         windows = config.section(_OWN).with_defaults(WINDOW_DEFAULTS if config.has(_OWN) else {})
-        for nemo, own, value in _WINDOWS:
-            config.require(f"{_NEMO}.{nemo}", value)
-            windows.require(own, value)
+        for nemo, own, length in _WINDOWS:
+            config.require(f"{_NEMO}.{nemo}", length)
+            windows.require(own, length)
         for nemo, own, value in _CACHE:
             config.require(f"{_NEMO}.diarization_model_cfg.sortformer_modules.{nemo}", value)
             windows.require(f"streaming_config.{own}", value)
