@@ -14,7 +14,7 @@ from tests.families.test_gemma4 import CASES as GEMMA4_CASES
 from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.helpers import by_name, error
 from vlmconv.calibration import measuring, survey
-from vlmconv.calibration.effects import fit_reach
+from vlmconv.calibration.effects import fit_reach, groups_of
 from vlmconv.calibration.timeline import Timeline
 from vlmconv.cli.console import Console
 from vlmconv.mmproj.types import Q4_K
@@ -118,6 +118,13 @@ def test_reach_is_recovered_from_groups():
     own = dict(zip(true, np.random.default_rng(0).uniform(0.5, 2, 6), strict=True))
     groups = [[name for name in true if letter in name] for letter in "ab012"]
     assert fit_reach(own, groups, [sum(true[n] * own[n] for n in group) for group in groups]) == pytest.approx(true)
+
+
+@pytest.mark.parametrize("depth", [2, 12, 27])
+def test_the_last_block_is_measured_alone(depth):
+    names = [f"v.blk.{index}.ffn_{kind}.weight" for index in range(depth) for kind in ("up", "down")]
+    groups = groups_of(names)
+    assert tuple(names[-2:]) in groups and len(groups) == 2 + min(depth, 6)
 
 
 def test_bad_calibrations(measured, wide, tmp_path):

@@ -102,7 +102,9 @@ def groups_of(names: Sequence[str]) -> list[tuple[str, ...]]:
     for name in names:
         if found := place(name, names):
             tower, kind, index, depth = found
-            groups[f"{tower} at {index * _DEPTHS // depth}"].append(name)
+            # The last block stands alone: no later one evens out its errors, so its reach is unlike its neighbour's.
+            level = _DEPTHS - 1 if index == depth - 1 else min(index * _DEPTHS // depth, _DEPTHS - 2)
+            groups[f"{tower} at {level}"].append(name)
             groups[f"{tower} {_SAME_KIND.get(kind, kind)}"].append(name)
         else:
             groups[name].append(name)
