@@ -8,7 +8,7 @@ from vlmconv.config import listed
 from vlmconv.conversion.cautions import warn_of_runtime
 from vlmconv.conversion.converter import AnyConverter, Job
 from vlmconv.conversion.hparams import Hparams
-from vlmconv.conversion.workarounds import FFN_PADDED, pad_against_swap
+from vlmconv.conversion.workarounds import FFN_PADDED, pad_against_swap, recorded
 from vlmconv.errors import SourceError
 from vlmconv.mmproj.conformance import Conformance, check_graph
 from vlmconv.mmproj.contents import Draft
@@ -16,7 +16,7 @@ from vlmconv.mmproj.graphs import Graph, graph_class
 from vlmconv.mmproj.graphs.base import OUT
 from vlmconv.mmproj.graphs.header import full_key
 from vlmconv.mmproj.graphs.parts import ffn_width
-from vlmconv.mmproj.metadata import Value, boolean, string, strings, u32
+from vlmconv.mmproj.metadata import Value, boolean, string, u32
 from vlmconv.mmproj.reader import MAX_DIMENSIONS, MAX_NAME_BYTES
 from vlmconv.option import flag
 from vlmconv.tensor import FLOAT_STORAGE, ShapeError, Tensor
@@ -46,8 +46,7 @@ def draft_file(converters: Sequence[type[AnyConverter]], job: Job) -> Draft:
         tensors.update(encoder.tensors)
     if len(set(job.row_widths.values())) > 1:
         findings.problem("the encoders give rows of different widths, which llama.cpp refuses; choose with --only")
-    if job.workarounds:
-        metadata["vlmconv.workarounds"] = strings(sorted({workaround.name for workaround in job.workarounds}))
+    metadata |= recorded(job.workarounds)
     for name in sorted(job.options.keys() - options):
         findings.warn(f"{flag(name)} has no effect on this checkpoint; `vlmconv convert --help` says what it is for")
     job.reading.report()

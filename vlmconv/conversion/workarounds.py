@@ -1,11 +1,14 @@
 """Named changes that make up for a fault of the runtime. A file lists its own under `vlmconv.workarounds`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from vlmconv.mmproj.conformance import swapped_blocks
 from vlmconv.mmproj.graphs import Graph
+from vlmconv.mmproj.metadata import Value, strings
+from vlmconv.mmproj.requirements import KNOWN_TO_NEED_FAULT, NEEDS_FAULT, NEEDS_NEW_BUILD, WORKAROUNDS
 from vlmconv.mmproj.rewrites import pad_ffn
 from vlmconv.tensor import Tensor, compute
 
@@ -18,6 +21,22 @@ class Workaround:
     #: Shown as a warning if the file is then right only in runtimes that have the fault, else as a note.
     effect: str
     needs_the_fault: bool = False
+    #: It uses a key that older builds do not read, such as `attention.head_dim`.
+    needs_a_new_build: bool = False
+
+    def suits(self, runtime: str) -> bool:
+        """Whether to apply it under this value of --runtime."""
+        return runtime != "plain" and not (runtime == "legacy" and self.needs_a_new_build)
+
+
+def recorded(workarounds: Collection[Workaround]) -> dict[str, Value]:
+    """The keys that name a file's workarounds and what they need from llama.cpp."""
+    names = {
+        WORKAROUNDS: {each.name for each in workarounds},
+        NEEDS_FAULT: {each.name for each in workarounds if each.needs_the_fault} - KNOWN_TO_NEED_FAULT,
+        NEEDS_NEW_BUILD: {each.name for each in workarounds if each.needs_a_new_build},
+    }
+    return {key: strings(sorted(listed)) for key, listed in names.items() if listed}
 
 
 FFN_PADDED = Workaround(

@@ -5,6 +5,7 @@ from typing import Any
 
 from vlmconv.errors import FormatError
 from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.requirements import WORKAROUNDS
 from vlmconv.tensor import Shape, Tensor
 from vlmconv.text import quoted
 
@@ -59,7 +60,7 @@ class EncoderHeader:
 
     @property
     def workarounds(self) -> tuple[str, ...]:
-        return tuple(self._value("vlmconv.workarounds", (), "STRING[]"))
+        return tuple(self._value(WORKAROUNDS, (), "STRING[]"))
 
     @property
     def width(self) -> int:
@@ -68,6 +69,15 @@ class EncoderHeader:
     @property
     def heads(self) -> int:
         return self.integer("attention.head_count")
+
+    @property
+    def head_dim(self) -> int:
+        return self.integer("attention.head_dim", 0, minimum=0) or self.width // self.heads
+
+    @property
+    def attention_width(self) -> int:
+        """The outputs of Q, K and V. `attention.head_dim` can make it differ from the tower's width."""
+        return self.heads * self.head_dim if self.has("attention.head_dim") else self.width
 
     @property
     def blocks(self) -> int:

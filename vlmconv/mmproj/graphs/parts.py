@@ -1,6 +1,6 @@
 """Groups of tensors that many graphs share. In each, `bias` is True (needed), False (never read) or None (either)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from vlmconv.mmproj.graphs.base import Dimension, Graph, Slot
 from vlmconv.mmproj.types import Role
@@ -37,13 +37,17 @@ def block_names(graph: Graph) -> list[str]:
     return [f"{graph.prefix}.blk.{index}" for index in range(graph.blocks)]
 
 
-def attention(block: str, width: int, bias: bool | None = True, fused: bool = False) -> Iterator[Slot]:
+def attention(
+    block: str, width: int, bias: bool | None = True, fused: bool = False, inner: int | None = None
+) -> Iterator[Slot]:
+    """`inner` is the width of all heads together, if that is not the tower's."""
+    inner = inner or width
     if fused:
-        yield from linear(f"{block}.attn_qkv", 3 * width, width, bias)
+        yield from linear(f"{block}.attn_qkv", 3 * inner, width, bias)
     else:
         for part in "qkv":
-            yield from linear(f"{block}.attn_{part}", width, width, bias)
-    yield from linear(f"{block}.attn_out", width, width, bias)
+            yield from linear(f"{block}.attn_{part}", inner, width, bias)
+    yield from linear(f"{block}.attn_out", width, inner, bias)
 
 
 def feed_forward(block: str, width: int, bias: bool | None = True, gated: bool = False) -> Iterator[Slot]:
@@ -65,7 +69,7 @@ def blocks(
     """Ordinary pre-norm transformer blocks."""
     for block in block_names(graph):
         yield from norm(f"{block}.ln1", graph.width, norm_bias)
-        yield from attention(block, graph.width, attention_bias, fused)
+        yield from attention(block, graph.width, attention_bias, fused, graph.attention_width)
         yield from norm(f"{block}.ln2", graph.width, norm_bias)
         yield from feed_forward(block, graph.width, ffn_bias, gated)
 
@@ -86,6 +90,23 @@ def qformer_layer(name: str, width: int, context: int) -> Iterator[Slot]:
         yield from norm(f"{name}.{kind}_attn_norm", width)
     yield from feed_forward(name, width)
     yield from norm(f"{name}.ffn_norm", width)
+
+
+def with_tables(slots: Iterable[Slot], tables: Mapping[str, tuple[Dimension, ...]]) -> Iterator[Slot]:
+    """The slots, with the biases and gains in `tables` added, or put in place of those of the same name.
+
+    llama.cpp's loader does not check their shapes and its graphs broadcast them, so where the number of tokens is
+    fixed they can hold a value for each position. Like all biases and gains, they stay in F32.
+    """
+    yield from (slot for slot in slots if slot.name not in tables)
+    yield from (Slot(name, shape) for name, shape in tables.items())
+
+
+def kept_precise(slots: Iterable[Slot], *prefixes: str) -> Iterator[Slot]:
+    """The slots, with the matrices whose names start so kept from quantization, as those of an added block must be."""
+    for slot in slots:
+        precise = slot.role is Role.MATRIX and slot.name.startswith(prefixes)
+        yield slot._replace(role=Role.PRECISE) if precise else slot
 
 
 def _bias(name: str, width: Dimension, bias: bool | None, required: bool) -> Iterator[Slot]:
