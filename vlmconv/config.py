@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -36,8 +36,6 @@ class SettingsLog:
     #: The absent settings that took a default, and those that took a published value: by file, then by dotted key.
     defaulted: dict[str, dict[str, Any]] = field(default_factory=dict)
     published: dict[str, dict[str, Any]] = field(default_factory=dict)
-    #: The keys in `found` of the lock that this conversion must match, if there is one.
-    locked: Collection[str] | None = None
     #: A needed value was absent or unusable, and a stand-in was returned so that more problems can be found.
     incomplete: bool = False
 
@@ -225,9 +223,7 @@ class Config:
         value = next((self.defaults[key] for key in keys if key in self.defaults), default)
         log, file = self.reading, self.document.file
         whole = next((self.prefix + key for key in keys if self.prefix + key in self.published), None)
-        # A size limit only bounds the inputs, so a file that was locked with the code's own was not wrong.
-        kept = whole and whole.startswith("size.") and log.locked is not None and whole not in log.locked
-        if whole and self.published[whole] != value and not kept:
+        if whole and self.published[whole] != value:
             value = log.found[whole] = log.published.setdefault(file, {})[self.prefix + keys[0]] = self.published[whole]
         elif value is not None:
             log.defaulted.setdefault(file, {})[self.prefix + keys[0]] = value

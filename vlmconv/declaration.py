@@ -1,6 +1,7 @@
 """What a family's converter and its reference share: the model's names, and how the runtime differs from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal
@@ -11,19 +12,23 @@ EncoderKind = Literal["vision", "audio", "video"]
 ENCODERS: tuple[EncoderKind, ...] = ("vision", "audio", "video")
 
 
+def accept_key(name: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", name.lower().replace("'", "")))
+
+
 class Affects(Enum):
     """What a difference changes. `convert` warns of all but those of rare inputs."""
 
     EVERY_INPUT = "every input"
     MOST_INPUTS = "most inputs"
     RARE_INPUTS = "rare inputs"
-    #: The rows are the model's, but not what stands around them.
+    #: The embeddings are the model's, but not the tokens around them.
     PROMPT = "the prompt"
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Something that llama.cpp does otherwise than the original model. Within a model, its name identifies it."""
+    """A way in which llama.cpp differs from the original model. Within a model, its name identifies it."""
 
     name: str
     #: A clause, without a full stop.
@@ -36,6 +41,19 @@ class Difference:
     encoder: EncoderKind = "vision"
     #: `vlmconv preprocess` cures it.
     preprocess: bool = False
+    #: How far off the result is, as a clause, if no input avoids the difference and it moves the embeddings by more
+    #: than 0.1 or changes the number of tokens by more than a tenth. A conversion then needs `--accept`.
+    severe: str = ""
+    #: The place in llama.cpp that causes it, such as "tools/mtmd/mtmd-graph.cpp:276 (build_vit)".
+    source: str = ""
+
+    @property
+    def key(self) -> str:
+        """Its name as `--accept` takes it."""
+        return accept_key(self.name)
+
+    def is_accepted(self, accept: Collection[str]) -> bool:
+        return not {self.key, "all"}.isdisjoint(map(accept_key, accept))
 
     @property
     def avoidable(self) -> bool:
@@ -50,7 +68,8 @@ class Difference:
     @property
     def described(self) -> str:
         """For a list of a family's differences."""
-        return f"{self.name} ({self.affects.value}{f', if {self.only_if}' if self.only_if else ''}): {self}"
+        scope = self.affects.value + f", if {self.only_if}" * bool(self.only_if) + "; severe" * bool(self.severe)
+        return f"{self.name} ({scope}): {self}"
 
     def detailed(self, *, explanation: str = "", cure: str = "") -> "Difference":
         """The same difference, in words that hold the numbers of one checkpoint or input."""

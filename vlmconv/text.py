@@ -1,6 +1,8 @@
 """Small helpers for messages."""
 
+import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 
 
@@ -44,6 +46,14 @@ def counted(count: int, noun: str) -> str:
 def plain_name(name: str, limit: int = 60) -> str:
     """A model's name as part of a file name."""
     return re.sub(r"[^\w.+-]+", "-", name).strip("-.")[:limit] or "model"
+
+
+def shell_line(words: Iterable[object]) -> str:
+    """A command as this system's shell takes it. cmd.exe knows only double quotes."""
+    texts = list(map(str, words))
+    if os.name == "nt":
+        return " ".join(text if re.fullmatch(r"[\w@+=:./\\-]+", text) else f'"{text}"' for text in texts)
+    return shlex.join(texts)
 
 
 def size_text(size: float) -> str:

@@ -229,17 +229,6 @@ def test_absent_settings_are_those_of_the_published_checkpoints(tmp_path):
     assert sum("published checkpoints" in line for line in plan.warnings) == 1
 
 
-def test_a_lock_keeps_the_size_limit_that_it_was_made_with(tmp_path, monkeypatch):
-    QWEN2.but({"max_pixels": None}, "preprocessor_config.json")(tmp_path / "model")
-    (tmp_path / "vlmconv.toml").write_text('[targets.tower]\nsource = "model"')
-    with monkeypatch.context() as as_in_the_first_release:
-        as_in_the_first_release.delitem(qwen.Qwen2VL.declaration.published_processor, "size.longest_edge")
-        vlmconv.lock(tmp_path)
-    assert vlmconv.check(tmp_path).ok and "UINT32 1003520" in (tmp_path / "vlmconv.lock").read_text()
-    vlmconv.lock(tmp_path, upgrade=True)
-    assert vlmconv.check(tmp_path).ok and "UINT32 12845056" in (tmp_path / "vlmconv.lock").read_text()
-
-
 def test_qwen3_omni_can_give_up_deepstack(tmp_path):
     source, file = THINKER3(tmp_path), tmp_path / "mmproj.gguf"
     assert "n_deepstack_layers=int:2" in " ".join(vlmconv.plan(source).warnings)

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import vlmconv
+from tests.quant import ggml
 from tests.quant.hard_rows import hard_rows, importance, noise
 from vlmconv import extras
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import F32, TYPES
-from vlmconv.quant import ggml
 from vlmconv.quant.encoding import Overflow, backend, compare, encode, is_small
 
 each_type = pytest.mark.parametrize("type_", list(filter(is_small, TYPES.values())), ids=str)
@@ -131,6 +131,5 @@ def test_comparing_a_few_values_and_ones_that_are_not_finite(name, kernel):
 
 @pytest.mark.parametrize("options", [{"outtype": "q4_k_m"}, {"max_size": "1.3M"}], ids=str)
 def test_they_need_no_extra(wide, tmp_path, monkeypatch, options):
-    ggml._quantize_chunk.cache_clear()
     monkeypatch.setattr(extras, "_installed", lambda module: False)
     assert any(is_small(entry.type) for entry in vlmconv.convert(wide, tmp_path, **options).plan.tensors)

@@ -53,6 +53,9 @@ class PolicyOptions(TypedDict, total=False):
 class ContentOptions(TypedDict, total=False):
     only: Annotated[str | None, Option("write one encoder of several", choices=ENCODERS)]
     runtime: Annotated[str | None, Option("whose faults to work around", choices=RUNTIMES, default="current")]
+    accept: Annotated[
+        Sequence[str] | str | None, Option("go on despite this severe difference, or all", "NAME", form=TEXTS)
+    ]
     model_name: Annotated[str | None, Option("the value of general.name", "NAME")]
     metadata: Annotated[
         Location | Mapping[str, object] | None,
@@ -113,6 +116,10 @@ def check_options(options: Mapping[str, Any], known: Collection[str] | None = No
 
 def locations(value: Location | Sequence[Location] | None) -> list[Location]:
     return [] if value is None else [value] if isinstance(value, str | os.PathLike) else list(value)
+
+
+def texts(value: Sequence[str] | str | None) -> list[str]:
+    return [value] if isinstance(value, str) else list(value or ())
 
 
 def pairs(value: Assignments | None, form: str, *, last: bool = False) -> list[tuple[str, Any]]:

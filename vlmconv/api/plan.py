@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from vlmconv.api.opening import Source, open_source
-from vlmconv.api.options import Options, check_options, family_options, locations, settings
+from vlmconv.api.options import Options, check_options, family_options, locations, settings, texts
 from vlmconv.api.policies import policy_of, prepare_policy
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.config import SettingsLog
@@ -15,12 +15,12 @@ from vlmconv.conversion.choosing import converters_for, select, why_no_converter
 from vlmconv.conversion.converter import Job
 from vlmconv.conversion.drafting import draft_file
 from vlmconv.conversion.provenance import provenance_keys
+from vlmconv.conversion.severe import accept_severe
 from vlmconv.errors import PlanError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.metadata import Metadata
 from vlmconv.quant.auto import stated_type
-from vlmconv.quant.precedent import Precedent
 from vlmconv.sources import Checkpoint
 from vlmconv.text import quoted, suggestion
 
@@ -36,20 +36,18 @@ def prepare(
     progress: ProgressCallback | None = None,
     pins: Mapping[str, str] | None = None,
     threads: int | None = None,
-    precedent: Precedent | None = None,
+    locked_type: str | None = None,
 ) -> Recipe:
     check_options(options)
     policy = policy_of(options)
-    draft, job = draft_source(source, options, pins, precedent)
+    draft, job = draft_source(source, options, pins)
     metadata = options.get("metadata")
     others = () if metadata is None or isinstance(metadata, Mapping) else (Path(os.path.expanduser(metadata)),)
-    prepared = prepare_policy(draft, policy, progress, threads, precedent)
+    prepared = prepare_policy(draft, policy, progress, threads, locked_type)
     return Recipe(job.checkpoint.label, prepared, job.reading.findings, job.checkpoint, job.reading.found, others)
 
 
-def draft_source(
-    source: Source, options: Options, pins: Mapping[str, str] | None = None, precedent: Precedent | None = None
-) -> tuple[Draft, Job]:
+def draft_source(source: Source, options: Options, pins: Mapping[str, str] | None = None) -> tuple[Draft, Job]:
     """The checked keys and tensors of a source, before any has a type."""
     findings = Findings()
     extra = authorship(options.get("model_name"), options.get("metadata"), findings)
@@ -60,15 +58,18 @@ def draft_source(
     }
     job = Job(
         checkpoint,
-        SettingsLog(findings, locked=precedent.settings if precedent else None),
+        SettingsLog(findings),
         options.get("runtime") or "current",
         own,
+        texts(options.get("accept")),
     )
     if not (converters := converters_for(job.config)):
         raise PlanError(checkpoint.label, [why_no_converter(job.config, checkpoint)])
-    draft = draft_file(select(converters, options.get("only")), job)
+    chosen = select(converters, options.get("only"))
+    draft = draft_file(chosen, job)
     if not findings.problems:
         _report_unused(options, job)
+        extra |= accept_severe(job, chosen)
     if findings.problems:
         raise PlanError(checkpoint.label, findings.problems)
     if options.get("provenance"):

@@ -14,11 +14,9 @@ from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Contents, Draft
 from vlmconv.mmproj.graphs import roles
 from vlmconv.mmproj.types import Role
-from vlmconv.quant import ggml
 from vlmconv.quant.assigning import assign
 from vlmconv.quant.encoding import QUANTIZER, is_small
 from vlmconv.quant.policy import Policy
-from vlmconv.quant.precedent import Precedent
 from vlmconv.text import some
 from vlmconv.writing.atomic import replacing
 
@@ -55,7 +53,7 @@ def prepare_policy(
     policy: Policy,
     progress: ProgressCallback | None,
     threads: int | None = None,
-    precedent: Precedent | None = None,
+    locked_type: str | None = None,
 ) -> PreparedPolicy:
     """Load or measure the policy's calibration, unless the policy is at fault in a way that shows without it."""
     calibration: Calibration | None = None
@@ -63,7 +61,7 @@ def prepare_policy(
     def typed(findings: Findings, overflowed: Collection[str]) -> tuple[str, Contents]:
         if calibration and (unseen := _unmeasured(draft, calibration)):
             findings.warn(f"no calibration input reached {some(unseen, 3)}; they are rounded without measurements")
-        return assign(draft, policy, findings, overflowed, calibration, precedent)
+        return assign(draft, policy, findings, overflowed, calibration, locked_type)
 
     if policy == Policy():
         return PreparedPolicy(typed)
@@ -73,7 +71,7 @@ def prepare_policy(
         return PreparedPolicy(typed)
     provenance = {}
     if policy.is_budget or any(map(is_small, types)):  # A budget may come to small types in a later plan.
-        provenance["quantizer"] = ggml.version() if precedent and precedent.by_ggml else QUANTIZER
+        provenance["quantizer"] = QUANTIZER
     if policy.calibrate is None:
         return PreparedPolicy(typed, provenance)
     if not policy.is_budget and all(type_.block == 1 for type_ in types):

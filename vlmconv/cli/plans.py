@@ -1,6 +1,5 @@
 """Shows a plan, or the file made from it."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from vlmconv.api.convert import ConvertResult
 from vlmconv.api.recipe import Plan
 from vlmconv.cli.console import table
-from vlmconv.text import counted, shape_text, size_text
+from vlmconv.text import counted, shape_text, shell_line, size_text
 
 
 def result_json(result: ConvertResult) -> dict[str, Any]:
@@ -44,7 +43,7 @@ def dry_run_lines(result: ConvertResult) -> Iterator[str]:
 
 
 def written_lines(result: ConvertResult) -> Iterator[str]:
-    plan, path = result.plan, shlex.quote(str(result.path))
+    plan, path = result.plan, shell_line([result.path])
     medium = "--image IMAGE" if "vision" in plan.projectors else "--audio SOUND"
     yield f"Wrote {result.path} in {result.seconds:.1f} s"
     yield _summary(plan)

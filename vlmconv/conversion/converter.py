@@ -32,6 +32,10 @@ class Job:
     runtime: str = "current"
     #: The values given for the families' own options.
     options: Mapping[str, Any] = field(default_factory=dict)
+    #: The names of severe differences that the user accepts, or "all".
+    accept: Sequence[str] = ()
+    #: The severe differences that the checkpoint meets.
+    severe: list[Difference] = field(default_factory=list)
     workarounds: list[Workaround] = field(default_factory=list)
     #: The canonical names of the tensors taken so far.
     used: set[str] = field(default_factory=set)
@@ -169,6 +173,8 @@ class Converter(Generic[H]):
 
     def warn_of(self, difference: Difference) -> None:
         """Say that this checkpoint meets the `only_if` of one of the model's differences."""
+        if difference.severe:
+            self.job.severe.append(difference)
         self.findings.warn(str(difference))
 
     def holds(self, prefix: str) -> bool:

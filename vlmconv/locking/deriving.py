@@ -17,11 +17,8 @@ from vlmconv.locking.local_files import local_digests
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import Target, target_options
 from vlmconv.mmproj.metadata import Metadata
-from vlmconv.mmproj.types import F32, TYPES, TensorType
-from vlmconv.quant import ggml
-from vlmconv.quant.encoding import is_small
+from vlmconv.mmproj.types import TensorType
 from vlmconv.quant.policy import type_name
-from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Shape
 
 _PIECE = 1 << 20
@@ -41,8 +38,8 @@ def derive(
 ) -> DerivedTarget:
     """Hash the target's bytes, and write them to `path` if one is given. What `locked` has settled stays so."""
     pins = locked.commits if locked and _same_revision(locked, target) else {}
-    precedent = precedent_of(locked, target) if locked else None
-    recipe = prepare(target.source, target.options, progress, pins, precedent=precedent)
+    locked_type = _locked_type(locked, target) if locked else None
+    recipe = prepare(target.source, target.options, progress, pins, locked_type=locked_type)
     plan, digests = recipe.produce(
         recipe.plan(), path, digest=True, threads=threads or target.threads, progress=progress
     )
@@ -64,22 +61,11 @@ def derive(
     return DerivedTarget(recipe, plan, record)
 
 
-def precedent_of(locked: Locked, target: Target) -> Precedent:
-    """The choices that vlmconv made for the lock. What `auto` chose does not carry over to another source."""
+def _locked_type(locked: Locked, target: Target) -> str | None:
+    """What `auto` chose for the lock, which a later release must not change. It holds for that source alone."""
     same_source = locked.options.get("source") == recorded_options(target)["source"]
     was_auto = type_name(locked.options.get("outtype", "auto")) == "auto" and locked.outtype in ("f16", "bf16")
-    return Precedent(
-        outtype=locked.outtype if was_auto and same_source else None,
-        by_ggml=_by_ggml(locked),
-        settings=locked.settings if same_source else None,
-    )
-
-
-def _by_ggml(locked: Locked) -> bool:
-    if "quantizer" in locked.tools:
-        return locked.tools["quantizer"].startswith(ggml.PACKAGE)
-    # Version 0.1.0 named no quantizer where only an overflow made a budget take small types.
-    return any(is_small(TYPES.get(line.split()[0], F32)) for line in locked.tensors.values())
+    return locked.outtype if was_auto and same_source else None
 
 
 def metadata_lines(metadata: Metadata) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Explains how a target differs from its lock."""
 
 import hashlib
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +19,7 @@ from vlmconv.locking.manifest import MANIFEST, Target
 from vlmconv.locking.results import Cause, TargetResult
 from vlmconv.mmproj.reader import GgufTensor, read_mmproj
 from vlmconv.quant.policy import type_name
-from vlmconv.text import natural_key, some
+from vlmconv.text import natural_key, shell_line, some
 
 DAMAGED_TRANSFER = (
     "a damaged transfer or cache is a possible cause, since parts of a file cannot be checked against the hub's hash; "
@@ -120,7 +119,7 @@ def suspects_transfer(locked: Locked, now: Locked) -> bool:
 
 
 def command_line(verb: str, manifest: Path, *names: str) -> str:
-    return shlex.join(["vlmconv", verb, *names, *([] if manifest == Path(MANIFEST) else ["--manifest", str(manifest)])])
+    return shell_line(["vlmconv", verb, *names, *([] if manifest == Path(MANIFEST) else ["--manifest", str(manifest)])])
 
 
 def _usual(options: Mapping[str, str]) -> dict[str, str]:

@@ -34,7 +34,7 @@ class Locked:
     commits: Mapping[str, str] = field(default_factory=dict)
     #: SHA-256 of the local inputs of a target that also reads the hub, so that they can be checked offline.
     files: Mapping[str, str] = field(default_factory=dict)
-    #: What else the bytes depend on, such as the version of ggml's quantizer.
+    #: What else the bytes depend on, such as the quantizer's version.
     tools: Mapping[str, str] = field(default_factory=dict)
     #: The checkpoint's settings that were read.
     settings: Mapping[str, str] = field(default_factory=dict)

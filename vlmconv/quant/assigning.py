@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from vlmconv.findings import Findings
@@ -16,14 +15,11 @@ from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import GgufTensor
 from vlmconv.mmproj.rewrites import pad_ffn
 from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
-from vlmconv.quant import ggml
 from vlmconv.quant.auto import auto_type
 from vlmconv.quant.budget import fit_budget
 from vlmconv.quant.conditioning import padded_width, plain_ffns
-from vlmconv.quant.encoding import is_small
-from vlmconv.quant.feedback import Rounded, own_scales
+from vlmconv.quant.feedback import Rounded
 from vlmconv.quant.policy import FILE_TYPES, Policy
-from vlmconv.quant.precedent import Precedent
 from vlmconv.tensor import Tensor
 from vlmconv.text import quoted, some
 
@@ -42,11 +38,14 @@ def assign(
     findings: Findings,
     overflowed: Collection[str] = (),
     calibration: Calibration | None = None,
-    precedent: Precedent | None = None,
+    locked_type: str | None = None,
 ) -> tuple[str, Contents]:
-    """The outtype, with `auto` resolved, and the typed contents. `overflowed` names tensors that need a wider type."""
-    role_of, precedent = roles(draft.metadata, draft.tensors), precedent or Precedent()
-    outtype = _outtype(draft, policy, role_of, precedent, findings)
+    """The outtype, with `auto` resolved, and the typed contents.
+
+    `overflowed` names tensors that need a wider type. `locked_type` is what a lock recorded for `auto`.
+    """
+    role_of = roles(draft.metadata, draft.tensors)
+    outtype = _outtype(draft, policy, role_of, locked_type, findings)
     chooser = _Chooser(policy, outtype, role_of, draft.tensors, overflowed, findings)
     tensors = calibration.rewrites.apply(draft.tensors) if calibration else dict(draft.tensors)
     for block in plain_ffns(draft.metadata, tensors):
@@ -61,7 +60,7 @@ def assign(
         free = [name for name in tensors if chooser.is_free(name)]
         contents = fit_budget(contents, free, policy, calibration.errors if calibration else {}, findings)
     chooser.report()
-    entries = [_with_encoder(entry, calibration, precedent) for entry in contents.entries]
+    entries = [_with_encoder(entry, calibration) for entry in contents.entries]
     file_type = outtype if outtype in FILE_TYPES else _commonest(entries)
     metadata["general.file_type"] = u32(FILE_TYPES[file_type])
     for graph in graphs_of(draft.metadata, draft.tensors):
@@ -74,18 +73,16 @@ def assign(
 
 
 def _outtype(
-    draft: Draft, policy: Policy, role_of: Mapping[str, Role], precedent: Precedent, findings: Findings
+    draft: Draft, policy: Policy, role_of: Mapping[str, Role], locked_type: str | None, findings: Findings
 ) -> str:
     if policy.outtype != "auto" or policy.is_budget:
         return policy.outtype
     if all(isinstance(tensor, GgufTensor) for tensor in draft.tensors.values()):
         return "mixed"
     chosen = auto_type(draft, role_of)
-    if precedent.outtype not in (None, chosen):
-        findings.warn(
-            f"the lock keeps {precedent.outtype}, though auto gives {chosen}; `vlmconv lock --upgrade` takes that"
-        )
-    return precedent.outtype or chosen
+    if locked_type not in (None, chosen):
+        findings.warn(f"the lock keeps {locked_type}, though auto gives {chosen}; `vlmconv lock --upgrade` takes that")
+    return locked_type or chosen
 
 
 @dataclass
@@ -168,17 +165,14 @@ def _kept(original: GgufTensor, tensor: Tensor) -> TensorType:
     return original.type if tensor is original or original.type.name in TYPES else F16
 
 
-def _with_encoder(entry: Entry, calibration: Calibration | None, precedent: Precedent) -> Entry:
+def _with_encoder(entry: Entry, calibration: Calibration | None) -> Entry:
     """Blocks that are already of their type are copied, as rounding them again would add error."""
     tensor, width = entry.tensor, entry.shape[-1]
     if isinstance(tensor, GgufTensor) and tensor.type == entry.type and entry.type not in (F32, F16, BF16):
         return replace(entry, encoder=lambda first, last: tensor.raw(first * width, last * width))
-    by_ggml = precedent.by_ggml and is_small(entry.type)
     if calibration and entry.type.block > 1 and entry.name in calibration.inputs:
-        rounded = Rounded(tensor, calibration.inputs[entry.name], entry.type, ggml.quantize if by_ggml else own_scales)
+        rounded = Rounded(tensor, calibration.inputs[entry.name], entry.type)
         return replace(entry, tensor=rounded, encoder=rounded.encode)
-    if by_ggml:
-        return replace(entry, encoder=partial(ggml.encode_rows, tensor, entry.type))
     return entry
 
 

@@ -11,7 +11,7 @@ Sums are in float64: what differs between BLAS libraries is then some twelve ord
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,8 +24,6 @@ from vlmconv.quant.encoding import encode
 from vlmconv.tensor import Array, Bytes, Floats, Tensor
 
 Doubles = NDArray[np.float64]
-#: Encodes rows in a block type, given each column's importance. Only the scales of its blocks are kept.
-Scaler = Callable[[Floats, TensorType, Floats], Bytes]
 
 #: Added to the diagonal, as a share of it, because unseen inputs correlate differently from those that were measured.
 _DAMPING = 0.1
@@ -63,16 +61,11 @@ class _Panel(NamedTuple):
     within: Doubles
 
 
-def own_scales(rows: Floats, type_: TensorType, importance: Floats) -> Bytes:
-    return encode(rows, "F32", type_, importance)
-
-
 class Rounder:
     """Encodes rows of any matrix that reads `inputs`. Rows are independent, but large batches are much faster."""
 
-    def __init__(self, inputs: Inputs, scaler: Scaler = own_scales) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         diagonal, low = inputs.moments()
-        self._scaler = scaler
         self._rank = low.shape[1]
         self._panels = list(_factorize(diagonal, low))[::-1]
         self._importance = (diagonal / diagonal.mean()).astype(np.float32)
@@ -84,8 +77,8 @@ class Rounder:
         )
 
     def encode_in_each(self, rows: Floats, types: Sequence[TensorType]) -> list[Bytes]:
-        """The scaler chooses the scales; the codes under them are chosen here, for all types in one sweep."""
-        scaled = [self._scaler(rows, type_, self._importance).reshape(-1, type_.block_bytes) for type_ in types]
+        """The plain encoder chooses the scales; the codes under them are chosen here, for all types in one sweep."""
+        scaled = [encode(rows, "F32", type_, self._importance).reshape(-1, type_.block_bytes) for type_ in types]
         origins, steps = zip(*map(blocks.grid, scaled, types), strict=True)
         weights, origin, step = (_by_columns(each, rows.shape[1]) for each in ([rows] * len(types), origins, steps))
         ranges = [(blocks.LAYOUTS[type_].lowest, blocks.LAYOUTS[type_].highest) for type_ in types]
@@ -141,11 +134,10 @@ def _round_panel(
 class Rounded(Tensor):
     """A matrix with the inputs to round it for. It does not stream, so that the writer asks for all rows at once."""
 
-    def __init__(self, matrix: Tensor, inputs: Inputs, type_: TensorType, scaler: Scaler = own_scales) -> None:
+    def __init__(self, matrix: Tensor, inputs: Inputs, type_: TensorType) -> None:
         super().__init__(matrix.shape, matrix.dtype, matrix.origin, [matrix], streams=False)
         self._reads = inputs.padded(matrix.shape[-1])
         self._type = type_
-        self._scaler = scaler
 
     def read(self, start: int, stop: int) -> Array:
         return self.inputs[0].read(start, stop)
@@ -154,4 +146,4 @@ class Rounded(Tensor):
         """The bytes of rows `first` to `last`."""
         width = self.shape[-1]
         rows = self.floats(first * width, last * width).reshape(-1, width)
-        return Rounder(self._reads, self._scaler).encode(rows, self._type)
+        return Rounder(self._reads).encode(rows, self._type)
