@@ -16,6 +16,14 @@ settings.load_profile("seeded")
 gc.set_threshold(50_000)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Keeps the record of written files out of the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def published():
     """A folder of real models' configs and tensor lists, one subfolder a model."""

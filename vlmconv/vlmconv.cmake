@@ -5,7 +5,7 @@
 # Pin a hub id with `ARGS --revision <commit>`: a build does not ask the hub whether a branch has moved.
 # VLMCONV_COMMAND holds the command, such as "python;-m;vlmconv"; by default it is `vlmconv` on the PATH.
 
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)  # For DEPFILE with Visual Studio and Xcode.
 
 function(vlmconv_add_mmproj target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "ALL" "SOURCE;OUTPUT" "ARGS")

@@ -16,7 +16,7 @@ import vlmconv
 from tests.support import BLOCK, ROOT, Editable, process
 from vlmconv.mmproj.reader import read_gguf
 from vlmconv.writing import pieces, sinks
-from vlmconv.writing.atomic import write_text
+from vlmconv.writing.atomic import Output, write_text
 from vlmconv.writing.temporary import temporary_folder
 
 
@@ -25,7 +25,8 @@ def earlier(tmp_path, mmproj):
     """An output folder with an earlier file, which must come through whole and alone."""
     path = tmp_path / "out" / "mmproj.gguf"
     path.parent.mkdir()
-    path.write_bytes(mmproj.read_bytes())
+    with Output(path).writing() as temporary:
+        temporary.write_bytes(mmproj.read_bytes())
     yield path
     assert os.listdir(path.parent) == [path.name]
     assert path.read_bytes() == mmproj.read_bytes()
@@ -86,6 +87,7 @@ def test_a_real_limit_on_file_size(tiny, earlier):
 
 STALLING = """
 import time
+from vlmconv.writing.atomic import Output
 from vlmconv.writing import pieces
 def stall(piece):
     print(flush=True)
@@ -159,22 +161,6 @@ def test_an_input_that_is_replaced_during_quantize(tiny, earlier, tmp_path, monk
     monkeypatch.setattr(sinks._File, "reserve", replace)
     with pytest.raises(vlmconv.FormatError, match="changed while it was being read"):
         vlmconv.quantize(source, earlier)
-
-
-def test_only_an_mmproj_is_replaced_unasked(tiny, tmp_path, mmproj):
-    path = tmp_path / "file.gguf"
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    for content in (path.read_bytes(), b"notes"):
-        path.write_bytes(content)
-        with pytest.raises(vlmconv.OutputError, match="--force"):
-            vlmconv.convert(tiny.save(), path)
-        assert path.read_bytes() == content
-    vlmconv.convert(tiny.folder, path, force=True)
-    vlmconv.convert(tiny.folder, path, outtype="f16")
-    assert path.read_bytes() == mmproj.read_bytes()
 
 
 def test_not_even_force_replaces_an_input(tiny):

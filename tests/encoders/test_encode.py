@@ -85,8 +85,8 @@ def test_an_encoder_is_reusable_until_it_is_closed(models, tmp_path):
     ("flags", "message"),
     [
         (["-o", "rows.npy"], "--image --video --audio is required"),
-        (["--image", "photo.png", "-o", "photo.png"], "not a .npy file"),
-        (["--image", "photo.png", "-o", "."], "not a .npy file"),
+        (["--image", "photo.png", "-o", "photo.png"], "is an input"),
+        (["--image", "photo.png", "-o", "."], "not a regular file"),
         (["--image", "rows.npy", "-o", "rows.npy"], "as an image"),
         (["--video", "photo.png", "-o", "rows.npy"], "no video encoder, only vision"),
         (["--audio", "photo.png", "-o", "rows.npy"], "no audio encoder"),

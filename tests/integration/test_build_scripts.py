@@ -8,7 +8,7 @@ import vlmconv
 from tests.support import ROOT, process
 
 LISTS = """
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(example NONE)
 execute_process(COMMAND ${{VLMCONV_COMMAND}} --cmake-file OUTPUT_VARIABLE file OUTPUT_STRIP_TRAILING_WHITESPACE)
 include("{file}")
@@ -40,7 +40,7 @@ def rebuilds_only_on_change(build, output, tiny):
 
 
 @pytest.mark.parametrize(
-    ("generator", "file"), [("Ninja", "${file}"), ("Unix Makefiles", ROOT / "tools/vlmconv.cmake")]
+    ("generator", "file"), [("Ninja", "${file}"), ("Unix Makefiles", ROOT / "vlmconv/vlmconv.cmake")]
 )
 def test_the_cmake_function(run, tiny, tmp_path, generator, file):
     for program in ("cmake", "ninja" if generator == "Ninja" else "make"):

@@ -18,8 +18,8 @@ def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
-def drift(cli, command="check"):
-    outcome = cli(command, "--json")
+def drift(cli, command="check", *flags):
+    outcome = cli(command, *flags, "--json")
     assert outcome.status == 1
     return outcome.json["targets"][0]
 
@@ -114,8 +114,9 @@ def test_build_writes_skips_and_repairs(cli, locked, tmp_path):
     output.write_bytes(right[:-1] + bytes([right[-1] ^ 1]))
     found = drift(cli)
     assert (found["causes"], found["tensors"]) == (["output"], ["v.position_embd.weight"])
-    assert found["fix"] == "run `vlmconv build tower`"
-    assert cli("build").status == 0 and output.read_bytes() == right
+    assert found["fix"] == "run `vlmconv build tower --force`"
+    assert cli("build").status == 2 and output.read_bytes() != right
+    assert cli("build", "--force").status == 0 and output.read_bytes() == right
 
 
 def test_build_installs_nothing_that_disagrees(cli, locked, tiny, tmp_path, mmproj):
@@ -123,7 +124,7 @@ def test_build_installs_nothing_that_disagrees(cli, locked, tiny, tmp_path, mmpr
     shutil.copy(mmproj, tmp_path / "out/mmproj.gguf")
     tiny.tensors["mlp1.0.bias"][0] += 1
     tiny.save()
-    assert drift(cli, "build")["causes"] == ["weights"]
+    assert drift(cli, "build", "--force")["causes"] == ["weights"]
     assert [path.read_bytes() for path in (tmp_path / "out").iterdir()] == [mmproj.read_bytes()]
 
 
@@ -134,6 +135,20 @@ def test_build_needs_a_lock_and_spares_other_files(cli, manifest, tmp_path):
     (tmp_path / "out/mmproj.gguf").write_text("notes")
     assert cli("build").status == 2 and (tmp_path / "out/mmproj.gguf").read_text() == "notes"
     assert cli("build", "--force").status == 0
+
+
+def test_two_targets_that_come_out_as_one_file(cli, manifest, tiny):
+    table = '[targets.{}]\nsource = "tiny"\noutfile = "m-{{ftype}}.gguf"\n'
+    manifest.write_text(table.format("a") + table.format("b") + 'outtype = "bf16"\n')
+    outcome = cli("lock")
+    assert outcome.status == 2 and "same outfile" in outcome.err and not manifest.with_suffix(".lock").exists()
+
+
+def test_the_lock_is_on_the_disk_before_it_takes_its_name(cli, manifest, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_size, lock.exists())))
+    lock = manifest.with_suffix(".lock")
+    assert cli("lock").status == 0 and synced == [(lock.stat().st_size, False)]
 
 
 def test_one_failure_does_not_stop_the_others(cli, manifest, tiny, tmp_path):

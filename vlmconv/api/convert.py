@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Unpack
 
 from vlmconv.api.opening import Source
 from vlmconv.api.options import Location, Options
-from vlmconv.api.outputs import guard_inputs, output_path
+from vlmconv.api.outputs import guard_inputs, mmproj_output, names_a_file, origin_of
 from vlmconv.api.plan import prepare
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.conversion.cautions import require_references
 from vlmconv.conversion.choosing import converters_of
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
-from vlmconv.writing.atomic import guard_output, replacing
 from vlmconv.writing.depfile import depfile_text, write_depfile
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class ConvertResult:
 
 
 class Rejected(Exception):
-    """Leaves the block that would give the file its name."""
+    """Raised to discard the temporary file when a check fails."""
 
 
 def convert(
@@ -58,25 +57,27 @@ def convert(
     start = time.perf_counter()
     if verify:
         require_extra("verify", "--verify")
-    if outfile and not dry_run and os.path.isfile(earlier := os.path.expanduser(outfile)):
-        guard_output(Path(earlier), force)  # Before any minutes of calibrating.
+    origin = origin_of(source, options)
+    if os.path.isdir(os.path.expanduser(options.get("calibrate") or "")) and names_a_file(outfile) and not dry_run:
+        mmproj_output(outfile, "", "{ftype}", force, origin).check()  # Before minutes of measuring.
     recipe = prepare(source, options, progress, threads=threads)
     assert recipe.checkpoint is not None
     plan = recipe.plan()
     if verify:
         encoders = [only] if (only := options.get("only")) else plan.projectors
         require_references(converters_of(recipe.checkpoint), encoders, "Leave out --verify")
-    path = output_path(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype)
+    output = mmproj_output(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype, force, origin)
+    path = output.path
     if dry_run:
         return ConvertResult(path, plan, False, time.perf_counter() - start)
     rule = Path(os.path.expanduser(depfile)) if depfile else None
     guard_inputs([path, rule], recipe.local_inputs())
-    guard_output(path, force)
+    output.check(plan.size)
     if rule:
         depfile_text(rule, path, recipe.local_inputs())  # Any refusal comes before the work.
     verification: tuple[VerifyResult, ...] = ()
     try:
-        with replacing(path) as temporary:
+        with output.writing() as temporary:
             plan, _ = recipe.produce(plan, temporary, threads=threads, progress=progress)
             if verify:
                 verification = verify_encoders(temporary, path, recipe, options)

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vlmconv.api.options import Location
-from vlmconv.errors import OutputError, RunError, UsageError
+from vlmconv.api.outputs import guard_inputs
+from vlmconv.errors import RunError, UsageError
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.media import Image, Media, Sound, Video
 from vlmconv.running.runner import open_runner
 from vlmconv.tensor import Floats
-from vlmconv.writing.atomic import replacing
+from vlmconv.writing.atomic import Output
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -124,19 +125,24 @@ def encode(
     audio: "AudioInput | None" = None,
     frames: int | None = None,
     output: Location | None = None,
+    force: bool = False,
     device: "Device | None" = None,
     threads: int | None = None,
     llama_cpp: Location | None = None,
 ) -> EncodeResult:
     """Load `file` and encode one input, as `Encoder.encode` does. `output` names a .npy file to save the rows in."""
     _check_inputs(image, video, audio, frames)
-    path = None if output is None else _output_path(output)
+    saved = None if output is None else Output(Path(os.path.expanduser(output)), force)
+    if saved:
+        given = (each for each in (file, image, video, audio) if isinstance(each, str | os.PathLike))
+        guard_inputs([saved.path], [Path(os.path.expanduser(each)) for each in given])
+        saved.check()
     with load_encoder(file, device=device, threads=threads, llama_cpp=llama_cpp) as encoder:
         result = encoder.encode(image=image, video=video, audio=audio, frames=frames)
-    if path:
-        with replacing(path) as temporary, open(temporary, "wb") as stream:
+    if saved:
+        with saved.writing() as temporary, open(temporary, "wb") as stream:
             np.save(stream, result.rows)
-    return replace(result, output=path)
+    return replace(result, output=saved.path if saved else None)
 
 
 def _check_inputs(image: object, video: object, audio: object, frames: int | None) -> None:
@@ -150,18 +156,3 @@ def _check_inputs(image: object, video: object, audio: object, frames: int | Non
 def _check_count(name: str, count: object) -> None:
     if count is not None and not (isinstance(count, int) and count > 0):
         raise UsageError(f"--{name} must be a whole number of at least 1")
-
-
-def _output_path(output: Location) -> Path:
-    """Only an earlier array may be replaced, so that a slip cannot cost the model or the input."""
-    path = Path(os.path.expanduser(output))
-    try:
-        if not path.exists():
-            return path
-        if path.is_file():
-            with open(path, "rb") as stream:
-                if stream.read(len(np.lib.format.MAGIC_PREFIX)) in (b"", np.lib.format.MAGIC_PREFIX):
-                    return path
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}; choose another --output") from error
-    raise OutputError(f"{path} exists and is not a .npy file; choose another --output")

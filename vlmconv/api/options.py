@@ -73,7 +73,7 @@ class Options(SourceOptions, PolicyOptions, ContentOptions, total=False):
 #: Where and how a file is written, as opposed to what it holds. The lock does not record these.
 OUTPUT = {
     "outfile": Option("a file, in whose name {ftype} is filled in, or a folder", "PATH", short_flag="-o"),
-    "force": Option("replace a file that is not an mmproj"),
+    "force": Option("replace a file that vlmconv did not write for this output, or that was changed since"),
     "dry_run": Option("show the plan and write nothing", in_manifest=False),
     "threads": Option("workers (default: one for each core)", "N", form=COUNT),
 }

@@ -2,19 +2,42 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from vlmconv.api.options import Location
+from vlmconv.api.options import Location, locations
 from vlmconv.errors import OutputError
 from vlmconv.text import plain_name
+from vlmconv.writing.atomic import Output
+
+
+def names_a_file(outfile: Location | None) -> bool:
+    given = os.fspath(outfile or ".")
+    return not (given.endswith(("/", os.sep)) or os.path.isdir(os.path.expanduser(given)))
+
+
+def mmproj_output(outfile: Location | None, name: str, outtype: str, force: bool, origin: str) -> Output:
+    return Output(output_path(outfile, name, outtype), force, origin, names_a_file(outfile), "--outfile")
+
+
+def origin_of(source: object, options: Mapping[str, Any]) -> str:
+    """Tells one model from another of the same name. Its weights, its settings and the types may change."""
+
+    def identity(place: object) -> str:
+        if not isinstance(place, str | os.PathLike):
+            return f"in memory {os.getpid()} {id(place)}"
+        path = os.path.expanduser(place)
+        return os.path.realpath(path) if os.path.exists(path) else path
+
+    places = [source, *locations(options.get("base")), *locations(options.get("lora"))]
+    return repr([*map(identity, places), options.get("revision"), options.get("only")])
 
 
 def output_path(outfile: Location | None, name: str, outtype: str) -> Path:
     """Resolve `--outfile` as llama.cpp's converter does: a folder gets the default name, and `{ftype}` is filled in."""
-    given = os.fspath(outfile or ".")
-    path = Path(os.path.expanduser(given))
-    if given.endswith(("/", os.sep)) or os.path.isdir(path):
+    path = Path(os.path.expanduser(outfile or "."))
+    if not names_a_file(outfile):
         return path / f"mmproj-{plain_name(name)}-{outtype}.gguf"
     filled = re.sub(r"\{(ftype|outtype|)\}", outtype, path.name)
     return path.with_name(re.sub(r"\{(FTYPE|OUTTYPE)\}", outtype.upper(), filled))

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from vlmconv.api.convert import ConvertResult
 from vlmconv.api.options import Location, PolicyOptions, check_options
-from vlmconv.api.outputs import guard_inputs, output_path
+from vlmconv.api.outputs import guard_inputs, mmproj_output, origin_of
 from vlmconv.api.policies import policy_of, prepare_policy
 from vlmconv.api.recipe import Recipe
 from vlmconv.errors import PlanError
@@ -18,7 +18,6 @@ from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.mmproj.rewrites import as_loaded
 from vlmconv.quant.policy import Policy
 from vlmconv.text import quoted, some
-from vlmconv.writing.atomic import guard_output, replacing
 
 #: What `mmproj-name-f16.gguf` has beside the name.
 _AFFIXES = re.compile(r"^mmproj[-_.]?|[-_.](b?f16|fp16|f32|q\d_\w{1,3}|mixed)$", re.IGNORECASE)
@@ -48,17 +47,19 @@ def quantize(
     if policy.outtype == "auto" and policy.max_size is None and (policy.calibrate or not policy.tensor_type):
         policy = Policy("q8_0", policy.tensor_type, None, policy.calibrate, policy.save_calibration)
     outtype = "mixed" if policy.outtype == "auto" else policy.outtype
-    path = output_path(outfile, _AFFIXES.sub("", mmproj.path.stem), outtype)
+    output = mmproj_output(outfile, _AFFIXES.sub("", mmproj.path.stem), outtype, force, origin_of(file, {}))
     if not dry_run:
-        guard_inputs([path], [mmproj.path, *filter(None, [policy.calibrate, policy.save_calibration])])
-        guard_output(path, force)
+        guard_inputs([output.path], [mmproj.path, *filter(None, [policy.calibrate, policy.save_calibration])])
+        if policy.calibrate and policy.calibrate.is_dir():
+            output.check()  # Before minutes of measuring.
     draft = Draft(mmproj.metadata, as_loaded(mmproj.metadata, mmproj.tensors))
     recipe = Recipe(str(Path(file)), prepare_policy(draft, policy, progress, threads), findings)
     plan = recipe.plan()
     if not dry_run:
-        with replacing(path) as temporary:
+        output.check(plan.size)
+        with output.writing() as temporary:
             plan, _ = recipe.produce(plan, temporary, threads=threads, progress=progress)
-    return ConvertResult(path, plan, not dry_run, time.perf_counter() - start)
+    return ConvertResult(output.path, plan, not dry_run, time.perf_counter() - start)
 
 
 def _examine(mmproj: GgufFile) -> Findings:

@@ -3,6 +3,7 @@
 import argparse
 
 from vlmconv.api.encode import encode
+from vlmconv.api.options import OUTPUT
 from vlmconv.cli import arguments, runtime_flags
 from vlmconv.cli.console import Console
 from vlmconv.running.media import FRAMES
@@ -18,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", "-o", metavar="OUT.npy", required=True, help="for the rows, in float32")
     parser.add_argument("--frames", type=int, metavar="N", help=f"how many to take from a video (default: {FRAMES})")
     runtime_flags.add_arguments(parser)
-    arguments.add_threads_argument(parser)
+    arguments.add_options(parser, {name: OUTPUT[name] for name in ("force", "threads")})
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    names = ("image", "video", "audio", "frames", "output", "threads", *runtime_flags.NAMES)
+    names = ("image", "video", "audio", "frames", "output", "force", "threads", *runtime_flags.NAMES)
     result = encode(args.file, **arguments.given(args, names))
     rows = f"{counted(result.tokens, 'row')} of width {result.width}"
     return console.result(result, [f"Wrote {result.output}: {rows}, from {result.input} in {result.runtime}"])

@@ -1,7 +1,7 @@
 """`lock`, `check` and `build`. A target that fails becomes a result, and the others go on."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,14 +10,13 @@ from vlmconv.api.options import Location
 from vlmconv.api.outputs import guard_inputs
 from vlmconv.errors import PlanError, SourceError, VlmconvError
 from vlmconv.findings import ProgressCallback
-from vlmconv.locking.deriving import derive, weights_digest
+from vlmconv.locking.deriving import derive, recorded_options, weights_digest
 from vlmconv.locking.drift import DAMAGED_TRANSFER, Drift, command_line, suspects_transfer
 from vlmconv.locking.local_files import absent_weights, file_digest
 from vlmconv.locking.lockfile import Locked, read_lock, update_lock
-from vlmconv.locking.manifest import Manifest, Target, read_manifest
+from vlmconv.locking.manifest import Manifest, Target, check_outputs, read_manifest
 from vlmconv.locking.results import Status, TargetResult, TargetsResult
 from vlmconv.text import some
-from vlmconv.writing.atomic import guard_output, replacing
 from vlmconv.writing.depfile import write_depfile
 
 Targets = str | Sequence[str]
@@ -49,9 +48,10 @@ def lock(
         if before and suspects_transfer(before, record):
             warnings += (f"the same commits gave other bytes than were locked: {DAMAGED_TRANSFER}",)
         status: Status = "unchanged" if record == before else "locked"
-        return TargetResult(target.name, status, target.output(record.outtype), record.sha256, warnings=warnings)
+        return TargetResult(target.name, status, target.output(record.outtype).path, record.sha256, warnings=warnings)
 
     results = [_attempt(lock_one, target) for target in project.choose(targets)]
+    _check_outputs(project, old | changed)
     if (dropped := old.keys() - project.targets.keys()) or changed:
         update_lock(project.lock_path, changed, dropped)
     return _summary(project, results)
@@ -78,7 +78,7 @@ def check(
         drift.compare_options(target, locked)
         if locked is None:
             return drift.result(target.name, project.path, None, None)
-        path, unchecked = target.output(locked.outtype), []
+        path, unchecked = target.output(locked.outtype).path, []
         absent = absent_weights(target, locked) if skip_absent else []
         passed_over = f"the bytes were not derived again, since there are no weights in {some(map(str, absent))}"
         if absent and not all(place.exists() for place in absent):
@@ -120,18 +120,22 @@ def build(
     """Write the outputs that are not yet as locked. A file that disagrees with the lock never takes its name."""
     project = read_manifest(manifest)
     records = read_lock(project.lock_path)
+    _check_outputs(project, records)
 
     def build_one(target: Target) -> TargetResult:
         locked, drift = records.get(target.name), Drift()
         drift.compare_options(target, locked)
-        path = target.output(locked.outtype) if locked else None
-        if locked is None or path is None or drift.causes:
+        if locked is None:
+            return drift.result(target.name, project.path, None, None)
+        output = target.output(locked.outtype, force)
+        path = output.path
+        if drift.causes:
             return drift.result(target.name, project.path, path, locked)
         depfile = target.folder / os.path.expanduser(target.depfile) if target.depfile else None
         if file_digest(path) == locked.sha256 and (depfile is None or depfile.exists()):
             return TargetResult(target.name, "skipped", path, locked.sha256)
-        guard_output(path, force or target.force)
-        with suppress(Rejected), replacing(path) as temporary:
+        output.check(locked.size)
+        with suppress(Rejected), output.writing() as temporary:
             derived = derive(target, locked, temporary, threads, progress)
             inputs = derived.recipe.local_inputs()
             guard_inputs([path, depfile], inputs)
@@ -147,6 +151,16 @@ def build(
         return drift.result(target.name, project.path, path, locked)
 
     return _summary(project, [_attempt(build_one, target) for target in project.choose(targets)])
+
+
+def _check_outputs(project: Manifest, records: Mapping[str, Locked]) -> None:
+    """What `auto` and a size budget come out as is known only from the records."""
+    current = {
+        name: record.outtype
+        for name, record in records.items()
+        if name in project.targets and record.options == recorded_options(project.targets[name])
+    }
+    check_outputs(project.targets.values(), current, project.path)
 
 
 def _attempt(work: Callable[[Target], TargetResult], target: Target) -> TargetResult:

@@ -20,6 +20,7 @@ from vlmconv.locking.results import Cause, TargetResult
 from vlmconv.mmproj.reader import GgufTensor, read_mmproj
 from vlmconv.quant.policy import type_name
 from vlmconv.text import natural_key, shell_line, some
+from vlmconv.writing import ledger
 
 DAMAGED_TRANSFER = (
     "a damaged transfer or cache is a possible cause, since parts of a file cannot be checked against the hub's hash; "
@@ -93,6 +94,8 @@ class Drift:
 
     def result(self, name: str, manifest: Path, path: Path | None, locked: Locked | None) -> TargetResult:
         relock, rebuild = (command_line(verb, manifest, name) for verb in ("lock", "build"))
+        if path and path.exists() and not ledger.is_unchanged(path):
+            rebuild += " --force"
         if self.causes == ["output"]:
             fix = f"run `{rebuild}`"
         else:

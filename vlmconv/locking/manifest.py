@@ -1,8 +1,8 @@
 """`vlmconv.toml`: named targets, each with the options of `convert`."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ from vlmconv.api.options import (
     locations,
     settings,
 )
-from vlmconv.api.outputs import output_path
+from vlmconv.api.outputs import mmproj_output, origin_of
 from vlmconv.api.policies import policy_of
 from vlmconv.errors import LockError, UsageError
 from vlmconv.locking.tomlfile import read_toml
@@ -26,6 +26,7 @@ from vlmconv.option import TEXTS, Form, Option
 from vlmconv.quant.policy import LOSSLESS, type_name
 from vlmconv.sources import is_hub_id
 from vlmconv.text import quoted, some, suggestion
+from vlmconv.writing.atomic import Output
 
 MANIFEST = "vlmconv.toml"
 
@@ -61,9 +62,11 @@ class Target:
     #: The name of its table, if that has several types.
     group: str | None = None
 
-    def output(self, outtype: str) -> Path:
+    def output(self, outtype: str, force: bool = False) -> Output:
         outfile = os.path.join(self.folder, os.path.expanduser(self.outfile or ""))
-        return output_path(outfile, self.options.get("model_name") or self.group or self.name, outtype)
+        name = self.options.get("model_name") or self.group or self.name
+        output = mmproj_output(outfile, name, outtype, force or self.force, origin_of(self.source, self.options))
+        return replace(output, named=True, flag="outfile")  # The manifest settles whose the name is.
 
     @property
     def names_the_hub(self) -> bool:
@@ -113,7 +116,7 @@ def read_manifest(location: Location | None) -> Manifest:
     if not data.get("targets"):
         raise LockError(f'{path} names no target. Add a table such as [targets.tower] with source = "FOLDER"')
     listed = [target for name, table in data["targets"].items() for target in _targets(name, table, path)]
-    _check_outputs(listed, path)
+    check_outputs(listed, {}, path)
     if len(targets := {target.name: target for target in listed}) < len(listed):
         raise LockError(f"{path}: a target has the name that another gets for one of its types; rename it")
     return Manifest(path, targets)
@@ -222,9 +225,11 @@ def _resolved(written: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return options
 
 
-def _check_outputs(targets: Sequence[Target], path: Path) -> None:
+def check_outputs(targets: Iterable[Target], outtypes: Mapping[str, str], path: Path) -> None:
+    """Refuse two targets with one file, on any file system. `outtypes` holds what their types came out as."""
     writers: dict[str, str] = {}
     for target in targets:
-        output = os.path.abspath(target.output(target.options.get("outtype") or "auto"))
+        outtype = outtypes.get(target.name) or type_name(target.options.get("outtype") or "auto")
+        output = os.path.realpath(target.output(outtype).path).casefold()
         if (other := writers.setdefault(output, target.name)) != target.name:
             raise LockError(f"{path}: targets {quoted(other)} and {quoted(target.name)} have the same outfile")

@@ -32,7 +32,8 @@ def temporary_file(parent: Path) -> Iterator[Path]:
 @contextmanager
 def temporary_folder(parent: Path) -> Iterator[Path]:
     """An empty folder below `parent`, out of other users' reach, which is removed with all that it holds."""
-    with _holder(parent, 0o700) as holder:
+    # On Windows that mode sets an owner-only ACL, which files would keep after they are moved out.
+    with _holder(parent, 0o777 if sys.platform == "win32" else 0o700) as holder:
         (holder / "folder").mkdir()
         yield holder / "folder"
 
