@@ -27,7 +27,7 @@ PATH_OR_TABLE = Form("a path or a table", lambda value: isinstance(value, str | 
 
 @dataclass(frozen=True, eq=False)
 class Option:
-    """With neither `metavar` nor `choices`, it is a switch that is off unless given."""
+    """With neither `metavar` nor `choices`, it is a switch. One whose `default` is True also has a `--no-` flag."""
 
     help: str
     metavar: str | None = None
@@ -54,7 +54,7 @@ class Option:
         return self.form or (FLAG if self.is_switch else TEXT)
 
     def is_default(self, value: object) -> bool:
-        return value in (None, False if self.is_switch else self.default, [], {})
+        return value in (None, bool(self.default) if self.is_switch else self.default, [], {})
 
 
 def flag(name: str) -> str:

@@ -15,7 +15,9 @@ def add_options(parser: Any, options: Mapping[str, Option]) -> None:
         words = option.help + " (repeatable)" * option.repeats + f" (default: {option.default})" * bool(option.default)
         words = words.replace("%", "%%")
         if option.is_switch:
-            parser.add_argument(*flags, action="store_true", help=words)
+            parser.add_argument(
+                *flags, action=argparse.BooleanOptionalAction if option.default else "store_true", help=words
+            )
         else:
             parser.add_argument(
                 *flags,

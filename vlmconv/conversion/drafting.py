@@ -16,7 +16,7 @@ from vlmconv.mmproj.graphs import Graph, graph_class
 from vlmconv.mmproj.graphs.base import OUT
 from vlmconv.mmproj.graphs.header import full_key
 from vlmconv.mmproj.graphs.parts import ffn_width
-from vlmconv.mmproj.metadata import Value, boolean, string, u32
+from vlmconv.mmproj.metadata import Metadata, Value, boolean, string, u32
 from vlmconv.mmproj.reader import MAX_DIMENSIONS, MAX_NAME_BYTES
 from vlmconv.option import flag
 from vlmconv.tensor import FLOAT_STORAGE, ShapeError, Tensor
@@ -48,7 +48,8 @@ def draft_file(converters: Sequence[type[AnyConverter]], job: Job) -> Draft:
         findings.problem("the encoders give rows of different widths, which llama.cpp refuses; choose with --only")
     metadata |= recorded(job.workarounds)
     for name in sorted(job.options.keys() - options):
-        findings.warn(f"{flag(name)} has no effect on this checkpoint; `vlmconv convert --help` says what it is for")
+        given = flag(f"no_{name}" if job.options[name] is False else name)
+        findings.warn(f"{given} has no effect on this checkpoint; `vlmconv convert --help` says what it is for")
     job.reading.report()
     job.checkpoint.review(job.used, roots, findings)
     return Draft(metadata, tensors)
@@ -126,15 +127,16 @@ class _ConverterRun:
         converter.rewrite(self.tensors, self.metadata, hparams)
         if pad_against_swap(self._graph(), self.tensors):
             converter.apply(FFN_PADDED)
-        graph = self._graph()
+        graph = self._graph(recorded(job.workarounds))
         conformance = check_graph(graph)
         self._report(conformance)
         if conformance.output_width:
             job.row_widths[self.modality] = graph.row_width(conformance.output_width)
         warn_of_runtime(converter, hparams, graph)
 
-    def _graph(self) -> Graph:
-        return graph_class(self.projector, self.modality)(self.metadata, self.tensors, self.modality, self.projector)
+    def _graph(self, file_keys: Metadata | None = None) -> Graph:
+        metadata = {**self.metadata, **(file_keys or {})}
+        return graph_class(self.projector, self.modality)(metadata, self.tensors, self.modality, self.projector)
 
     def _require_tower(self) -> None:
         found = Counter(name.partition(".")[0] for name in self.job.checkpoint.tensors)
