@@ -1,7 +1,7 @@
 """A text model's GGUF, in one file or split, as far as its header tells."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from vlmconv.errors import FormatError
 from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_gguf
 
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
+_CONTROL, _USER_DEFINED = 3, 4
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,36 @@ class TextModel:
             raise FormatError(f"{self.path} has no number {self.architecture}.{key}. Fetch or convert it again")
         return number
 
+    @property
+    def tokens(self) -> Sequence[str]:
+        return self.get("tokenizer.ggml.tokens", "STRING[]") or ()
+
+    def token_text(self, index: int | None) -> str:
+        return self.tokens[index] if index is not None and 0 <= index < len(self.tokens) else ""
+
     def token(self, role: str) -> str:
-        """The text of the "bos" or the "eos" token, or nothing."""
-        tokens = self.get("tokenizer.ggml.tokens", "STRING[]") or ()
-        index = self.get(f"tokenizer.ggml.{role}_token_id", "UINT32")
-        return str(tokens[index]) if index is not None and index < len(tokens) else ""
+        """The text of the "bos", "eos" or "eot" token, or nothing."""
+        return self.token_text(self.get(f"tokenizer.ggml.{role}_token_id", "UINT32"))
 
     def special_tokens(self) -> list[str]:
-        tokens = self.get("tokenizer.ggml.tokens", "STRING[]") or ()
+        return self._tokens_of(_CONTROL, _USER_DEFINED)
+
+    def control_tokens(self) -> list[str]:
+        return self._tokens_of(_CONTROL)
+
+    def _tokens_of(self, *wanted: int) -> list[str]:
         types = self.get("tokenizer.ggml.token_type", "INT32[]") or ()
-        control, user_defined = 3, 4
-        return [token for token, type_ in zip(tokens, types, strict=False) if type_ in (control, user_defined)]
+        return [token for token, type_ in zip(self.tokens, types, strict=False) if type_ in wanted]
+
+    @property
+    def chat_template(self) -> str | None:
+        template: str | None = self.get("tokenizer.chat_template")
+        return template
+
+    @property
+    def template_tokens(self) -> dict[str, str]:
+        """The variables for tokens that llama.cpp gives a chat template."""
+        return {"bos_token": self.token("bos"), "eos_token": self.token("eos")}
 
     @property
     def adds_bos(self) -> bool:
