@@ -8,8 +8,8 @@ from setuptools.command.build_ext import build_ext
 
 #: One wheel serves every Python from 3.11 on, except the free-threaded ones, which have no stable ABI.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
-#: Without traps, which change no value, GCC vectorizes loops that compare floats.
-FLAGS = ["-O3", "-fno-fast-math", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"]
+#: Without traps and errno, which change no value, GCC vectorizes loops that compare and round floats.
+FLAGS = ["-O3", "-fno-fast-math", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fvisibility=hidden"]
 
 
 class BuildExact(build_ext):

@@ -27,3 +27,20 @@ def hard_rows(width):
         plain * (np.abs(plain) > 0.6), plain + 100, plain - 100, np.abs(plain), -np.abs(plain), uneven,
         np.rint(plain * 16), np.sign(plain) * 65504,
     ])  # fmt: skip
+
+
+def quantized_before(width):
+    """Rows of a few evenly spaced levels, by the scheme that gives them."""
+    plain, columns = noise(8, width, "levels"), np.arange(width)
+    scales = (noise(8, width, "scales") + 1) / 50
+    ternary = np.rint(plain * 3).clip(-1, 1)
+    return {
+        "ternary": ternary * np.float32(0.02),
+        "sparse ternary": np.rint(plain * 0.9) * np.float32(0.02),
+        "ternary in groups": ternary * scales[:, columns // 128],
+        "binary": np.where(plain < 0, -1, 1).astype(np.float32) * np.float32(0.02),
+        "2 bits": np.rint(plain * 4).clip(-2, 1) * scales[:, columns // 64],
+        "3 bits": np.rint(plain * 6).clip(-4, 3) * scales[:, columns // 128],
+        "4 bits": np.rint(plain * 11).clip(-8, 7) * scales[:, columns // 128],
+        "4 bits in blocks": np.rint(plain * 13).clip(-8, 7) * scales[:, columns // 32],
+    }

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.quant.hard_rows import hard_rows, importance, noise
+from tests.quant.hard_rows import hard_rows, importance, noise, quantized_before
 from tests.support import ROOT
 from tests.thorough import thorough
+from vlmconv.mmproj.kernels import LEVELS, backend
 from vlmconv.mmproj.types import F32, TYPES
-from vlmconv.quant.encoding import backend, compare, encode
+from vlmconv.quant.encoding import compare, encode
 
 KERNELS = ROOT / "vlmconv/quant/_kernels"
 FLAGS = ast.literal_eval(re.search(r"^FLAGS = (.*)", (ROOT / "setup.py").read_text(), re.MULTILINE)[1])
@@ -24,7 +25,7 @@ def build(folder, compiler, *flags):
     if not shutil.which(compiler) or backend() == "numpy":
         pytest.skip(f"needs {compiler}, and the extension")
     sources = [Path(__file__).with_name("kernel_driver.c"), *(p for p in KERNELS.glob("*.c") if p.stem != "module")]
-    subprocess.run([compiler, *FLAGS, *flags, f"-I{KERNELS}", *sources, "-o", folder / "driver"], check=True)
+    subprocess.run([compiler, *FLAGS, *flags, f"-I{KERNELS}", *sources, "-lm", "-o", folder / "driver"], check=True)
     return folder / "driver"
 
 
@@ -35,10 +36,11 @@ def run(command, rows):
 
 def assert_like_the_extension(command):
     for width in (1, 37, 32, 96, 256, 1280):
-        rows, expected = hard_rows(width), b""
+        rows, expected = np.vstack([hard_rows(width), *quantized_before(width).values()]), b""
         for type_ in (each for each in TYPES.values() if each != F32 and each.fits(rows.shape)):
-            data = encode(rows, "F32", type_, importance(width))
-            expected += data.tobytes() + struct.pack("dd", *compare(rows.view(np.uint8), F32, data, type_))
+            for weights in (None, importance(width)):
+                data = encode(rows, "F32", type_, weights)
+                expected += data.tobytes() + struct.pack("dd", *compare(rows.view(np.uint8), F32, data, type_))
         assert run(command, rows) == expected
 
 
@@ -46,10 +48,10 @@ def assert_like_the_extension(command):
 def test_the_sanitizers_find_nothing(tmp_path):
     checks = "-fsanitize=address,undefined,float-cast-overflow"
     driver = build(tmp_path, "cc", "-O0", checks, "-fno-sanitize-recover=all")
-    for avx2 in {"0", str(int(backend() == "avx2"))}:
-        assert_like_the_extension([driver, avx2])
+    for level in map(str, range(LEVELS[backend()] + 1)):
+        assert_like_the_extension([driver, level])
         for size in (1e10, 1e25, 3e38, np.inf, np.nan):  # The caller refuses these only afterwards.
-            run([driver, avx2], noise(3, 256) * np.float32(size))
+            run([driver, level], noise(3, 256) * np.float32(size))
 
 
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-aarch64")

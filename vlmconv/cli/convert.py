@@ -8,7 +8,7 @@ from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console
 from vlmconv.cli.peer_flags import add_peer_flags, refuse_peer_flags
 from vlmconv.errors import UsageError
-from vlmconv.quant.encoding import backend
+from vlmconv.mmproj.kernels import backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

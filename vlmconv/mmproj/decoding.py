@@ -3,6 +3,7 @@
 import numpy as np
 
 from vlmconv.errors import FormatError
+from vlmconv.mmproj import kernels
 from vlmconv.mmproj.types import TensorType
 from vlmconv.tensor import FLOAT_STORAGE, Bytes, Floats, widen
 
@@ -17,6 +18,10 @@ def decode(data: Bytes, type_: TensorType) -> Floats:
         return flat.view(f"<{dtype[0].lower()}{type_.block_bytes}").astype(np.float32)
     if not flat.size:
         return np.empty(0, np.float32)
+    if type_ in kernels.FORMATS and (backend := kernels.backend()) != "numpy":
+        out = np.empty(flat.size // type_.block_bytes * type_.block, np.float32)
+        kernels.decode(np.ascontiguousarray(flat), kernels.FORMATS[type_], out, kernels.LEVELS[backend])
+        return out
     from gguf import GGMLQuantizationType, quants
 
     try:

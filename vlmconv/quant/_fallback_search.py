@@ -39,16 +39,16 @@ class _Parts:
     def encode(self) -> Bytes:
         scales: list[NDArray[np.integer]]
         if self.type == Q6_K:
-            grid = self.best(self.whole_scales())
+            grid = self.prefer_levels(*self.best(self.whole_scales()))
             scales = [np.zeros((len(self.low) // 16, 192), np.uint8), self.bytes(grid[0]), self.unit(self.scale_unit)]
         elif self.type in (Q4_K, Q5_K):
-            grid = self.best(self.whole_scales_and_offsets())
+            grid = self.prefer_levels(*self.best(self.whole_scales_and_offsets()))
             scale, offset = map(self.bytes, grid)
             scales = [self.unit(self.scale_unit), self.unit(-self.offset_unit)]
             scales += [each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scale, offset)]
             scales += [scale[:, 4:] & 15 | offset[:, 4:] << 4]
         else:
-            grid = self.best(self.float_scales() if self.lowest else self.float_scales_and_offsets())
+            grid, _ = self.best(self.float_scales() if self.lowest else self.float_scales_and_offsets())
             grid = self.refit(self.refit(grid))
             grid = _half(grid[0]), _half(grid[1])
             scales = [self.unit(each) for each in grid[: 1 if self.lowest else 2]]
@@ -68,14 +68,39 @@ class _Parts:
         codes = _whole(values * _reciprocal(step), self.lowest, self.highest)
         return codes, values - step * codes
 
-    def best(self, grids: Iterator[Grid]) -> Grid:
+    def best(self, grids: Iterator[Grid], margin: Floats | None = None) -> tuple[Grid, Floats]:
+        """With its error. With a `margin`, errors are unweighted, and a later grid must win by that much."""
         scale, offset, least = self.zero, self.zero, self.zero + np.inf
         for grid in grids:
-            error = _sum(self.weights * np.square(self.rounded(grid)[1]))
+            squares = np.square(self.rounded(grid)[1])
+            error = _sum(self.weights * squares if margin is None else squares)
             better = error < least
             scale, offset = np.where(better, grid[0], scale), np.where(better, grid[1], offset)
-            least = np.minimum(error, least)
-        return scale, offset
+            least = np.minimum(error, least) - (self.zero if margin is None else margin)
+        return (scale, offset), least
+
+    def prefer_levels(self, usual: Grid, before: Floats) -> Grid:
+        marked = (self.values[1:] == self.values[:-1]).sum(axis=0).reshape(-1, self.parts).sum(axis=1) >= 8
+        if not marked.any():
+            return usual
+        units = self.scale_unit, self.offset_unit
+        grid, after = self.best(self.levels())
+        halved = 2 * _sum(after.reshape(-1, self.parts).T) < _sum(before.reshape(-1, self.parts).T)
+        taken = (marked & halved).repeat(self.parts)
+        self.scale_unit, self.offset_unit = np.where(taken, (self.scale_unit, self.offset_unit), units)
+        return np.where(taken, grid[0], usual[0]), np.where(taken, grid[1], usual[1])
+
+    def levels(self) -> Iterator[Grid]:
+        most, limit = (-self.lowest, 127) if self.lowest else (self.highest, 63)
+        origin = self.zero if self.lowest else np.minimum(self.low, 0)
+        range_ = self.signed_step() * most if self.lowest else self.high - origin
+        self.scale_unit = self.offset_unit = np.ones_like(self.low)
+        grids = ((range_ / steps, origin) for steps in range(most, most // 2, -1))
+        (step, _), _ = self.best(grids, range_ * range_ * 2.0**-20)
+        self.scale_unit, self.offset_unit = self.units(step, 124 if self.lowest else 60), -self.units(origin, 60)
+        for coarser, shift in product((-1, 0, 1), (0,) if self.lowest else (-1, 0, 1)):
+            scale = _whole(step * _reciprocal(self.scale_unit) + coarser, -limit if self.lowest else 0, limit)
+            yield scale, _whole(origin * _reciprocal(self.offset_unit) + shift, 0, limit)
 
     def refit(self, grid: Grid) -> Grid:
         code, miss = self.rounded(grid)

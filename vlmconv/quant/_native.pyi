@@ -1,18 +1,21 @@
-"""Formats are numbered in the order of `mmproj.types.TYPES`. `portable` forbids AVX2. Both calls release the GIL."""
+"""`mmproj.kernels` numbers the formats and the levels. No call goes above `BEST_LEVEL`, and each releases the GIL."""
 
 from typing import Any
 
 from numpy.typing import NDArray
 
-AVX2: bool
+BEST_LEVEL: int
 
 def convert(
-    values: NDArray[Any], source: int, out: NDArray[Any], target: int, portable: bool, importance: NDArray[Any] = ..., /
+    values: NDArray[Any], source: int, out: NDArray[Any], target: int, level: int, importance: NDArray[Any] = ..., /
 ) -> float:
     """Encode `values` into `out` and return their largest magnitude; if one is not finite, stop and return infinity.
 
     The source is a float type. If the target is the same, `out` must be empty. `importance` is a float32 per column.
     """
 
-def compare(a: NDArray[Any], a_format: int, b: NDArray[Any], b_format: int, portable: bool, /) -> tuple[float, float]:
+def decode(blocks: NDArray[Any], source: int, out: NDArray[Any], level: int, /) -> None:
+    """Dequantize a block type into the float32 array `out`."""
+
+def compare(a: NDArray[Any], a_format: int, b: NDArray[Any], b_format: int, level: int, /) -> tuple[float, float]:
     """The sums of the squares of `a - b` and of `a`."""

@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmconv.mmproj import kernels
 from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.kernels import FORMATS, LEVELS, backend
 from vlmconv.mmproj.types import Q8_0, TYPES, TensorType
 from vlmconv.quant import _fallback
 from vlmconv.tensor import FLOAT_STORAGE, Bytes, Floats, widen
 
-try:
-    from vlmconv.quant._native import AVX2, convert
-    from vlmconv.quant._native import compare as _compare
-except ImportError:
-    _COMPILED = False
-else:
-    _COMPILED = True
-
 #: How a lock names the search for scales that the kernels do.
 QUANTIZER = "vlmconv 1"
 
-_FORMATS = {type_: index for index, type_ in enumerate(TYPES.values())}
 # The least magnitude that rounds to infinity; in a block type it is an F16 scale that would.
 _LIMITS = {
     "f32": math.inf, "f16": 65520.0, "bf16": 2.0**128 - 2.0**119, "q8_0": 65520.0 * 127,
@@ -42,14 +34,6 @@ class Overflow(Exception):
     """A finite value, or the scale of its block, would become infinite in the target type."""
 
 
-def backend() -> str:
-    """The path in use: "avx2", "portable" or "numpy". The variable VLMCONV_KERNEL forces either of the last two."""
-    forced = os.environ.get("VLMCONV_KERNEL")
-    if not _COMPILED or forced == "numpy":
-        return "numpy"
-    return "avx2" if AVX2 and forced != "portable" else "portable"
-
-
 def is_small(type: TensorType) -> bool:
     """Whether a type has fewer than 8 bits, so that its bytes depend on how a quantizer searches for scales."""
     return type.block > 1 and type != Q8_0
@@ -58,7 +42,7 @@ def is_small(type: TensorType) -> bool:
 def encode(values: NDArray[Any], dtype: str, type: TensorType, importance: Floats | None = None) -> Bytes:
     """Encode whole rows, given in the storage form of `dtype`, as a flat array of bytes.
 
-    The scales of a small type favour the columns of greater `importance`, which is positive and about 1 on average.
+    Below 8 bits the scales favour the columns of greater `importance` (an imatrix), which is about 1 on average.
     The result shares memory with `values` when the type does not change. Raises NotFinite or Overflow.
     """
     if values.dtype != FLOAT_STORAGE[dtype]:
@@ -74,7 +58,7 @@ def encode(values: NDArray[Any], dtype: str, type: TensorType, importance: Float
         check_range(_fallback.peak(wide), type)
         return flat.view(np.uint8) if source == type else _fallback.narrow(wide, type, weights)
     out = np.empty(0 if source == type else type.nbytes(flat.shape), np.uint8)
-    check_range(convert(flat, _FORMATS[source], out, _FORMATS[type], path == "portable", weights), type)
+    check_range(kernels.convert(flat, FORMATS[source], out, FORMATS[type], LEVELS[path], weights), type)
     return flat.view(np.uint8) if source == type else out
 
 
@@ -87,8 +71,8 @@ def check_range(peak: float, type: TensorType, limit: float | None = None) -> No
 
 def compare(a: Bytes, a_type: TensorType, b: Bytes, b_type: TensorType) -> tuple[float, float]:
     """The sums of the squares of `a - b` and of `a`, for as many stored values of any two types."""
-    if (path := backend()) != "numpy" and a_type in _FORMATS and b_type in _FORMATS:
-        return _compare(a, _FORMATS[a_type], b, _FORMATS[b_type], path == "portable")
+    if (path := backend()) != "numpy" and a_type in FORMATS and b_type in FORMATS:
+        return kernels.compare(a, FORMATS[a_type], b, FORMATS[b_type], LEVELS[path])
     with np.errstate(all="ignore"):
         values = decode(a, a_type).astype(np.float64)
         return float(np.square(values - decode(b, b_type)).sum()), float(np.square(values).sum())

@@ -17,27 +17,40 @@
 
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
+#define NOT_INLINED __attribute__((noinline))
+#define ALIGNED __attribute__((aligned(64)))
 #else
 #define INLINE static inline
 #define UNROLLED
+#define NOT_INLINED
+#define ALIGNED
 #endif
+
+/* Instruction sets. Each includes those before it. ARM's vectors need no choice at run time, and count as portable. */
+enum { PORTABLE, WITH_AVX2, WITH_AVX512 };
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAVE_AVX2 1
-#define AVX2 __attribute__((target("avx2,f16c"))) static
-#else
-#define AVX2 static
+#define AVX2 __attribute__((target("avx2,f16c,fma"))) static
+#define AVX512 __attribute__((target("avx2,f16c,fma,avx512f,avx512bw,avx512dq,avx512vl"))) static
 #endif
 
-/* Defines `name(avx2, ...)`, which runs the one source `name_body(...)` compiled either portably or for AVX2. */
+/* Defines `name(level, ...)`, which runs the one source `name_body(level, ...)` as compiled for that instruction set. */
 #define UNWRAP(...) __VA_ARGS__
-#define COMPILE_TWICE(name, parameters, arguments)              \
-    AVX2 void name##_avx2 parameters { name##_body arguments; } \
-    void name(int avx2, UNWRAP parameters) {                    \
-        if (avx2) name##_avx2 arguments;                        \
-        else name##_body arguments;                             \
+#ifdef HAVE_AVX2
+#define FOR_EACH_LEVEL(name, parameters, arguments)                                      \
+    AVX512 void name##_avx512 parameters { name##_body(WITH_AVX512, UNWRAP arguments); } \
+    AVX2 void name##_avx2 parameters { name##_body(WITH_AVX2, UNWRAP arguments); }       \
+    NOT_INLINED void name(int level, UNWRAP parameters) {                                \
+        if (level == WITH_AVX512) name##_avx512 arguments;                               \
+        else if (level == WITH_AVX2) name##_avx2 arguments;                              \
+        else name##_body(PORTABLE, UNWRAP arguments);                                    \
     }
+#else
+#define FOR_EACH_LEVEL(name, parameters, arguments) \
+    NOT_INLINED void name(int level, UNWRAP parameters) { name##_body(PORTABLE, UNWRAP arguments); }
+#endif
 
 enum { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, FORMATS };
 
@@ -63,7 +76,7 @@ INLINE size_t bytes_of(int format, size_t count) { return count / FORMAT[format]
  * `scale_unit[p] * scale[p] * code + offset_unit[p] * offset[p]`. The K types store the units as F16, once per block,
  * and scale and offset as integers. The others store scale and offset as F16, and their units are 1. */
 typedef struct {
-    float scale_unit[TILE / SMALLEST_PART], scale[TILE / SMALLEST_PART];
+    ALIGNED float scale_unit[TILE / SMALLEST_PART], scale[TILE / SMALLEST_PART];
     float offset_unit[TILE / SMALLEST_PART], offset[TILE / SMALLEST_PART];
     uint8_t codes[TILE]; /* counted from the lowest */
 } Coded;
@@ -75,20 +88,21 @@ typedef struct {
 } Importance;
 
 /* plain.c: F32, F16, BF16 and Q8_0, which need no search. */
-void widen(int avx2, int format, const uint8_t *in, float *tile, size_t count);
-void narrow(int avx2, int format, const float *tile, uint8_t *out, size_t count);
+void widen(int level, int format, const uint8_t *in, float *tile, size_t count);
+void narrow(int level, int format, const float *tile, uint8_t *out, size_t count);
 /* Raises `peak` to the bits of the largest magnitude in a float format. As bits, NaN lies above infinity. */
-void raise_peak(int avx2, int format, const void *in, size_t count, uint32_t *peak);
+void raise_peak(int level, int format, const void *in, size_t count, uint32_t *peak);
 
 /* search.c: `weights` is the importance of each value, or NULL. */
-void search(int avx2, int format, const float *tile, const float *weights, Coded *coded, size_t count);
+void search(int level, int format, const float *tile, const float *weights, Coded *coded, size_t count);
 
 /* packing.c */
-void pack(int avx2, int format, const Coded *coded, uint8_t *out, size_t count);
-void unpack(int avx2, int format, const uint8_t *in, float *tile, size_t count);
+void pack(int level, int format, const Coded *coded, uint8_t *out, size_t count);
+void unpack(int format, const uint8_t *in, float *tile, size_t count);
 
-/* passes.c: whole buffers. _native.pyi describes both. */
-float convert(int avx2, const uint8_t *in, int from, uint8_t *out, int to, size_t count, Importance importance);
-void compare(int avx2, const uint8_t *a, int a_format, const uint8_t *b, int b_format, size_t count, double sums[2]);
+/* passes.c: whole buffers. _native.pyi describes them. */
+float convert(int level, const uint8_t *in, int from, uint8_t *out, int to, size_t count, Importance importance);
+void decode(int level, const uint8_t *in, int from, float *out, size_t count);
+void compare(int level, const uint8_t *a, int a_format, const uint8_t *b, int b_format, size_t count, double sums[2]);
 
 #endif

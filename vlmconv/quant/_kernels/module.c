@@ -6,15 +6,21 @@
 #ifdef HAVE_AVX2
 #include <cpuid.h>
 
-static int has_avx2(void) {
+static int best_level(void) {
     unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    const int has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return PORTABLE;
+    const int has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_avx512 ? WITH_AVX512 : WITH_AVX2;
 }
 #else
-static int has_avx2(void) { return 0; }
+static int best_level(void) { return PORTABLE; }
 #endif
 
-static int avx2;
+static int best;
+
+static int usable(int level) { return level < PORTABLE ? PORTABLE : level < best ? level : best; }
 
 /* How many values a buffer holds; -1 unless it is whole blocks of a known format. */
 static Py_ssize_t values_in(const Py_buffer *buffer, int format) {
@@ -29,17 +35,17 @@ static PyObject *misfit(void) {
 
 static PyObject *call_convert(PyObject *module, PyObject *args) {
     Py_buffer in, out, weights = {0};
-    int from, to, portable;
+    int from, to, level;
     PyObject *result;
     (void)module;
-    if (!PyArg_ParseTuple(args, "y*iw*ip|y*", &in, &from, &out, &to, &portable, &weights)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*iw*ii|y*", &in, &from, &out, &to, &level, &weights)) return NULL;
     const Py_ssize_t count = values_in(&in, from), width = values_in(&weights, F32);
     const int fits = from < Q8_0 && (from == to ? !out.len : values_in(&out, to) == count);
     if (count >= 0 && fits && width >= 0 && (!width || count % width == 0)) {
         const Importance importance = {weights.buf, (size_t)width};
         float peak;
         Py_BEGIN_ALLOW_THREADS
-        peak = convert(avx2 && !portable, in.buf, from, out.buf, to, (size_t)count, importance);
+        peak = convert(usable(level), in.buf, from, out.buf, to, (size_t)count, importance);
         Py_END_ALLOW_THREADS
         result = PyFloat_FromDouble(peak);
     } else {
@@ -51,17 +57,37 @@ static PyObject *call_convert(PyObject *module, PyObject *args) {
     return result;
 }
 
-static PyObject *call_compare(PyObject *module, PyObject *args) {
-    Py_buffer a, b;
-    int a_format, b_format, portable;
+static PyObject *call_decode(PyObject *module, PyObject *args) {
+    Py_buffer in, out;
+    int from, level;
     PyObject *result;
     (void)module;
-    if (!PyArg_ParseTuple(args, "y*iy*ip", &a, &a_format, &b, &b_format, &portable)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*iw*i", &in, &from, &out, &level)) return NULL;
+    const Py_ssize_t count = values_in(&in, from);
+    if (count >= 0 && from >= Q8_0 && values_in(&out, F32) == count && (uintptr_t)out.buf % sizeof(float) == 0) {
+        Py_BEGIN_ALLOW_THREADS
+        decode(usable(level), in.buf, from, out.buf, (size_t)count);
+        Py_END_ALLOW_THREADS
+        result = Py_NewRef(Py_None);
+    } else {
+        result = misfit();
+    }
+    PyBuffer_Release(&in);
+    PyBuffer_Release(&out);
+    return result;
+}
+
+static PyObject *call_compare(PyObject *module, PyObject *args) {
+    Py_buffer a, b;
+    int a_format, b_format, level;
+    PyObject *result;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "y*iy*ii", &a, &a_format, &b, &b_format, &level)) return NULL;
     const Py_ssize_t count = values_in(&a, a_format);
     if (count >= 0 && values_in(&b, b_format) == count) {
         double sums[2];
         Py_BEGIN_ALLOW_THREADS
-        compare(avx2 && !portable, a.buf, a_format, b.buf, b_format, (size_t)count, sums);
+        compare(usable(level), a.buf, a_format, b.buf, b_format, (size_t)count, sums);
         Py_END_ALLOW_THREADS
         result = Py_BuildValue("dd", sums[0], sums[1]);
     } else {
@@ -74,6 +100,7 @@ static PyObject *call_compare(PyObject *module, PyObject *args) {
 
 static PyMethodDef METHODS[] = {
     {"convert", call_convert, METH_VARARGS, NULL},
+    {"decode", call_decode, METH_VARARGS, NULL},
     {"compare", call_compare, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -81,10 +108,10 @@ static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, METHODS
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&MODULE);
-    avx2 = has_avx2();
+    best = best_level();
 #ifdef Py_GIL_DISABLED
     if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
-    if (module && PyModule_AddObjectRef(module, "AVX2", avx2 ? Py_True : Py_False) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddIntConstant(module, "BEST_LEVEL", best) < 0) Py_CLEAR(module);
     return module;
 }

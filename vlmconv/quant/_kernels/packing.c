@@ -13,10 +13,19 @@ static const Plane PLANES[FORMATS][2] = {
     [Q6_K] = {{0, 0, 4, 64}, {128, 4, 2, 32}},
 };
 enum { Q6_K_SCALES = 192, Q6_K_UNIT = 208 };
+#define EACH_BYTE 0x0101010101010101u
 
 INLINE void put_plane(Plane plane, const uint8_t *__restrict codes, uint8_t *__restrict block, int count) {
     const int fields = 8 / plane.bits, mask = (1 << plane.bits) - 1;
     uint8_t *out = block + plane.offset;
+    if (plane.stride == 1) { /* The product gathers a bit of each of eight bytes in its top byte. */
+        for (int at = 0; at < count; at += 8) {
+            uint64_t eight;
+            memcpy(&eight, codes + at, 8);
+            *out++ = (uint8_t)((eight >> plane.shift & EACH_BYTE) * 0x0102040810204080u >> 56);
+        }
+        return;
+    }
     for (int at = 0; at < count; at += fields * plane.stride, out += plane.stride) {
         for (int i = 0; i < plane.stride; i++) {
             uint8_t byte = 0;
@@ -30,6 +39,16 @@ INLINE void put_plane(Plane plane, const uint8_t *__restrict codes, uint8_t *__r
 INLINE void add_plane(Plane plane, const uint8_t *__restrict block, uint8_t *__restrict codes, int count) {
     const int fields = 8 / plane.bits, mask = (1 << plane.bits) - 1;
     const uint8_t *in = block + plane.offset;
+    if (plane.stride == 1) {
+        for (int at = 0; at < count; at += 8) { /* Each of eight copies keeps one bit, which a carry moves to its top. */
+            const uint64_t spread = ((*in++ * EACH_BYTE & 0x8040201008040201u) + 0x7f * EACH_BYTE) >> 7 & EACH_BYTE;
+            uint64_t eight;
+            memcpy(&eight, codes + at, 8);
+            eight |= spread << plane.shift;
+            memcpy(codes + at, &eight, 8);
+        }
+        return;
+    }
     for (int at = 0; at < count; at += fields * plane.stride, in += plane.stride)
         for (int field = 0; field < fields; field++)
             for (int i = 0; i < plane.stride; i++)
@@ -58,11 +77,11 @@ INLINE void put_scales(int format, const Coded *coded, size_t first, uint8_t *bl
     }
 }
 
-/* In each part of a block, a code stands for `step * code + origin`. */
+/* In each part of a block, a code stands for `step * code + origin`. Adding minus zero keeps a zero's sign. */
 INLINE void get_grids(int format, const uint8_t *block, float *step, float *origin) {
     if (format == Q6_K) {
         const float unit = from_half(load16(block + Q6_K_UNIT));
-        for (int p = 0; p < 16; p++) step[p] = unit * (int8_t)block[Q6_K_SCALES + p], origin[p] = 0;
+        for (int p = 0; p < 16; p++) step[p] = unit * (int8_t)block[Q6_K_SCALES + p], origin[p] = -0.0f;
     } else if (format == Q4_K || format == Q5_K) {
         const float scale_unit = from_half(load16(block)), offset_unit = -from_half(load16(block + 2));
         for (int p = 0; p < 4; p++) {
@@ -74,7 +93,7 @@ INLINE void get_grids(int format, const uint8_t *block, float *step, float *orig
         }
     } else {
         *step = from_half(load16(block));
-        *origin = FORMAT[format].lowest ? 0 : from_half(load16(block + 2));
+        *origin = FORMAT[format].lowest ? -0.0f : from_half(load16(block + 2));
     }
 }
 
@@ -113,13 +132,13 @@ INLINE void unpack_as(int format, const uint8_t *__restrict in, float *__restric
         case Q6_K: function(Q6_K, from, to, count); break;   \
     }
 
-INLINE void pack_body(int format, const Coded *coded, uint8_t *out, size_t count) {
+INLINE void pack_body(int level, int format, const Coded *coded, uint8_t *out, size_t count) {
     FOR_FORMAT(pack_as, coded, out, count)
 }
 
-INLINE void unpack_body(int format, const uint8_t *in, float *tile, size_t count) {
+/* Wider vectors are slower here: a wide load stalls right after the narrow stores of a block's codes. */
+void unpack(int format, const uint8_t *in, float *tile, size_t count) {
     FOR_FORMAT(unpack_as, in, tile, count)
 }
 
-COMPILE_TWICE(pack, (int format, const Coded *coded, uint8_t *out, size_t count), (format, coded, out, count))
-COMPILE_TWICE(unpack, (int format, const uint8_t *in, float *tile, size_t count), (format, in, tile, count))
+FOR_EACH_LEVEL(pack, (int format, const Coded *coded, uint8_t *out, size_t count), (format, coded, out, count))

@@ -5,26 +5,26 @@
 static size_t tile_size(size_t left) { return left < RUN ? left : left < TILE ? left - left % RUN : TILE; }
 
 /* Fills the tile with zeros up to RUN values. */
-static void load(int avx2, int format, const uint8_t *in, float *tile, size_t count) {
+static void load(int level, int format, const uint8_t *in, float *tile, size_t count) {
     if (count < RUN) {
         uint8_t last[4 * RUN] = {0};
-        widen(avx2, format, memcpy(last, in, bytes_of(format, count)), tile, RUN);
+        widen(level, format, memcpy(last, in, bytes_of(format, count)), tile, RUN);
     } else {
-        (format > Q8_0 ? unpack : widen)(avx2, format, in, tile, count);
+        decode(level, in, format, tile, count);
     }
 }
 
-static void store(int avx2, int format, const float *tile, const float *weights, uint8_t *out, size_t count) {
+static void store(int level, int format, const float *tile, const float *weights, uint8_t *out, size_t count) {
     if (count < RUN) {
         uint8_t last[4 * RUN];
-        narrow(avx2, format, tile, last, RUN);
+        narrow(level, format, tile, last, RUN);
         memcpy(out, last, bytes_of(format, count));
     } else if (format <= Q8_0) {
-        narrow(avx2, format, tile, out, count);
+        narrow(level, format, tile, out, count);
     } else {
         Coded coded;
-        search(avx2, format, tile, weights, &coded, count);
-        pack(avx2, format, &coded, out, count);
+        search(level, format, tile, weights, &coded, count);
+        pack(level, format, &coded, out, count);
     }
 }
 
@@ -38,18 +38,23 @@ static const float *spread(Importance importance, size_t first, float *weights, 
     return weights;
 }
 
-float convert(int avx2, const uint8_t *in, int from, uint8_t *out, int to, size_t count, Importance importance) {
-    float tile[TILE], weights[TILE];
+float convert(int level, const uint8_t *in, int from, uint8_t *out, int to, size_t count, Importance importance) {
+    ALIGNED float tile[TILE], weights[TILE];
     uint32_t peak = 0;
-    if (from == to) raise_peak(avx2, from, in, count, &peak);
+    if (from == to) raise_peak(level, from, in, count, &peak);
     for (size_t done = 0, size; from != to && done < count; done += size) {
         size = tile_size(count - done);
-        load(avx2, from, in + bytes_of(from, done), tile, size);
-        raise_peak(avx2, F32, tile, size, &peak);
+        load(level, from, in + bytes_of(from, done), tile, size);
+        raise_peak(level, F32, tile, size, &peak);
         if (peak >= INFINITE) break;
-        store(avx2, to, tile, spread(importance, done, weights, size), out + bytes_of(to, done), size);
+        store(level, to, tile, spread(importance, done, weights, size), out + bytes_of(to, done), size);
     }
     return float_of(peak < INFINITE ? peak : INFINITE);
+}
+
+void decode(int level, const uint8_t *in, int from, float *out, size_t count) {
+    if (from > Q8_0) unpack(from, in, out, count);
+    else widen(level, from, in, out, count);
 }
 
 /* Sums in lanes, which need no order among them. In double, where no square of a float overflows or vanishes. */
@@ -58,7 +63,7 @@ typedef struct {
     double gap[LANES], size[LANES];
 } Squares;
 
-INLINE void add_squares_body(const float *a, const float *b, size_t count, Squares *total) {
+INLINE void add_squares_body(int level, const float *a, const float *b, size_t count, Squares *total) {
     Squares sums = *total;
     for (size_t at = 0; at < count; at += LANES) {
         for (int lane = 0; lane < LANES; lane++) {
@@ -70,16 +75,16 @@ INLINE void add_squares_body(const float *a, const float *b, size_t count, Squar
     *total = sums;
 }
 
-COMPILE_TWICE(add_squares, (const float *a, const float *b, size_t count, Squares *total), (a, b, count, total))
+FOR_EACH_LEVEL(add_squares, (const float *a, const float *b, size_t count, Squares *total), (a, b, count, total))
 
-void compare(int avx2, const uint8_t *a, int a_format, const uint8_t *b, int b_format, size_t count, double sums[2]) {
-    float first[TILE], second[TILE];
+void compare(int level, const uint8_t *a, int a_format, const uint8_t *b, int b_format, size_t count, double sums[2]) {
+    ALIGNED float first[TILE], second[TILE];
     Squares total = {{0}, {0}};
     for (size_t done = 0, size; done < count; done += size) {
         size = tile_size(count - done);
-        load(avx2, a_format, a + bytes_of(a_format, done), first, size);
-        load(avx2, b_format, b + bytes_of(b_format, done), second, size);
-        add_squares(avx2, first, second, size, &total);
+        load(level, a_format, a + bytes_of(a_format, done), first, size);
+        load(level, b_format, b + bytes_of(b_format, done), second, size);
+        add_squares(level, first, second, size, &total);
     }
     sums[0] = sums[1] = 0;
     for (int lane = 0; lane < LANES; lane++) sums[0] += total.gap[lane], sums[1] += total.size[lane];

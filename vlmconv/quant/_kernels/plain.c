@@ -10,7 +10,7 @@
 /* Adding the float just below one half, then truncating, rounds ties away from zero. */
 #define NEARLY_HALF 0.49999997f
 
-INLINE void raise_peak_body(int format, const void *in, size_t count, uint32_t *peak) {
+INLINE void raise_peak_body(int level, int format, const void *in, size_t count, uint32_t *peak) {
     const uint8_t *bytes = in;
     int32_t largest = 0;
     if (format == F32) {
@@ -29,7 +29,7 @@ INLINE void raise_peak_body(int format, const void *in, size_t count, uint32_t *
     if ((uint32_t)largest > *peak) *peak = (uint32_t)largest;
 }
 
-COMPILE_TWICE(raise_peak, (int format, const void *in, size_t count, uint32_t *peak), (format, in, count, peak))
+FOR_EACH_LEVEL(raise_peak, (int format, const void *in, size_t count, uint32_t *peak), (format, in, count, peak))
 
 /* The factor that maps a block onto -127..127; zero where the step has no finite inverse. */
 INLINE float inverse_of(float step) {
@@ -69,7 +69,7 @@ INLINE void narrow_any(int format, const float *tile, uint8_t *out, size_t count
     } else {
         for (; count; count -= RUN, tile += RUN, out += 2 + RUN) {
             uint32_t peak = 0;
-            raise_peak_body(F32, tile, RUN, &peak);
+            raise_peak_body(PORTABLE, F32, tile, RUN, &peak);
             const float step = float_of(peak) / 127, inverse = inverse_of(step);
             int8_t codes[RUN];
             for (int i = 0; i < RUN; i++) {
@@ -141,12 +141,12 @@ AVX2 void narrow_avx2(int format, const float *tile, uint8_t *out, size_t count)
 #define narrow_avx2 narrow_any
 #endif
 
-void widen(int avx2, int format, const uint8_t *in, float *tile, size_t count) {
-    if (avx2) widen_avx2(format, in, tile, count);
+void widen(int level, int format, const uint8_t *in, float *tile, size_t count) {
+    if (level) widen_avx2(format, in, tile, count);
     else widen_any(format, in, tile, count);
 }
 
-void narrow(int avx2, int format, const float *tile, uint8_t *out, size_t count) {
-    if (avx2) narrow_avx2(format, tile, out, count);
+void narrow(int level, int format, const float *tile, uint8_t *out, size_t count) {
+    if (level) narrow_avx2(format, tile, out, count);
     else narrow_any(format, tile, out, count);
 }
