@@ -4,13 +4,14 @@ import gguf
 import numpy as np
 import pytest
 
+from vlmconv.mmproj.kernels import LEVELS, backend
 from vlmconv.mmproj.types import BF16, F16, F32, Q8_0
-from vlmconv.quant.encoding import NotFinite, Overflow, backend, encode
+from vlmconv.quant.encoding import NotFinite, Overflow, encode
 
 each_type = pytest.mark.parametrize("type", [F32, F16, BF16, Q8_0], ids=lambda type: type.name)
 
 
-@pytest.fixture(autouse=True, params=["avx2", "portable", "numpy"])
+@pytest.fixture(autouse=True, params=LEVELS)
 def kernel(request, monkeypatch):
     monkeypatch.setenv("VLMCONV_KERNEL", request.param)
     if backend() != request.param:

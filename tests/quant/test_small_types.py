@@ -5,33 +5,45 @@ import hashlib
 from itertools import product
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
 import vlmconv
 from tests.quant import ggml
-from tests.quant.hard_rows import hard_rows, importance, noise
+from tests.quant.hard_rows import hard_rows, importance, noise, quantized_before
 from vlmconv import extras
 from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.kernels import LEVELS, backend
 from vlmconv.mmproj.types import F32, TYPES
-from vlmconv.quant.encoding import Overflow, backend, compare, encode, is_small
+from vlmconv.quant.encoding import Overflow, compare, encode, is_small
 
 each_type = pytest.mark.parametrize("type_", list(filter(is_small, TYPES.values())), ids=str)
 WEIGHTS = (np.random.default_rng(0).standard_t(8, (64, 768)) * 0.02).astype(np.float32)
 
-#: Locks hold the bytes of this quantizer, so these may never change.
+#: Locks hold these bytes.
 DIGESTS = {
     "q4_0": "996bb227bc055b76",
     "q4_1": "15a6dfdf6fb6eec1",
     "q5_0": "cc0224f677c92aa4",
     "q5_1": "73e892a128a81e54",
-    "q4_k": "c2e27907ed52889b",
-    "q5_k": "9a8aefa8907d220e",
-    "q6_k": "47ec202c180b96b2",
+    "q4_k": "f50e5532e9241488",
+    "q5_k": "f70657b62ed3ed92",
+    "q6_k": "04cd8286f96ca25c",
+}
+#: Of BF16 weights of the ordinary kind, as the first release with these kernels wrote them.
+RELEASED = {
+    "q4_0": "fa77ca4ada7a5efe",
+    "q4_1": "a57568a6e026ec79",
+    "q5_0": "624d04528c410261",
+    "q5_1": "7dfecb898ad3a797",
+    "q4_k": "c4b00fbbc7f55dcb",
+    "q5_k": "2a523fe3444a458d",
+    "q6_k": "c4e8b807e5cfa8ca",
 }
 
 
-@pytest.fixture(params=["avx2", "portable", "numpy"])
+@pytest.fixture(params=LEVELS)
 def kernel(request, monkeypatch):
     monkeypatch.setenv("VLMCONV_KERNEL", request.param)
     if backend() != request.param:
@@ -53,6 +65,40 @@ def digest(type_):
 @each_type
 def test_every_kernel_gives_the_recorded_bytes(type_, kernel):
     assert digest(type_) == DIGESTS[type_.name]
+
+
+@each_type
+def test_ordinary_weights_keep_their_released_bytes(type_):
+    upper = (noise(256, 768).view(np.uint32) >> 16).astype(np.uint16)
+    assert hashlib.sha256(encode(upper, "BF16", type_)).hexdigest()[:16] == RELEASED[type_.name]
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k"])
+def test_weights_on_a_few_levels_stay_on_them(name, kernel):
+    """What remains comes from the six or seven bits of the scales. Other weights lose 0.07, 0.04 and 0.02."""
+    for scheme, rows in quantized_before(1024).items():
+        error = np.linalg.norm(misses(encode(rows, "F32", TYPES[name]), TYPES[name], rows)) / np.linalg.norm(rows)
+        limit = 0.001 if scheme in ("ternary", "binary") else 0.004 if name == "q6_k" else 0.016
+        assert error < limit, scheme
+
+
+@each_type
+def test_a_row_does_not_depend_on_its_neighbours(type_):
+    rows = np.vstack(
+        [each for pair in zip(noise(8, 256), quantized_before(256)["3 bits"], strict=True) for each in pair]
+    )
+    apart = np.concatenate([encode(row, "F32", type_) for row in rows])
+    np.testing.assert_array_equal(encode(rows, "F32", type_), apart)
+
+
+@pytest.mark.parametrize("type_", [each for each in TYPES.values() if each.block > 1], ids=str)
+def test_any_bytes_decode_as_in_gguf(type_, kernel):
+    data = np.random.default_rng(0).integers(0, 256, 999 * type_.block_bytes, np.uint8)
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(data, gguf.GGMLQuantizationType(type_.id))
+    values, finite = decode(data, type_), np.isfinite(expected)
+    np.testing.assert_array_equal(values, expected)
+    np.testing.assert_array_equal(np.signbit(values[finite]), np.signbit(expected[finite]))
 
 
 @each_type
