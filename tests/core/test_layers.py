@@ -5,7 +5,7 @@ import vlmconv
 from tests.support import ROOT, process
 
 LAYERS = [
-    {"errors", "text", "findings", "extras", "discovery", "cores", "tensor", "config"},
+    {"errors", "privacy", "text", "findings", "extras", "discovery", "cores", "tensor", "config"},
     {"option", "declaration", "registry"},
     {"sources"},
     {"mmproj"},

@@ -208,3 +208,11 @@ def test_paths_are_relative_to_the_manifest(cli, locked, tiny, tmp_path, monkeyp
     assert cli("build").status == 0 and (tmp_path / "out/mmproj.gguf").exists()
     monkeypatch.chdir(tmp_path.parent)
     assert cli("check", "--manifest", tmp_path).status == 0
+
+
+def test_the_lock_names_no_path_and_still_notices_another(cli, manifest, tiny, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path / "clients/acme")
+    manifest.write_text(MANIFEST.replace('"tiny"', '"clients/acme"'))
+    assert cli("lock").status == cli("check").status == 0 and "acme" not in manifest.with_suffix(".lock").read_text()
+    manifest.write_text(MANIFEST)
+    assert drift(cli)["causes"] == ["options"]

@@ -28,7 +28,7 @@ _LISTS = {"general.tags", "general.languages", "general.datasets"}
 #: Lists of works, and the numbered keys that GGUF spreads them over.
 _NUMBERED = {"general.base_models": "general.base_model", "general.datasets": "general.dataset"}
 _NUMBERED_KEY = re.compile(rf"(general\.(?:base_model|dataset))\.(?:count|([0-9]{{1,4}})\.(?:{'|'.join(_OF_A_WORK)}))")
-_HUB_ID = re.compile(r"([\w-][\w.-]*)/([\w-][\w.-]*)", re.ASCII)
+HUB_ID = re.compile(r"([\w-][\w.-]*)/([\w-][\w.-]*)", re.ASCII)
 HUB = "https://huggingface.co"
 
 
@@ -65,7 +65,7 @@ def overlaid(below: Metadata, above: Metadata) -> dict[str, Value]:
 
 def work(reference: str, *, is_dataset: bool = False) -> dict[str, str]:
     """What a hub id, an address or a plain name says of a model or a data set."""
-    if match := _HUB_ID.fullmatch(reference):
+    if match := HUB_ID.fullmatch(reference):
         return {"name": match[2], "organization": match[1], "repo_url": f"{HUB}/{'datasets/' * is_dataset}{reference}"}
     return {"repo_url" if "://" in reference else "name": reference}
 

@@ -10,11 +10,12 @@ from vlmconv.api.options import Location
 from vlmconv.api.outputs import guard_inputs
 from vlmconv.errors import PlanError, SourceError, VlmconvError
 from vlmconv.findings import ProgressCallback
-from vlmconv.locking.deriving import derive, recorded_options, weights_digest
+from vlmconv.locking.deriving import derive, weights_digest
 from vlmconv.locking.drift import DAMAGED_TRANSFER, Drift, command_line, suspects_transfer
 from vlmconv.locking.local_files import absent_weights, file_digest
 from vlmconv.locking.lockfile import Locked, read_lock, update_lock
 from vlmconv.locking.manifest import Manifest, Target, check_outputs, read_manifest
+from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Status, TargetResult, TargetsResult
 from vlmconv.text import some
 from vlmconv.writing.depfile import write_depfile
@@ -158,7 +159,7 @@ def _check_outputs(project: Manifest, records: Mapping[str, Locked]) -> None:
     current = {
         name: record.outtype
         for name, record in records.items()
-        if name in project.targets and record.options == recorded_options(project.targets[name])
+        if (target := project.targets.get(name)) and locked_options(record, target) == recorded_options(target)
     }
     check_outputs(project.targets.values(), current, project.path)
 

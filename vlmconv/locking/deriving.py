@@ -1,23 +1,22 @@
 """Derives a target's bytes from its source, and records them as the lock does."""
 
 import hashlib
-import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlmconv.api.options import pairs, settings
 from vlmconv.api.plan import prepare
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.findings import ProgressCallback
 from vlmconv.locking.local_files import local_digests
 from vlmconv.locking.lockfile import Locked
-from vlmconv.locking.manifest import Target, target_options
+from vlmconv.locking.manifest import Target
+from vlmconv.locking.recorded_options import as_json, as_text, locked_options, recorded_options
 from vlmconv.mmproj.metadata import Metadata
 from vlmconv.mmproj.types import TensorType
+from vlmconv.privacy import names_a_place
 from vlmconv.quant.policy import type_name
 from vlmconv.tensor import Shape
 
@@ -54,7 +53,7 @@ def derive(
         commits=commits,
         files=local_digests(target, recipe.local_inputs()) if commits else {},
         tools=recipe.policy.provenance,
-        settings={key: _text(value) for key, value in recipe.settings.items() if _is_setting(value)},
+        settings={key: as_text(value) for key, value in recipe.settings.items() if _is_setting(key, value)},
         metadata=metadata_lines(plan.metadata),
         tensors={e.name: tensor_line(e.type, e.shape, digests.tensors[e.name]) for e in plan.tensors},
     )
@@ -63,32 +62,17 @@ def derive(
 
 def _locked_type(locked: Locked, target: Target) -> str | None:
     """What `auto` chose for the lock, which a later release must not change. It holds for that source alone."""
-    same_source = locked.options.get("source") == recorded_options(target)["source"]
+    same_source = locked_options(locked, target).get("source") == recorded_options(target)["source"]
     was_auto = type_name(locked.options.get("outtype", "auto")) == "auto" and locked.outtype in ("f16", "bf16")
     return locked.outtype if was_auto and same_source else None
 
 
 def metadata_lines(metadata: Metadata) -> dict[str, str]:
-    return {key: f"{value.type_name} {_json(value.plain())}" for key, value in metadata.items()}
+    return {key: f"{value.type_name} {as_json(value.plain())}" for key, value in metadata.items()}
 
 
 def tensor_line(type_: TensorType, shape: Shape, digest: str) -> str:
     return f"{type_} {'x'.join(map(str, shape))} {digest}"
-
-
-def recorded_options(target: Target) -> dict[str, str]:
-    """The options in one spelling, so that rewording the manifest is no drift."""
-    known = target_options(target.written)
-    options = {key: value for key, value in target.written.items() if not known[key].is_default(value)}
-    if "set" in options:
-        options["set"] = settings(options["set"])
-    if "tensor_type" in options:
-        options["tensor_type"] = [f"{key}={type_}" for key, type_ in pairs(options["tensor_type"], "", last=True)]
-    for key, value in options.items():
-        if known[key].names and isinstance(value, str | list):
-            places = [_portable(place) for place in ([value] if isinstance(value, str) else value)]
-            options[key] = places[0] if len(places) == 1 else places
-    return {key: _text(value) for key, value in options.items()}
 
 
 def weights_digest(derived: DerivedTarget) -> str:
@@ -114,22 +98,9 @@ def _same_revision(locked: Locked, target: Target) -> bool:
             *(text for key in ("source", "base", "lora") if _REVISED.search(text := options.get(key, ""))),
         ]
 
-    return revisions(locked.options) == revisions(recorded_options(target))
+    return revisions(locked_options(locked, target)) == revisions(recorded_options(target))
 
 
-def _portable(place: str) -> str:
-    return "(absolute path)" if os.path.isabs(os.path.expanduser(place)) else place.removeprefix("./").rstrip("/")
-
-
-def _is_setting(value: Any) -> bool:
+def _is_setting(key: str, value: Any) -> bool:
     """Not a whole section, and nothing that could be a path on the machine that saved the checkpoint."""
-    text = _text(value)
-    return len(text) <= 200 and not set(text) & set("/\\")
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) and value.isprintable() else _json(value)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=str)
+    return len(as_text(value)) <= 200 and not names_a_place(key, value)

@@ -9,16 +9,15 @@ from vlmconv.errors import FormatError
 from vlmconv.locking.deriving import (
     DerivedTarget,
     metadata_lines,
-    recorded_options,
     tensor_line,
     weights_digest,
 )
 from vlmconv.locking.local_files import file_digest, input_digests, is_settings, local_file
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import MANIFEST, Target
+from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Cause, TargetResult
 from vlmconv.mmproj.reader import GgufTensor, read_mmproj
-from vlmconv.quant.policy import type_name
 from vlmconv.text import natural_key, shell_line, some
 from vlmconv.writing import ledger
 
@@ -45,7 +44,7 @@ class Drift:
         if locked is None:
             self.add("lock", "the target is not in the lock")
         else:
-            self.add("options", *_changes("option", _usual(locked.options), _usual(recorded_options(target))))
+            self.add("options", *_changes("option", locked_options(locked, target), recorded_options(target)))
 
     def compare_local_files(self, target: Target, locked: Locked, absent: Collection[Path]) -> None:
         """A file that is missing from one of the folders in `absent` is passed over."""
@@ -123,11 +122,6 @@ def suspects_transfer(locked: Locked, now: Locked) -> bool:
 
 def command_line(verb: str, manifest: Path, *names: str) -> str:
     return shell_line(["vlmconv", verb, *names, *([] if manifest == Path(MANIFEST) else ["--manifest", str(manifest)])])
-
-
-def _usual(options: Mapping[str, str]) -> dict[str, str]:
-    """The lock holds the outtype as it was spelled."""
-    return {key: type_name(value) if key == "outtype" else value for key, value in options.items()}
 
 
 def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
