@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from vlmconv.findings import Findings
-from vlmconv.text import quoted
+from vlmconv.text import quoted, shell_line
 
 T = TypeVar("T")
 
 _LARGEST = 2**31 - 1
+#: A wrong guess at these changes every pixel. One at a size limit only bounds the inputs.
+_DECISIVE = ("image_mean", "image_std")
 
 
 @dataclass(frozen=True)
@@ -224,10 +227,20 @@ class Config:
         log, file = self.reading, self.document.file
         whole = next((self.prefix + key for key in keys if self.prefix + key in self.published), None)
         if whole and self.published[whole] != value:
+            if whole in _DECISIVE and value is not None:
+                log.findings.problem(self._undecided(whole, value))
             value = log.found[whole] = log.published.setdefault(file, {})[self.prefix + keys[0]] = self.published[whole]
         elif value is not None:
             log.defaulted.setdefault(file, {})[self.prefix + keys[0]] = value
         return value
+
+    def _undecided(self, key: str, default: object) -> str:
+        choices = [json.dumps(value, separators=(",", ":")) for value in (default, self.published[key])]
+        flags = [shell_line(["--set", f"{key}={choice}"]) for choice in choices]
+        return (
+            f"{self.document.file}: {key} is missing, and the model may have been trained with either of two values. "
+            f"Add {flags[0]} for transformers' default, or {flags[1]} for that of the published checkpoints"
+        )
 
     def _absence(self, key: str) -> str:
         fix = f"Supply it with --set {self.prefix}{key}=VALUE, or name the original model with --base"

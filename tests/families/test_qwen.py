@@ -221,12 +221,25 @@ class TestQwen(FamilyChecks):
         assert_video_counts(benches(THIRD).file(), whole_video_count(32, 20_000, 150_000), presized=True)
 
 
-def test_absent_settings_are_those_of_the_published_checkpoints(tmp_path):
-    absent = dict.fromkeys(("image_mean", "image_std", "size"))
-    plan = vlmconv.plan(QWEN3.but(absent, "preprocessor_config.json")(tmp_path))
-    keys = ("mean", "std", "min_pixels", "max_pixels")
-    assert [plan.metadata[f"clip.vision.image_{key}"].plain() for key in keys] == [[0.5] * 3, [0.5] * 3, 2**16, 2**24]
+def test_absent_size_limits_are_those_of_the_published_checkpoints(tmp_path):
+    plan = vlmconv.plan(QWEN3.but({"size": None}, "preprocessor_config.json")(tmp_path))
+    assert [plan.metadata[f"clip.vision.image_{end}_pixels"].plain() for end in ("min", "max")] == [2**16, 2**24]
     assert sum("published checkpoints" in line for line in plan.warnings) == 1
+
+
+@pytest.mark.parametrize("key", ["image_mean", "image_std"])
+def test_an_absent_mean_or_std_is_not_guessed(tmp_path, key):
+    source = QWEN3.but({key: None}, "preprocessor_config.json")(tmp_path)
+    with pytest.raises(vlmconv.PlanError, match=rf"--set '{key}=\[0.5,0.5,0.5\]'"):
+        vlmconv.plan(source)
+    assert vlmconv.plan(source, set=f"{key}=[0.5,0.5,0.5]").metadata[f"clip.vision.{key}"].plain() == [0.5] * 3
+
+
+def test_a_processor_that_does_not_resize_is_refused(tmp_path):
+    source = QWEN3.but({"do_resize": False}, "preprocessor_config.json")(tmp_path)
+    with pytest.raises(vlmconv.PlanError, match="--set do_resize=true"):
+        vlmconv.plan(source)
+    assert vlmconv.plan(source, set="do_resize=true")
 
 
 def test_qwen3_omni_can_give_up_deepstack(tmp_path):

@@ -27,10 +27,21 @@ OTHER_SIZE = Difference(
     only_if="the processor resizes or crops to another size",
 )
 
+_STEPS = {"do_resize": "resizes an image", "do_rescale": "rescales its pixels", "do_normalize": "normalizes its pixels"}
 _FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")
 _SIZE_KEYS = ("size", "size.shortest_edge", "size.height", "size.width", "crop_size.height", "crop_size.width")
 _STATED_SIZE = ("size", "image_size")
 _BLOCK_TENSOR = re.compile(r"[va]\.blk\.\d+\.(attn_(q|k|v|qkv|out|[qk]_norm)|ffn_(up|gate|down|norm)|l[ns][12])\.\w+")
+
+
+def require_usual_processing(converter: AnyConverter) -> None:
+    """Refuse a step of the image processor that is switched off, unless the family has read that switch."""
+    processor, asked = converter.processor, converter.job.reading.asked
+    for key, step in _STEPS.items() if converter.modality() == "vision" else ():
+        if key not in asked and processor.document.data.get(key) not in (None, True):
+            why = f"llama.cpp always {step}. If the training images had that done beforehand, add --set {key}=true"
+            processor.refuse(key, why)
+        asked.add(key)
 
 
 def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> None:

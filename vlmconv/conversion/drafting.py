@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from vlmconv.config import listed
-from vlmconv.conversion.cautions import warn_of_runtime
+from vlmconv.conversion.cautions import require_usual_processing, warn_of_runtime
 from vlmconv.conversion.converter import AnyConverter, Job
 from vlmconv.conversion.hparams import Hparams
 from vlmconv.conversion.workarounds import FFN_PADDED, pad_against_swap, recorded
@@ -116,6 +116,7 @@ class _ConverterRun:
         self.roots, self.projector = converter.names_in_use.roots, converter.choose_projector(job.config)
         self._require_tower()
         hparams = converter.hparams(job.config)
+        require_usual_processing(converter)
         self._map(hparams)
         if self.job.reading.incomplete:
             return

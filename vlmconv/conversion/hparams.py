@@ -136,15 +136,17 @@ def text_width(config: Config, *sections: str) -> int | None:
     return text.integer("hidden_size") if text.has("hidden_size") else None
 
 
-def pixel_statistics(processor: Config) -> tuple[Channels, Channels]:
+def pixel_statistics(processor: Config, other_prefix: str = "image") -> tuple[Channels, Channels]:
     """The mean and std that give the processor's values after the runtime's fixed division by 255.
 
-    A family's defaults fill gaps in a processor file, but do not stand in for a missing one.
+    A family's defaults fill gaps in a processor file, but do not stand in for a missing one. `other_prefix` is that
+    of a processor that spells the two keys its own way.
     """
     source = processor if processor.document.found else processor.without_defaults()
     if not source.switch("do_normalize", True):
         return _rescaled((0.0,) * 3, (1.0,) * 3, processor)
-    return _rescaled(source.channels("image_mean"), source.channels("image_std"), processor)
+    mean, std = (source.channels(f"image_{name}", f"{other_prefix}_{name}") for name in ("mean", "std"))
+    return _rescaled(mean, std, processor)
 
 
 def _rescaled(mean: Channels, std: Channels, processor: Config) -> tuple[Channels, Channels]:

@@ -16,6 +16,7 @@ from tests.families.harness.cases import Workbench
 from tests.families.harness.editing import edited, swap
 from tests.families.harness.preprocessed import compare_preprocessed
 from tests.families.harness.settings import check_defaults, check_each_key
+from tests.families.harness.switches import check_each_switch
 from tests.families.harness.token_counts import compare_counts
 from tests.thorough import THOROUGH, thorough
 from vlmconv.api.opening import open_source
@@ -46,6 +47,7 @@ _TAKEN_BY = {
     "test_token_counts": _full,
     "test_preprocessed_images": lambda case: _full(case) or case.remains is not None,
     "test_absent_and_mistyped_keys": _full,
+    "test_flipped_switches": _full,
     "test_known_differences_are_named": lambda case: case.differs,
     "test_other_differences_show": lambda case: case.shows,
     "test_other_layouts_give_the_same_file": lambda case: case.layouts,
@@ -185,6 +187,9 @@ class FamilyChecks:
 
     def test_absent_and_mistyped_keys(self, bench, tmp_path):
         check_each_key(bench, tmp_path)
+
+    def test_flipped_switches(self, bench, tmp_path):
+        check_each_switch(bench, tmp_path)
 
     def test_other_layouts_give_the_same_file(self, bench, case, tmp_path):
         for name, write in case.layouts.items():

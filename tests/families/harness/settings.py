@@ -20,7 +20,7 @@ from vlmconv.api.opening import open_source
 from vlmconv.verification.references import find_references
 
 #: These say which model it is, or describe the text model.
-_NOT_SETTINGS = re.compile(r"architectures|model_type|(text|llm|language)_config\.(?!hidden_size$)")
+NOT_SETTINGS = re.compile(r"architectures|model_type|(text|llm|language)_config\.(?!hidden_size$)")
 _GROWTH = 4
 #: A quick run tries one key in this many.
 _SAMPLED = 3
@@ -68,7 +68,7 @@ def check_each_key(bench, folder):
 
     Running a model for each key would take too long, so those changes are piled up, and compared once.
     """
-    stated = {path.name: json.loads(path.read_text()) for path in _settings_files(bench.source)}
+    stated = {path.name: json.loads(path.read_text()) for path in settings_files(bench.source)}
     for change in (_dropped, _mistyped):
         changed = Workbench(bench.case, folder / change.__name__, partial(_copy, bench.source))
         planned = [
@@ -98,7 +98,7 @@ def _piled(changed, bench, change, documents, places):
 
 def _changes(source):
     """Each change on its own: the file, the dotted key, "dropped" or "mistyped", and the file's new content."""
-    stated = {path.name: json.loads(path.read_text()) for path in _settings_files(source)}
+    stated = {path.name: json.loads(path.read_text()) for path in settings_files(source)}
     for file, path in _keys(stated):
         for change in (_dropped, _mistyped):
             yield file, ".".join(path), change.__name__[1:], change(stated, file, path)[file]
@@ -143,7 +143,7 @@ def _copy(source, target):
     shutil.copytree(source, target, dirs_exist_ok=True)
 
 
-def _settings_files(source):
+def settings_files(source):
     paths = [*source.glob("*config.json"), *source.glob("params.json")]
     return sorted(path for path in paths if not path.name.startswith("tokenizer"))
 
@@ -151,15 +151,15 @@ def _settings_files(source):
 def _keys(documents):
     """Inner keys come before their section."""
     for file, data in documents.items():
-        for path, value in _entries(data):
-            if value is not None and not _NOT_SETTINGS.search(".".join(path)):
+        for path, value in entries(data):
+            if value is not None and not NOT_SETTINGS.search(".".join(path)):
                 yield file, path
 
 
-def _entries(section, path=()):
+def entries(section, path=()):
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from _entries(value, (*path, key))
+            yield from entries(value, (*path, key))
         yield (*path, key), value
 
 

@@ -32,6 +32,7 @@ _FIXED = {
     "adapter_type": "patch_merger",
     "pre_pixel_shuffle": True,
     "is_causal": False,
+    "mlp_bias": False,
 }
 _PARTS = {"fc1": "gate", "fc2": "down", "fc3": "up"}
 
@@ -75,6 +76,7 @@ class Dots3Vision(Converter[Vision]):
         processor = self.processor.section("vision_config", "").with_defaults(self.processor_defaults)
         require_rotary(tower)
         tower.require_each(_FIXED)
+        processor.require("do_resize", True)
         require_cells(processor, tower.side("patch_size"))
         return Vision.from_config(
             tower,
@@ -117,3 +119,7 @@ class Dots3Vision(Converter[Vision]):
             for part, experts in stacks.items():
                 stack = concat(experts, f"{experts[0].origin} and the other experts")
                 tensors[f"{block}.ffn_{part}_exps.weight"] = stack.reshape(count, *experts[0].shape)
+
+    def expected(self, config: Config) -> Mapping[str, bool]:
+        biased = self.tower.flag("use_bias", "attention_bias") if self.tower.has("use_bias", "attention_bias") else None
+        return {} if biased is None else {f"v.blk.{{block}}.attn_{layer}.bias": biased for layer in ("qkv", "out")}

@@ -1,5 +1,7 @@
 """Dots3-Note's sound encoder, in its makers' layout and in transformers'."""
 
+from collections.abc import Mapping
+
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Audio, depth, text_width
@@ -82,3 +84,7 @@ class Dots3Sound(Converter[Audio]):
             activation=Activation.SILU,
             output_width=text_width(config, "text_config", ""),
         )
+
+    def expected(self, config: Config) -> Mapping[str, bool]:
+        biased = self.tower.switch("attention_bias", True)
+        return {f"a.blk.{{block}}.attn_{layer}.bias": biased for layer in ("q", "v", "out")}

@@ -74,6 +74,7 @@ class Lfm2VL(Converter[Vision]):
 
     def _sizing(self, step: int) -> dict[str, Value]:
         processor = self.processor
+        processor.switch("do_resize", True)  # Its processor resizes either way, and the published ones say false.
         algorithm = FILTERS.get(processor.integer("resample", minimum=0))
         if algorithm is None:
             processor.require("resample", *FILTERS)

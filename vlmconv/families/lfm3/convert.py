@@ -113,7 +113,9 @@ class Lfm3Vision(Converter[Vision]):
         cut_patch_kernel(tensors)
         if not self.config.switch("projector_bias", True):
             for layer in ("mm.0", "mm.2"):
-                tensors.setdefault(f"{layer}.bias", full(tensors[f"{layer}.weight"].shape[:1], 0))
+                if f"{layer}.bias" in tensors:
+                    self.config.refuse("projector_bias", "the checkpoint holds such biases")
+                tensors[f"{layer}.bias"] = full(tensors[f"{layer}.weight"].shape[:1], 0)
 
 
 def _audio_names(stem: str, backbone: str, projector: Mapping[str, str]) -> Names:

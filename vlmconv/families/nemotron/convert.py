@@ -6,7 +6,7 @@ from typing import Any
 
 from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
-from vlmconv.conversion.hparams import GELUS, Activation, Vision, text_width
+from vlmconv.conversion.hparams import GELUS, Activation, Vision, pixel_statistics, text_width
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.families.nemotron import NANO_VL, OMNI
 from vlmconv.families.shared.towers.attention import fuse_attention
@@ -83,9 +83,7 @@ class _Radio(Converter[Vision]):
         config.require("ps_version", "v2")
         if not self.holds("vision_model.encoder.layer.0.layer_scale1"):
             tower.require("layerscale_value", 1, why="the checkpoint holds no layer scales")
-        pixels: dict[str, Any] = {}
-        if processor.has("norm_mean", "norm_std"):
-            pixels = {name: processor.channels(f"image_{name}", f"norm_{name}") for name in ("mean", "std")}
+        mean, std = pixel_statistics(processor, "norm")
         return Vision.from_config(
             tower,
             processor,
@@ -94,7 +92,8 @@ class _Radio(Converter[Vision]):
             image_size=config.integer("force_image_size", default=512),
             output_width=text_width(config),
             keys={"projector.scale_factor": config.reciprocal("downsample_ratio", default=0.5), **self.sizing()},
-            **pixels,
+            mean=mean,
+            std=std,
         )
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
@@ -104,7 +103,8 @@ class _Radio(Converter[Vision]):
     def expected(self, config: Config) -> Mapping[str, bool]:
         """Only a model that predicts several tokens at once has a norm after its tower."""
         ahead = config.section("text_config", "llm_config").integer("num_nextn_predict_layers", default=0, minimum=0)
-        return {} if config.reading.incomplete else {"v.post_ln.weight": bool(ahead)}
+        biased = {"v.blk.{block}.attn_qkv.bias": self.tower.switch("qkv_bias", True)}
+        return {} if config.reading.incomplete else {"v.post_ln.weight": bool(ahead), **biased}
 
 
 @register(NANO_VL)
