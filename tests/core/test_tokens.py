@@ -1,13 +1,15 @@
 import json
-import wave
+from types import SimpleNamespace
 
+import av
+import numpy as np
 import pytest
 from PIL import Image
 
 import vlmconv
 from tests.support import edited
-from vlmconv.mmproj.media_sizes import sound_seconds
 from vlmconv.mmproj.metadata import u32
+from vlmconv.preprocessing.media_sizes import audio_seconds
 
 
 def test_counts_and_differences(cli, mmproj):
@@ -27,11 +29,30 @@ def test_an_image_file(mmproj, tmp_path, suffix):
     assert vlmconv.tokens(mmproj, image=tmp_path / f"a.{suffix}").inputs[0].grid == (3, 1)
 
 
-def test_a_sound_file(tmp_path):
-    with wave.open(str(tmp_path / "a.wav"), "w") as file:
-        file.setparams((1, 2, 8000, 0, "NONE", ""))
-        file.writeframes(bytes(24000))
-    assert sound_seconds(tmp_path / "a.wav") == 1.5
+@pytest.mark.parametrize("piped", [False, True])
+@pytest.mark.parametrize(
+    "kind", ["wav pcm_s16le", "wav pcm_f32le", "wav pcm_s24le", "wav pcm_mulaw", "flac flac", "mp3 libmp3lame"]
+)
+def test_an_audio_file(tmp_path, kind, piped):
+    """A writer that cannot seek leaves the length out of the header, and an MP3's padding undeclared."""
+    container, codec = kind.split()
+    frame = av.AudioFrame.from_ndarray(np.sin(np.arange(66150, dtype="f4"))[None], format="flt", layout="mono")
+    frame.sample_rate = 44100
+    with open(tmp_path / "a", "wb") as file:
+        sink = SimpleNamespace(write=file.write) if piped else file
+        with av.open(sink, "w", format=container) as output:
+            stream = output.add_stream(codec, 44100, layout="stereo")
+            output.mux([*stream.encode(frame), *stream.encode(None)])
+    assert audio_seconds(tmp_path / "a", 16000) == pytest.approx(
+        1.5, abs=0.06 if piped and container == "mp3" else 1e-3
+    )
+
+
+@pytest.mark.parametrize("content", [b"", b"RIFF....WAVEfmt ", b"no audio"])
+def test_a_file_that_is_no_audio(tmp_path, content):
+    (tmp_path / "a.wav").write_bytes(content)
+    with pytest.raises(vlmconv.UsageError, match="nor a WAV, MP3 or FLAC file"):
+        audio_seconds(tmp_path / "a.wav", 16000)
 
 
 def test_a_prompt_with_marker_ids(mmproj, tiny):

@@ -10,7 +10,7 @@ from tests.families import test_gemma4, test_llava, test_qwen, test_smolvlm
 from tests.families.harness import Case, Workbench, image
 from tests.support import edited, process
 from vlmconv.mmproj.metadata import string, u32
-from vlmconv.preprocessing import pictures
+from vlmconv.preprocessing import steps
 
 
 def photo(width=90, height=50, seed=0):
@@ -53,12 +53,12 @@ def test_it_loads_no_torch(mmproj, tiny, tmp_path):
 def test_a_folder(mmproj, tmp_path):
     for seed, name in enumerate(("b10.webp", "b2.TIFF", "a.jpg", "a.png", ".hidden.png")):
         photo(seed=seed).save(tmp_path / name)
-    (tmp_path / "live.heic").write_bytes(b"ftyp")
+    (tmp_path / "live.mov").write_bytes(b"ftyp")
     (tmp_path / "film.mpg").write_bytes(b"\0\0\1\xba")
     result = vlmconv.preprocess(mmproj, tmp_path, tmp_path / "out", threads=3)
     assert [done.output.name for done in result.images] == ["a.jpg.png", "a.png.png", "b2.png", "b10.png"]
     assert all(np.array_equal(PIL.Image.open(done.output), pixels(mmproj, done.input)) for done in result.images)
-    assert "film.mpg, live.heic" in result.notes[-1]
+    assert "film.mpg, live.mov" in result.notes[-1]
 
 
 def test_a_second_run_into_the_same_folder_gives_the_same(mmproj, tmp_path):
@@ -101,15 +101,72 @@ def test_turning_late_changes_no_pixel(mmproj, orientation):
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "L", "1", "CMYK"])
-def test_flattening_is_that_of_transformers(mmproj, mode):
+def test_flattening_is_that_of_transformers(mmproj, mode, tmp_path):
     from transformers.image_transforms import convert_to_rgb
+    from transformers.image_utils import load_image
 
     picture = photo(56, 56).convert(mode)
     if mode.endswith("A"):
         picture.putalpha(photo(56, 56, 1).convert("L"))
     elif mode == "P":
         picture.info["transparency"] = picture.getpixel((0, 0))
-    assert np.array_equal(pixels(mmproj, picture), convert_to_rgb(picture, return_numpy=True))
+    picture.save(path := tmp_path / ("a.tif" if mode == "CMYK" else "a.png"))
+    assert np.array_equal(pixels(mmproj, path), load_image(str(path)))
+    assert np.array_equal(pixels(mmproj, picture), load_image(str(path)))
+    assert np.array_equal(pixels(mmproj, path, background="white"), convert_to_rgb(picture, return_numpy=True))
+
+
+def test_a_background(mmproj):
+    clear = PIL.Image.new("RGBA", (56, 56), (9, 9, 9, 0))
+    for background in ("#102030", (16, 32, 48)):
+        assert pixels(mmproj, clear, background=background)[0, 0].tolist() == [16, 32, 48]
+    for background in ("whiet", "#10203040", (1, 2), (1, 2, 300), 7):
+        with pytest.raises(vlmconv.UsageError, match="give an opaque colour"):
+            pixels(mmproj, clear, background=background)
+
+
+def test_every_page_of_a_tiff(mmproj, tmp_path):
+    pages = [photo(), photo(40, 70, 1).convert("L"), photo(60, 60, 2)]
+    thumbnail = photo(9, 5)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    pages[0].save(tmp_path / "scan.tif", save_all=True, append_images=[thumbnail, *pages[1:]])
+    pages[0].save(tmp_path / "film.gif", save_all=True, append_images=[photo(seed=3)])
+    done = vlmconv.preprocess(mmproj, tmp_path, tmp_path / "out").images
+    assert [image.output.stem for image in done] == ["film", "scan-page1", "scan-page2", "scan-page3"]
+    assert [image.page for image in done] == [None, 1, 2, 3]
+    for result, page in zip(done[1:], pages, strict=True):
+        assert np.array_equal(PIL.Image.open(result.output), pixels(mmproj, page))
+    with pytest.raises(vlmconv.UsageError, match="3 images must be a folder"):
+        vlmconv.preprocess(mmproj, tmp_path / "scan.tif", tmp_path / "one.png")
+
+
+def test_heic_from_a_phone_held_sideways(cli, mmproj, tmp_path):
+    import pillow_heif
+
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    sideways = photo(96, 64).transpose(PIL.Image.Transpose.ROTATE_90)
+    (tmp_path / "in").mkdir()
+    pillow_heif.encode(
+        "RGB", sideways.size, sideways.tobytes(), tmp_path / "in/a.HEIC", exif=exif.tobytes(), quality=95
+    )
+    outcome = process("-m", "vlmconv", "preprocess", mmproj, "in", "-o", "out", cwd=tmp_path)
+    assert outcome.status == 0, outcome.err
+    assert np.abs(np.asarray(PIL.Image.open("out/a.png"), int) - pixels(mmproj, photo(96, 64))).mean() < 10
+    assert vlmconv.tokens(mmproj, image="in/a.HEIC").tokens
+
+
+def test_a_result_replaces_only_that_of_the_same_image(cli, mmproj, tmp_path):
+    """A camera starts its numbers again, so the path is the same too."""
+    photo().save("001.jpg")
+    assert cli("preprocess", mmproj, "001.jpg", "-o", "out").status == 0
+    assert cli("preprocess", mmproj, "001.jpg", "-o", "out", "--background", "red").status == 0
+    first = (tmp_path / "out/001.png").read_bytes()
+    photo(seed=1).save("001.jpg")
+    assert "another input" in cli("preprocess", mmproj, "001.jpg", "-o", "out").err
+    assert (tmp_path / "out/001.png").read_bytes() == first
+    assert cli("preprocess", mmproj, "001.jpg", "-o", "out/001.png").status == 0
+    assert (tmp_path / "out/001.png").read_bytes() != first
 
 
 @pytest.mark.parametrize("name", ["deep.png", "deep.tif", "deep.pgm"])
@@ -186,13 +243,14 @@ def test_flags(cli, tmp_path):
         (["a.png", "-o", "a.png", "--force"], "is an input"),
         (["a.png", "-o", ".", "--force"], "is an input"),
         (["a.png", "-o", "link.png", "--force"], "is an input"),
-        (["a.png", "-o", "b.png"], "is no earlier result"),
+        (["a.png", "-o", "b.png"], "has no record of writing it"),
         (["a.png", "-o", "out.jpg"], "a .png, which keeps every pixel"),
         (["a.png", "b.png", "-o", "out.png"], "2 images must be a folder"),
         (["a.png", "link.png", "a.png", "-o", "out"], "would share a name"),
         (["a.png", "absent.png", "-o", "out"], "cannot read absent.png"),
         (["a.png", "text.png", "-o", "out"], "cannot read text.png as an image"),
         (["cut.png", "-o", "out"], "cannot read cut.png as an image"),
+        (["bad.avif", "-o", "out"], "cannot read bad.avif as an image"),
         (["empty", "-o", "out"], "holds no image"),
         (["a.png", "-o", "out", "--base", "x"], "--base can only go with --source"),
     ],
@@ -203,6 +261,8 @@ def test_bad_input_changes_nothing(cli, mmproj, tmp_path, arguments, message):
     (tmp_path / "link.png").symlink_to("a.png")
     (tmp_path / "text.png").write_text("no image")
     (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:2000])
+    photo().save("bad.avif")
+    (tmp_path / "bad.avif").write_bytes((tmp_path / "bad.avif").read_bytes().replace(b"av01", b"av02"))
     (tmp_path / "empty").mkdir()
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()}
     outcome = cli("preprocess", mmproj, *arguments)
@@ -214,13 +274,18 @@ def test_bad_input_changes_nothing(cli, mmproj, tmp_path, arguments, message):
 @pytest.mark.parametrize("side", [9000, 11000, 60000])
 def test_a_huge_image_is_refused_by_its_header(mmproj, tmp_path, side):
     (tmp_path / "huge.ppm").write_bytes(f"P6 {side} {side} 255 ".encode())
-    with pytest.raises(vlmconv.UsageError, match=f"above the limit of {pictures.MAX_PIXELS // 10**6} megapixels"):
+    with pytest.raises(vlmconv.UsageError, match=f"above the limit of {steps.MAX_PIXELS // 10**6} megapixels"):
         vlmconv.preprocess(mmproj, tmp_path / "huge.ppm")
 
 
 def test_a_sliver_is_not_padded_to_gigabytes(padding):
     with pytest.raises(vlmconv.UsageError, match=r"50000x50000\) is above the limit"):
         vlmconv.preprocess(padding.file(), PIL.Image.new("RGB", (50000, 2)), source=padding.source)
+
+
+def test_a_sliver_is_not_enlarged_on_the_way_to_a_small_size(mmproj):
+    with pytest.raises(vlmconv.UsageError, match=r"56x2000000\) is above the limit"):
+        vlmconv.preprocess(mmproj, PIL.Image.new("L", (1, 2_000_000)))
 
 
 def test_an_unknown_projector_type(mmproj, tmp_path):

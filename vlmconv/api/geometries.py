@@ -1,5 +1,6 @@
 """From a file, and perhaps its source, to the geometry of the model's processor."""
 
+from pathlib import Path
 from typing import cast
 
 from vlmconv.api.opening import Source
@@ -12,22 +13,29 @@ from vlmconv.mmproj.graphs import Graph, graphs_of
 from vlmconv.mmproj.reader import GgufFile
 from vlmconv.preprocessing.geometry import ORDINARY, Geometry, geometry_class
 from vlmconv.preprocessing.pieces import Unknown
+from vlmconv.preprocessing.saved_settings import read_settings
 from vlmconv.text import quoted, some
 
 
-def geometry_of(mmproj: GgufFile, source: Source | None, options: SourceOptions, findings: Findings) -> Geometry:
+def geometry_of(
+    mmproj: GgufFile, source: Source | None, options: SourceOptions, findings: Findings, folder: Path | None = None
+) -> Geometry:
+    """`folder` is the export that holds the file, whose saved settings serve where there is no source."""
     runtime = trained = _vision(mmproj)
     config = processor = Document("the source", {}, found=False)
     if source is not None:
         trained, config, processor = _with_source(runtime, source, options)
     elif given := [f"--{name}" for name, value in options.items() if value is not None]:
         raise UsageError(f"{some(given)} can only go with --source")
+    elif folder and (saved := read_settings(folder)):
+        config, processor = saved
     cls, log = geometry_class(trained) or Unknown, SettingsLog(findings)
-    found = cls(runtime, trained, Config(config, log), Config(processor, log), source is not None)
-    reshapes = found.steps(ORDINARY)  # Reads the settings, so that a bad one stops the run here.
+    found = cls(runtime, trained, Config(config, log), Config(processor, log), source is not None or config.found)
+    # This reads the settings, so that a bad one stops the run here.
+    reshapes, _ = found.steps(ORDINARY), [*found.remains(ORDINARY), *found.unfollowed()]
     if findings.problems:
         raise UsageError("; ".join(findings.problems))
-    if source is None and reshapes:
+    if reshapes and not found.has_source:
         findings.note(
             f"the file does not hold the processor's filter, so this family's usual one was taken, "
             f"{found.filter.name.lower()}; --source reads the checkpoint's own settings"
@@ -55,7 +63,7 @@ def _with_source(runtime: Graph, source: Source, options: SourceOptions) -> tupl
     """The file's encoder with the keys that only a conversion of the source has, and the source's settings."""
     from vlmconv.api.plan import draft_source
 
-    draft, job = draft_source(source, cast(Options, {**options, "only": "vision"}))
+    draft, job = draft_source(source, cast(Options, {**options, "only": "vision", "accept": "all"}))
     (own,) = graphs_of(draft.metadata, draft.tensors)
     related = isinstance(own, type(runtime)) or isinstance(runtime, type(own))
     if not related or own.patch_size != runtime.patch_size:

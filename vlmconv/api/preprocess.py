@@ -3,67 +3,32 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
-from vlmconv.api.geometries import geometry_of
+from PIL.Image import DecompressionBombWarning
+
 from vlmconv.api.opening import Source
-from vlmconv.api.options import Location, SourceOptions, check_options
+from vlmconv.api.options import Location, SourceOptions
 from vlmconv.api.outputs import guard_inputs
-from vlmconv.errors import OutputError, UsageError
+from vlmconv.api.preprocessor import Preprocessor
+from vlmconv.errors import UsageError
 from vlmconv.findings import Findings, Progress, ProgressCallback
-from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.preprocessing import pictures
 from vlmconv.preprocessing.geometry import Geometry
-from vlmconv.preprocessing.pictures import Picture
-from vlmconv.preprocessing.shaping import Flags, shape
-from vlmconv.preprocessing.steps import way_back
-from vlmconv.text import counted, quoted, some
-from vlmconv.writing.atomic import replacing
+from vlmconv.preprocessing.originals import ImageInput, Original
+from vlmconv.preprocessing.preparing import PreprocessedImage as PreprocessedImage
+from vlmconv.preprocessing.preparing import Remainder as Remainder
+from vlmconv.preprocessing.preparing import prepared
+from vlmconv.preprocessing.shaping import Flags
+from vlmconv.text import counted, some
+from vlmconv.writing.atomic import Output
 from vlmconv.writing.pieces import worker_count
-
-Input = Location | Picture
-
-_IN_MEMORY = "the Pillow image"
-
-
-@dataclass(frozen=True)
-class Remainder:
-    """Something that keeps llama.cpp's rows for a preprocessed image from being the model's."""
-
-    name: str
-    explanation: str
-    #: Empty if nothing helps.
-    advice: str
-
-
-@dataclass(frozen=True)
-class PreprocessedImage:
-    #: None for a Pillow image, and for a result that was not written.
-    input: Path | None
-    output: Path | None
-    #: Width and height: of the original once it is upright, and of the result.
-    original_size: tuple[int, int]
-    size: tuple[int, int]
-    #: The point (x, y) of the result is (x * scale[0] + offset[0], y * scale[1] + offset[1]) in the upright original.
-    scale: tuple[float, float]
-    offset: tuple[float, float]
-    tokens: int
-    #: Run with `flags`, llama.cpp gives the model's own rows: nothing `remains`.
-    exact: bool
-    remains: tuple[Remainder, ...]
-    flags: tuple[str, ...]
-    #: The result, unless it was written.
-    image: Picture | None = field(repr=False, compare=False)
-
-    def to_original(self, box: Sequence[float]) -> tuple[float, ...]:
-        """Pixels of the result, as x and y in turn, in pixels of the upright original."""
-        return tuple(value * self.scale[index % 2] + self.offset[index % 2] for index, value in enumerate(box))
 
 
 @dataclass(frozen=True)
@@ -78,128 +43,98 @@ class PreprocessResult:
 
 def preprocess(
     file: Location,
-    image: Input | Sequence[Input],
+    image: ImageInput | Sequence[ImageInput],
     output: Location | None = None,
     *,
     source: Source | None = None,
+    background: str | Sequence[int] | None = None,
     force: bool = False,
     threads: int | None = None,
     progress: ProgressCallback | None = None,
     **options: Unpack[SourceOptions],
 ) -> PreprocessResult:
-    """Turn, flatten and reshape images as the model's processor does, so that llama.cpp leaves them alone.
+    """Turn and reshape images as the model's processor does, so that llama.cpp leaves them alone.
 
-    Each `image` is a file, a folder or a Pillow image. `output` is a .png for one image, or a folder; without it,
-    the results hold Pillow images. `source` supplies the settings that the file lacks.
+    Each `image` is a folder, or anything that a `Preprocessor` takes; each page of a TIFF gives a result. `output` is
+    a .png for one result, or a folder; without it, the results hold Pillow images.
     """
-    check_options(options, SourceOptions.__optional_keys__)
-    mmproj, findings, workers = read_mmproj(file, whole=False), Findings(), worker_count(threads)
-    geometry = geometry_of(mmproj, source, options, findings)
-    inputs = _inputs(image, output, findings)
-    outputs = [None] * len(inputs) if output is None else _outputs(inputs, output)
-    guard_inputs(outputs, [mmproj.path, *(item for item in inputs if isinstance(item, Path))])
-    for path in filter(None, outputs):
-        _guard_output(path, force)
+    preprocessor, findings = Preprocessor(file, source, background=background, **options), Findings()
+    workers, inputs = worker_count(threads), _inputs(image, output, findings)
+    outputs: Sequence[Output | None] = [None] * len(inputs)
+    if output is not None:
+        outputs = chosen = _outputs(inputs, output, force)
+        guard_inputs([each.path for each in chosen], [preprocessor.file, *(item.path for item in inputs if item.path)])
+        for each in chosen:
+            # An earlier result that has no record may prove equal to the new one, and is judged once that is made.
+            each.check(each.path.stat().st_size if pictures.is_own(each.path) else None)
     done = []
     pool = ThreadPoolExecutor(workers)
     try:
-        for pair in pool.map(lambda item, path: _one(geometry, item, path), inputs, outputs):
+        for pair in pool.map(lambda item, target: _one(preprocessor.geometry, item, target), inputs, outputs):
             done.append(pair)
             if progress:
                 progress(Progress("preprocessing", len(done), len(inputs), "image"))
     finally:
         pool.shutdown(cancel_futures=True)
     results, flags = zip(*done, strict=True)
-    family = geometry.trained.family
-    return PreprocessResult(mmproj.path, family, results, Flags.for_all(flags).words(), tuple(findings.notes))
+    notes = (*preprocessor.notes, *findings.notes)
+    return PreprocessResult(preprocessor.file, preprocessor.family, results, Flags.for_all(flags).words(), notes)
 
 
-def _inputs(image: Input | Sequence[Input], output: Location | None, findings: Findings) -> list[Path | Picture]:
+def _inputs(image: ImageInput | Sequence[ImageInput], output: Location | None, findings: Findings) -> list[Original]:
     """Folders are listed, and every header is read, so that a bad input stops the run before anything is written."""
-    inputs: list[Path | Picture] = []
-    for item in image if isinstance(image, Sequence) and not isinstance(image, str | bytes) else [image]:
-        if isinstance(item, Picture):
-            pictures.check_size(item.size, _IN_MEMORY)
-            with pictures.reading(_IN_MEMORY):
-                item.load()  # Not safe on two threads, which one image given twice would meet.
-            inputs.append(item)
-        elif not isinstance(item, str | os.PathLike):
-            raise UsageError(f"an image must be a path or a Pillow image, not {quoted(type(item).__name__)}")
-        else:
-            inputs += _files(Path(os.path.expanduser(item)), output, findings)
-    if not inputs:
+    is_list = isinstance(image, Sequence) and not isinstance(image, str | bytes | bytearray | memoryview)
+    originals: list[Original] = []
+    for original in map(Original.of, image if is_list else [image]):  # type: ignore[arg-type]
+        folder = original.path if original.path and original.path.is_dir() else None
+        originals += map(Original.of, _files(folder, output, findings)) if folder else [original]
+    if not originals:
         raise UsageError("name at least one image")
-    return inputs
+    with warnings.catch_warnings(action="ignore", category=DecompressionBombWarning):  # Our own limit is lower.
+        return [page for original in originals for page in original.pages()]
 
 
-def _files(path: Path, output: Location | None, findings: Findings) -> list[Path]:
-    files, others = pictures.images_in(path) if path.is_dir() else ([path], [])
-    if output is not None and os.path.realpath(os.path.expanduser(output)) == os.path.realpath(path):
+def _files(folder: Path, output: Location | None, findings: Findings) -> list[Path]:
+    files, others = pictures.images_in(folder)
+    if output is not None and os.path.realpath(os.path.expanduser(output)) == os.path.realpath(folder):
         files = [file for file in files if not pictures.is_own(file)] or files  # A second run gives what the first did.
     if others:
         names = some(other.name for other in others)
-        findings.note(f"passed over {counted(len(others), 'file')} in {path} that Pillow does not read: {names}")
+        findings.note(f"skipped {counted(len(others), 'file')} in {folder} that Pillow does not read: {names}")
     if not files:
-        raise UsageError(f"{path} holds no image that Pillow reads; folders within it are not searched")
-    for file in files:
-        pictures.check_header(file)
+        raise UsageError(f"{folder} holds no image that Pillow reads; folders within it are not searched")
     return files
 
 
-def _outputs(inputs: Sequence[Path | Picture], output: Location) -> Sequence[Path | None]:
+def _outputs(inputs: Sequence[Original], output: Location, force: bool) -> list[Output]:
     path = Path(os.path.expanduser(output))
     if not (path.is_dir() or os.fspath(output).endswith(("/", os.sep))):
         if path.suffix.lower() == ".png" and len(inputs) == 1:
-            return [path]
+            return [Output(path, force, inputs[0].origin)]
         if path.exists() or path.suffix.lower() in pictures.readable_suffixes():
             wanted = "a folder, or a .png, which keeps every pixel" if len(inputs) == 1 else "a folder"
             raise UsageError(f"the output of {counted(len(inputs), 'image')} must be {wanted}, not {path}")
-    given = [item if isinstance(item, Path) else Path(f"image-{index}") for index, item in enumerate(inputs, 1)]
-    stems = Counter(item.stem.casefold() for item in given)
-    names = [f"{item.stem if stems[item.stem.casefold()] == 1 else item.name}.png" for item in given]
+    given = [item.path or Path(f"image-{index}") for index, item in enumerate(inputs, 1)]
+    pages = [f"-page{item.page}" if item.page else "" for item in inputs]
+    stems = Counter(f"{item.stem}{page}".casefold() for item, page in zip(given, pages, strict=True))
+    names = [
+        f"{item.stem if stems[f'{item.stem}{page}'.casefold()] == 1 else item.name}{page}.png"
+        for item, page in zip(given, pages, strict=True)
+    ]
     counts = Counter(map(str.casefold, names))
     if clashing := [str(item) for item, name in zip(given, names, strict=True) if counts[name.casefold()] > 1]:
         raise UsageError(f"{some(clashing)} would share a name in {path}; give each a run and a folder of its own")
-    return [path / name for name in names]
+    outputs, origin = [], ""
+    for item, name in zip(inputs, names, strict=True):
+        origin = item.origin if item.page in (None, 1) else origin  # A file is read once for all its pages.
+        outputs.append(Output(path / name, force, origin, named=False))
+    return outputs
 
 
-def _guard_output(path: Path, force: bool) -> None:
-    if path.exists() and not path.is_file():
-        raise OutputError(f"{path} is not a regular file; choose another --output")
-    if path.exists() and path.stat().st_size and not (force or pictures.is_own(path)):
-        raise OutputError(
-            f"{path} exists and is no earlier result; choose another --output, or replace it with --force"
-        )
-
-
-@contextmanager
-def _in_memory(picture: Picture) -> Iterator[Picture]:
-    with pictures.reading(_IN_MEMORY):
-        yield picture
-
-
-def _one(geometry: Geometry, item: Path | Picture, output: Path | None) -> tuple[PreprocessedImage, Flags]:
-    path = item if isinstance(item, Path) else None
-    with pictures.opened(item) if isinstance(item, Path) else _in_memory(item) as original:
-        stored = pictures.Stored.of(original, geometry.background)
-        shaping = shape(geometry, stored.size)
-        pictures.check_steps(shaping.steps, str(path or _IN_MEMORY))
-        picture = stored.reshaped(shaping.steps)
-    if output:
-        with replacing(output) as temporary:
-            pictures.save_png(picture, temporary)
-    scale, offset = way_back(stored.size, shaping.steps)
-    result = PreprocessedImage(
-        input=path,
-        output=output,
-        original_size=stored.size,
-        size=shaping.size,
-        scale=scale,
-        offset=offset,
-        tokens=shaping.tokens,
-        exact=not shaping.remains,
-        remains=tuple(Remainder(left.name, left.explanation, left.cure) for left in shaping.remains),
-        flags=shaping.flags.words(),
-        image=None if output else picture,
-    )
-    return result, shaping.flags
+def _one(geometry: Geometry, original: Original, output: Output | None) -> tuple[PreprocessedImage, Flags]:
+    result, flags = prepared(geometry, original)
+    if output and result.image:
+        with output.writing() as temporary:
+            pictures.save_png(result.image, temporary)
+        result = replace(result, output=output.path, image=None)
+    return result, flags

@@ -1,4 +1,4 @@
-"""`tokens`: what images, sounds and videos cost in context."""
+"""`tokens`: what images, audio and videos cost in context."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,13 @@ from vlmconv.errors import FormatError, UsageError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.batches import UBATCH, batch_flags, batch_needed
 from vlmconv.mmproj.graphs import Graph, Layout, graphs_of
-from vlmconv.mmproj.media_sizes import image_size, sound_seconds, video_size
 from vlmconv.mmproj.prompts import expand_prompt
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.preprocessing.media_sizes import audio_seconds, image_size, video_size
 from vlmconv.text import printable
 
 Image = Location | tuple[int, int]
-SoundInput = Location | float
+AudioInput = Location | float
 Video = str | tuple[int, int, int]
 
 
@@ -30,9 +30,9 @@ class Cost:
     #: Width and height after resizing, and columns and rows of tiles, where they apply.
     resized: tuple[int, int] | None
     grid: tuple[int, int] | None
-    #: The embedding rows that the runtime produces. Marker tokens come on top.
+    #: The embeddings that llama.cpp produces. Marker tokens come on top.
     tokens: int
-    #: The rows that the model's own processor produces; None if that is not known.
+    #: Those that the model's own processor produces; None if that is not known.
     training_tokens: int | None
     differs: bool
     #: What llama-server and llama-mtmd-cli leave of `tokens` with their default `n_ubatch`, if that is less.
@@ -56,23 +56,24 @@ def tokens(
     file: Location,
     *,
     image: Image | Sequence[Image] = (),
-    audio: SoundInput | Sequence[SoundInput] = (),
+    audio: AudioInput | Sequence[AudioInput] = (),
     video: Video | Sequence[Video] = (),
     prompt: str | None = None,
     source: Source | None = None,
     **options: Unpack[SourceOptions],
 ) -> TokensResult:
-    """Count embedding rows from the file's header.
+    """Count tokens from the file's header.
 
-    An image is "WxH", (width, height) or a path; a sound is seconds or a WAV file; a video is "WxH:FRAMES" or
-    (width, height, frames). With `source`, training counts follow that checkpoint's settings, not the file's.
+    An image is "WxH", (width, height) or a path; audio is seconds, or a WAV, MP3 or FLAC file; a video is "WxH:FRAMES"
+    or (width, height, frames). With `source`, training counts follow that checkpoint's settings, not the file's.
     """
     check_options(options)
     mmproj = read_mmproj(file, whole=False)
     graphs = {graph.modality: graph for graph in graphs_of(mmproj.metadata, mmproj.tensors)}
+    rate = graphs["audio"].sample_rate if "audio" in graphs else 16000
     requests = [
         *(("image", item, image_size(item)) for item in _several(image, 2)),
-        *(("audio", item, (sound_seconds(item),)) for item in _several(audio, 0)),
+        *(("audio", item, (audio_seconds(item, rate),)) for item in _several(audio, 0)),
         *(("video", item, video_size(item)) for item in _several(video, 3)),
     ]
     if not requests and prompt is None:
@@ -80,7 +81,7 @@ def tokens(
     trained, checkpoint = graphs, None
     if source is not None:
         encoders = ["video" if graph.takes_video else graph.modality for graph in graphs.values()]
-        chosen = cast(Options, {**options, "only": encoders[0] if len(encoders) == 1 else None})
+        chosen = cast(Options, {**options, "accept": "all", "only": encoders[0] if len(encoders) == 1 else None})
         draft, job = draft_source(source, chosen)
         trained = {graph.modality: graph for graph in graphs_of(draft.metadata, draft.tensors)}
         checkpoint = job.checkpoint

@@ -24,8 +24,9 @@ COMMANDS = {
     "inspect": "describe and check an mmproj, and its fit with a text model",
     "diff": "compare two mmproj files",
     "verify": "run an mmproj and the original model on one input, and compare them",
-    "tokens": "say what an image, a video or a sound costs in context",
+    "tokens": "say what an image, a video or audio costs in context",
     "preprocess": "reshape images so that llama.cpp sees what the model was trained to see",
+    "serve": "run llama-server behind a proxy that preprocesses every image",
     "quantize": "make an existing mmproj smaller",
     "encode": "compute embeddings from an mmproj",
     "lock": "record what the targets of vlmconv.toml must be",
@@ -67,6 +68,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    passed_on: list[str] = []
+    if arguments[:1] == ["serve"] and "--" in arguments:  # argparse would mix llama-server's flags with ours.
+        arguments, passed_on = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
     console = Console(json="--json" in arguments)
     try:
         parser = _parser(arguments[0] if arguments else "")
@@ -74,6 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if unknown:
             getattr(args, "add_late_flags", list)(unknown)
             args = parser.parse_args(arguments)
+        args.passed_on = passed_on
         if args.cmake_file:
             return console.result(_CMAKE_FILE, [_CMAKE_FILE.as_posix()])
         if args.command is None:

@@ -4,24 +4,36 @@ import argparse
 from collections.abc import Iterator
 
 from vlmconv.api.options import SourceOptions
-from vlmconv.api.preprocess import PreprocessedImage, PreprocessResult, preprocess
+from vlmconv.api.preprocess import PreprocessResult, preprocess
 from vlmconv.cli import arguments
 from vlmconv.cli.console import Console, table
+from vlmconv.preprocessing.preparing import PreprocessedImage
 from vlmconv.text import counted
+
+PREPROCESSOR_OPTIONS = ("source", "background", "threads", *SourceOptions.__optional_keys__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="an mmproj")
     parser.add_argument("image", metavar="IMAGE", nargs="+", help="an image, or a folder of them")
     parser.add_argument("--output", "-o", metavar="PATH", required=True, help="a .png for one image, or a folder")
-    parser.add_argument("--force", action="store_true", help="replace files that are no earlier results")
+    parser.add_argument(
+        "--force", action="store_true", help="replace files that are not earlier results of the same inputs"
+    )
+    add_preprocessor_arguments(parser)
+
+
+def add_preprocessor_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--source", metavar="SOURCE", help="the checkpoint, for the settings that the file lacks")
+    parser.add_argument(
+        "--background", metavar="COLOUR", help="lay transparent images on it (default: drop the alpha channel)"
+    )
     arguments.add_threads_argument(parser)
     arguments.add_source_arguments(parser)
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    options = arguments.given(args, ("source", "force", "threads", *SourceOptions.__optional_keys__))
+    options = arguments.given(args, ("force", *PREPROCESSOR_OPTIONS))
     result = preprocess(args.file, args.image, args.output, progress=console.progress, **options)
     console.advise((), result.notes)
     return console.result(result, _lines(result))

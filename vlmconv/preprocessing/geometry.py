@@ -1,9 +1,10 @@
 """What a family states about its processor's geometry, and how that statement is found for a file.
 
-A family's package holds it in a module `geometry`, usually as a subclass of one of the `pieces`.
+Most projector types take one of the `pieces` as it is, in `families/shared/geometry.py`. A family that needs more has
+a subclass in its own module `geometry`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -16,7 +17,7 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj.graphs import Graph
 from vlmconv.mmproj.graphs.dynamic import Dynamic
 from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.preprocessing.steps import WHITE, Colour, Filter, Resize, Step
+from vlmconv.preprocessing.steps import Colour, Filter, Resize, Step
 
 #: The size of a phone's photograph.
 ORDINARY = (4032, 3024)
@@ -34,19 +35,30 @@ class Geometry:
     config: Config
     processor: Config
     has_source: bool
+    #: What shows through a transparent image. None drops the alpha channel, as transformers does for a file.
+    background: Colour | None = None
 
     #: The filter of the published checkpoints. The source's `resample` counts before it.
     usual_filter: ClassVar[Filter] = Filter.BICUBIC
-    #: What shows through a transparent image; None where the processor just drops the alpha channel.
-    background: ClassVar[Colour | None] = WHITE
+    #: The processor's switches, with the values for which `steps` is written.
+    assumes: ClassVar[Mapping[str, bool]] = {"do_resize": True, "do_center_crop": False}
 
     def steps(self, size: Size) -> Sequence[Step]:
         """What turns an upright image of this size into one that the runtime treats as the model does."""
         raise NotImplementedError
 
     def remains(self, size: Size) -> Iterable[Difference]:
-        """What `steps` cannot cure. That the runtime resizes the result, or counts other rows, is found without it."""
+        """What `steps` cannot cure. A second resize by llama.cpp, or another token count, is found without it."""
         return ()
+
+    def unfollowed(self) -> Iterator[str]:
+        """The source's settings that change the pixels in a way that `steps` does not follow."""
+        yield from (key for key, value in self.assumes.items() if self.switch(key, value) != value)
+        if self.processor.has("pad_size") and self.switch("do_pad", False):
+            yield "pad_size"
+
+    def switch(self, key: str, default: bool) -> bool:
+        return self.processor.flag(key) if self.processor.has(key) else default
 
     @property
     def token_limits(self) -> tuple[int, int] | None:

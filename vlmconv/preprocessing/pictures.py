@@ -1,32 +1,32 @@
 """Pixels, through Pillow. Import this module late: a plain `convert` does not load Pillow."""
 
 import os
-import struct
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageColor, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from vlmconv.errors import UsageError
+from vlmconv.errors import UsageError, VlmconvError
+from vlmconv.extras import require_extra
 from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.preprocessing.steps import Colour, Filter, Resize, Step
-from vlmconv.text import natural_key
+from vlmconv.preprocessing.steps import Colour, Filter, Resize, Step, check_size, passes, too_large
+from vlmconv.text import natural_key, quoted
 
 Picture = Image.Image
-
-#: Such an image takes 320 MB once it is decoded.
-MAX_PIXELS = 80_000_000
 
 _SOFTWARE = "vlmconv preprocess"
 #: Pillow recognizes these formats, but does not decode them.
 _UNDECODED = ("BUFR", "GRIB", "HDF5", "MPEG", "WMF")
-#: What its decoders raise for damaged data.
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error)
+_HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
+_HEIF = re.compile(rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1(?!.*avif))", re.DOTALL)
+#: The bits of a TIFF's NewSubfileType that mark a thumbnail and a mask.
+_NO_PAGE = 0b101
 _TURN = Image.Transpose
 _SIDEWAYS = (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
 #: By the values of the orientation tag.
@@ -36,59 +36,90 @@ _TURNS = dict(enumerate((_TURN.FLIP_LEFT_RIGHT, _TURN.ROTATE_180, _TURN.FLIP_TOP
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Picture]:
     """A file's image, of which only the header has been read. A failure to decode it in the block names the file."""
-    with reading(os.fspath(path)), Image.open(path) as picture:
-        check_size(picture.size, os.fspath(path))
+    name = os.fspath(path)
+    with reading(name), open(path, "rb") as file, opened_stream(file, name) as picture:
         yield picture
 
 
 @contextmanager
+def opened_stream(file: IO[bytes], name: str, formats: Collection[str] | None = None) -> Iterator[Picture]:
+    """The same for a seekable stream. `formats` limits Pillow's decoders."""
+    load_decoder(file, name)
+    if formats is not None:
+        Image.init()
+    known = None if formats is None else [name for name in formats if name in Image.OPEN]
+    with reading(name), Image.open(file, formats=known) as picture:
+        check_size(picture.size, name)
+        yield picture
+
+
+def load_decoder(file: IO[bytes], name: str) -> None:
+    """Pillow reads HEIC through a plugin, which is imported only for such a file."""
+    if _HEIF.match(file.read(48)):
+        require_extra("heic", f"reading {name}", "pillow_heif")
+        _register_heif()
+
+
+@cache
+def _register_heif() -> None:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+@contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Words Pillow's failures in the block as those of this image."""
+    """Report Pillow's failures in the block as this image's. Its decoders raise all kinds of exception."""
     try:
         yield
+    except (VlmconvError, MemoryError):
+        raise
     except Image.DecompressionBombError:
-        raise _too_large(name) from None
+        raise too_large(name) from None
     except UnidentifiedImageError as error:
-        reason = "Pillow does not know its format; save it as a JPEG or a PNG"
-        raise UsageError(f"cannot read {name} as an image: {reason}") from error
-    except _DAMAGE as error:
+        raise UsageError(f"cannot read {name} as an image: unknown format; save it as a JPEG or a PNG") from error
+    except Exception as error:
         raise UsageError(f"cannot read {name} as an image: {getattr(error, 'strerror', None) or error}") from error
 
 
-def check_header(path: Path) -> None:
-    """Raise what `opened` would, without Pillow's own warning of a large image."""
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), opened(path):
-        pass
-
-
-def check_size(size: Size, name: str) -> None:
-    if size[0] * size[1] > MAX_PIXELS:
-        raise _too_large(f"{name} ({size[0]}x{size[1]})")
-    if not min(size):
-        raise UsageError(f"{name} has no pixels")
+def pages_of(picture: Picture) -> list[int]:
+    """The frames to `seek`: each page of a TIFF. The other frames of other formats are animation, depth or previews."""
+    if not isinstance(picture, TiffImagePlugin.TiffImageFile):
+        return [picture.tell()]
+    pages = []
+    for frame in range(picture.n_frames):
+        picture.seek(frame)
+        if not picture.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _NO_PAGE:
+            pages.append(frame)
+    return pages or [0]
 
 
 def check_steps(steps: Sequence[Step], name: str) -> None:
-    """A processor may pad or enlarge a sliver to any size."""
     for step in steps:
         check_size(step.size, f"a step in reshaping {name}")
 
 
-def _too_large(name: str) -> UsageError:
-    return UsageError(f"{name} is above the limit of {MAX_PIXELS // 10**6} megapixels; shrink or crop the image first")
-
-
 def readable_suffixes() -> set[str]:
     formats = Image.registered_extensions()
-    return {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _UNDECODED}
+    readable = {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _UNDECODED}
+    return readable | _HEIF_SUFFIXES
 
 
-def images_in(folder: Path) -> tuple[list[Path], list[Path]]:
-    """A folder's files in the natural order of their names: those of a format that Pillow reads, and the others."""
-    visible = (path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
-    files, suffixes = sorted(visible, key=lambda path: natural_key(path.name)), readable_suffixes()
+def images_in(folder: Path, recursive: bool = False) -> tuple[list[Path], list[Path]]:
+    """A folder's visible files in the natural order of their paths: the images, and the others."""
+    found = folder.rglob("*") if recursive else folder.iterdir()
+    visible = (path for path in found if not path.name.startswith(".") and not path.is_dir())
+    files, suffixes = sorted(visible, key=lambda path: natural_key(str(path))), readable_suffixes()
     images = [path for path in files if path.suffix.lower() in suffixes]
     return images, [path for path in files if path.suffix.lower() not in suffixes]
+
+
+def colour_of(colour: str | Sequence[int]) -> Colour:
+    with suppress(ValueError, TypeError):
+        values = tuple(ImageColor.getrgb(colour) if isinstance(colour, str) else colour)
+        if len(bytes(values)) == 3:
+            return values
+    raise UsageError(f"--background is {quoted(colour)}; give an opaque colour, such as white or '#808080'")
 
 
 @dataclass(frozen=True)
@@ -105,8 +136,10 @@ class Stored:
         turn = turn_of(picture)
         if _has_16_bits(picture):  # `convert` would clip all but the darkest greys to white.
             picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        if background and picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA"))
+        if picture.has_transparency_data:
+            picture = picture.convert("RGBA")
+            if background:
+                picture = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture)
         return cls(picture if picture.mode == "RGB" else picture.convert("RGB"), turn)
 
     @property
@@ -119,7 +152,7 @@ class Stored:
         picture = self.picture
         # Turning a photograph costs a third of what decoding it does, so it waits for a resize that is symmetric.
         if steps and isinstance(steps[0], Resize) and steps[0].filter not in (Filter.NEAREST, Filter.BOX):
-            for size in _passes(self.size, steps[0].size):
+            for size in passes(self.size, steps[0].size):
                 picture = picture.resize(self._turned(size), steps[0].filter.value)
             steps = steps[1:]
         if self.turn is not None:
@@ -138,7 +171,7 @@ def turn_of(picture: Picture) -> Image.Transpose | None:
     """What the orientation tag asks for. Damaged metadata asks for nothing, as Pillow decides for a JPEG."""
     try:
         return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except _DAMAGE:
+    except Exception:
         return None
 
 
@@ -147,14 +180,9 @@ def _has_16_bits(picture: Picture) -> bool:
     return picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PNG", "PPM"))
 
 
-def _passes(size: Size, target: Size) -> list[Size]:
-    """Models were trained with the width resized first. Since version 13, Pillow may start with the height."""
-    return [new for old, new in pairwise([size, (target[0], size[1]), target]) if new != old]
-
-
 def _applied(step: Step, picture: Picture) -> Picture:
     if isinstance(step, Resize):
-        for size in _passes(picture.size, step.size):
+        for size in passes(picture.size, step.size):
             picture = picture.resize(size, step.filter.value)
         return picture
     canvas = Image.new("RGB", step.size, step.fill)
@@ -162,11 +190,11 @@ def _applied(step: Step, picture: Picture) -> Picture:
     return canvas
 
 
-def save_png(picture: Picture, path: Path) -> None:
+def save_png(picture: Picture, file: Path | IO[bytes]) -> None:
     """With the quickest compression: the usual level would take longer than all the rest."""
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", _SOFTWARE)
-    picture.save(path, "PNG", compress_level=1, pnginfo=text)
+    picture.save(file, "PNG", compress_level=1, pnginfo=text)
 
 
 def is_own(path: Path) -> bool:

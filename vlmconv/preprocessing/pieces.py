@@ -43,20 +43,15 @@ class Stretched(Geometry):
     def steps(self, size: Size) -> Sequence[Step]:
         return [self.resize(square(self.trained.image_size))]
 
-
-class Cropped(Geometry):
-    """The shorter side is scaled to the tower's, or to the processor's `size`, and the middle is cut out."""
-
-    def steps(self, size: Size) -> Sequence[Step]:
-        side = self.trained.image_size
-        key = next((key for key in ("size.shortest_edge", "size") if isinstance(self.processor.get(key), int)), None)
-        short = self.processor.integer(key) if key else side
-        scaled = int(short * size[0] / min(size)), int(short * size[1] / min(size))
-        return [self.resize(scaled), centred(scaled, square(side))]
+    def unfollowed(self) -> Iterator[str]:
+        yield from super().unfollowed()
+        yield from other_sizes(self, "size")
 
 
 class Letterboxed(Geometry):
     """The longer side is scaled to the tower's, the shorter one is rounded, and margins make the square."""
+
+    assumes = {**Geometry.assumes, "do_pad": True}
 
     @property
     def fill(self) -> Colour:
@@ -70,6 +65,10 @@ class Letterboxed(Geometry):
         side = self.trained.image_size
         width, height = (max(round(length * (side / max(size))), self.shortest_side) for length in size)
         return [self.resize((width, height)), centred((width, height), square(side), self.fill)]
+
+    def unfollowed(self) -> Iterator[str]:
+        yield from super().unfollowed()
+        yield from other_sizes(self, "size")
 
 
 class Resized(Geometry):
@@ -96,6 +95,13 @@ class Tiled(Geometry):
 
     def _has_overview(self, size: Size) -> bool:
         return max(self.trained_size(size)) > int(self.trained.image_size)
+
+
+def other_sizes(geometry: Geometry, key: str) -> list[str]:
+    """The parts of a size among the processor's settings that are not the tower's."""
+    parts = (key, f"{key}.height", f"{key}.width", f"{key}.shortest_edge")
+    stated = {part: value for part in parts if isinstance(value := geometry.processor.get(part), int | float)}
+    return [part for part, value in stated.items() if value != geometry.trained.image_size]
 
 
 def square(side: int) -> Size:

@@ -1,15 +1,21 @@
 """Works out what to do to an image of some size, and what llama.cpp will then make of the result."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 
 from vlmconv.declaration import Difference
+from vlmconv.errors import UsageError
 from vlmconv.mmproj.batches import batch_flags, batch_needed
 from vlmconv.mmproj.graphs import Graph
 from vlmconv.mmproj.graphs.dynamic import Dynamic
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import Geometry
-from vlmconv.preprocessing.steps import Step
+from vlmconv.preprocessing.steps import Step, check_steps
+from vlmconv.text import some
+
+_PROPORTIONS = ((1, 1), (7, 7), (8, 6), (6, 8), (9, 5), (12, 2), (2, 12))
 
 
 @dataclass(frozen=True)
@@ -39,24 +45,37 @@ class Flags:
 class Shaping:
     steps: tuple[Step, ...]
     size: Size
-    #: The embedding rows that llama.cpp gives for the result, when it runs with `flags`.
+    #: The image tokens that llama.cpp gives for the result, when it runs with `flags`.
     tokens: int
     flags: Flags
     remains: tuple[Difference, ...]
 
 
-def shape(geometry: Geometry, size: Size) -> Shaping:
+def shape(geometry: Geometry, size: Size, name: str = "the image") -> Shaping:
+    """Refuses an image that would pass through too large a size."""
     steps = tuple(geometry.steps(size))
+    check_steps(size, steps, name)
     result = steps[-1].size if steps else size
     least, most = _token_flags(geometry, result, reshaped=bool(steps))
     runtime: Graph = geometry.runtime.with_token_flags(least, most)
     layout, remains = runtime.image(*result), list(geometry.remains(size))
+    if keys := some(geometry.unfollowed()):
+        remains.append(Difference("processor setting", f"neither llama.cpp nor vlmconv follows this model's {keys}"))
     trained = geometry.trained.trained_image(*size)
     if trained not in (None, layout.tokens):
         remains.append(Difference("token count", f"llama.cpp gives {layout.tokens} tokens, and the model {trained}"))
     elif steps and not remains and layout.size not in (None, result):
         remains.append(Difference("resized again", "llama.cpp resizes the result to {}x{}".format(*layout.size)))
     return Shaping(steps, result, layout.tokens, Flags(least, most, batch_needed(runtime, layout)), tuple(remains))
+
+
+def flags_for_any(geometry: Geometry) -> Flags:
+    """Those that suit every image, as found on sizes from an icon to a 48-megapixel photograph."""
+    each = []
+    for side, (across, down) in product((1, 20, 300, 1000), _PROPORTIONS):
+        with suppress(UsageError):
+            each.append(shape(geometry, (side * across, side * down)).flags)
+    return Flags.for_all(each)
 
 
 def _token_flags(geometry: Geometry, size: Size, reshaped: bool) -> tuple[int | None, int | None]:

@@ -3,13 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import pairwise
 
+from vlmconv.errors import UsageError
 from vlmconv.mmproj.graphs.geometry import Size
 
 Colour = tuple[int, ...]
 Pair = tuple[float, float]
 
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
+
+#: The limit on an image and on each size that it passes through. Such an image takes 320 MB once it is decoded.
+MAX_PIXELS = 80_000_000
 
 
 class Filter(IntEnum):
@@ -57,3 +62,27 @@ def way_back(size: Size, steps: Iterable[Step]) -> tuple[Pair, Pair]:
             offset = offset[0] - scale[0] * step.at[0], offset[1] - scale[1] * step.at[1]
         size = step.size
     return scale, offset
+
+
+def passes(size: Size, target: Size) -> list[Size]:
+    """Models were trained with the width resized first. Since version 13, Pillow may start with the height."""
+    return [new for old, new in pairwise([size, (target[0], size[1]), target]) if new != old]
+
+
+def check_steps(size: Size, steps: Iterable[Step], name: str) -> None:
+    """A processor may pad or enlarge a sliver to any size."""
+    for step in steps:
+        for reached in passes(size, step.size) if isinstance(step, Resize) else [step.size]:
+            check_size(reached, f"a step in reshaping {name}")
+        size = step.size
+
+
+def check_size(size: Size, name: str) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise too_large(f"{name} ({size[0]}x{size[1]})")
+    if not min(size):
+        raise UsageError(f"{name} has no pixels")
+
+
+def too_large(name: str) -> UsageError:
+    return UsageError(f"{name} is above the limit of {MAX_PIXELS // 10**6} megapixels; shrink or crop the image first")

@@ -26,7 +26,8 @@ class DeepSeekOCR(Untouched):
     def remains(self, size: Size) -> Iterator[Difference]:
         yield from [RESIZED_TWICE] if self.steps(size) else super().remains(size)
         if max(size) > self.runtime.tile:
-            yield TILE_POSITIONS
+            if "sam-table-for-two-sizes" not in self.runtime.workarounds:
+                yield TILE_POSITIONS
             if min(self._fitted(size)) % 2:
                 yield replace(ODD_MARGIN, cure="")
 

@@ -1,17 +1,14 @@
-"""DeepSeek's code pads an image to whole patches with grey. For V4.1, llama.cpp does just the same."""
+"""DeepSeek's code pads an image to whole patches with grey."""
 
 from collections.abc import Sequence
 
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import Geometry, geometry
-from vlmconv.preprocessing.pieces import Untouched
 from vlmconv.preprocessing.steps import Frame, Step
 
 
 @geometry("deepseek4v")
 class V4(Geometry):
-    background = None
-
     def steps(self, size: Size) -> Sequence[Step]:
         """Only an image that llama.cpp would place otherwise is changed."""
         canvas = self.trained_size(size)
@@ -22,8 +19,3 @@ class V4(Geometry):
         if size[0] >= self.trained.widest * size[1] or not (tie or sum(margins) % 4 == 1):
             return ()
         return [self.resize((width, height)), Frame(canvas, (round(margins[0] / 2), round(margins[1] / 2)), (127,) * 3)]
-
-
-@geometry("deepseek41v")
-class V41(Untouched):
-    background = None

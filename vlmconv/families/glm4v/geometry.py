@@ -1,7 +1,7 @@
 """GLM's processor stretches an image to whole cells, within limits that count it as two frames."""
 
 from vlmconv.preprocessing.geometry import geometry
-from vlmconv.preprocessing.pieces import Resized, Untouched
+from vlmconv.preprocessing.pieces import Resized
 
 
 @geometry("glm4v")
@@ -10,8 +10,3 @@ class Glm4v(Resized):
     def token_limits(self) -> tuple[int, int] | None:
         limits = super().token_limits
         return limits and (max(limits[0] // 2, 1), limits[1] // 2)
-
-
-@geometry("glm5v")
-class Glm5v(Untouched):
-    """llama.cpp scales and pads as this processor does."""

@@ -7,13 +7,8 @@ from vlmconv.families.kimi import GLM5V, TABLE_FILTER
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.mmproj.graphs.kimik25 import SIDE_PATCHES
 from vlmconv.preprocessing.geometry import Geometry, geometry
-from vlmconv.preprocessing.pieces import Untouched, square
+from vlmconv.preprocessing.pieces import square
 from vlmconv.preprocessing.steps import Frame, Step
-
-
-@geometry("kimik25", "kimik31")
-class KimiK25(Untouched):
-    pass
 
 
 @geometry("kimik25", family=GLM5V.name)

@@ -11,6 +11,8 @@ _KEY = "image_resize_algo"
 
 @geometry("lfm2")
 class Lfm2(Untouched):
+    assumes = {}  # Published checkpoints say `do_resize: false`, and are resized all the same.
+
     @cached_property
     def filter(self) -> Filter:
         return Filter[self.trained.text(_KEY, "bilinear").upper()]

@@ -6,13 +6,13 @@ from vlmconv.declaration import Difference
 from vlmconv.families.llava import CLASS_TOKEN, SHIFT, TILE_ORDER
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.mmproj.graphs.mlp import SHIFT_BLOCK
-from vlmconv.preprocessing.geometry import geometry
-from vlmconv.preprocessing.pieces import Cropped, padded_to_square, square
-from vlmconv.preprocessing.steps import Step, centred
+from vlmconv.preprocessing.geometry import Geometry, geometry
+from vlmconv.preprocessing.pieces import other_sizes, padded_to_square, square
+from vlmconv.preprocessing.steps import Frame, Step
 
 
 @geometry("mlp")
-class Llava(Cropped):
+class Llava(Geometry):
     """LLaVA-NeXT's images stay as they are: llama.cpp cuts the model's tiles, and no input mends their order."""
 
     @property
@@ -32,12 +32,27 @@ class Llava(Cropped):
     def steps(self, size: Size) -> Sequence[Step]:
         if self.runtime.canvases:
             return ()
-        margins = [padded_to_square(size, self.mean_colour)] if self.pads else []
-        if self.crops:
-            return [*margins, *super().steps(margins[0].size if margins else size)]
-        side = self.trained.image_size
-        stretched = square(self.processor.side("size") if self.processor.has("size") else side)
-        return [*margins, self.resize(stretched), centred(stretched, square(side))]
+        steps: list[Step] = [padded_to_square(size, self.mean_colour)] if self.pads else []
+        size, side = steps[0].size if steps else size, self.trained.image_size
+        if self.switch("do_resize", True):
+            steps.append(self.resize(size := self._resized(size)))
+        if not self._has_crop:  # The model then takes only an image of the tower's size.
+            return [*steps, self.resize(square(side))]
+        # The crop's spare line is cut from the end, but the spare line of a margin comes first.
+        return [*steps, Frame(square(side), (-((size[0] - side) // 2), -((size[1] - side) // 2)))]
+
+    def unfollowed(self) -> Iterator[str]:
+        if self.runtime.canvases or self._has_crop:
+            yield from other_sizes(self, "crop_size")
+        if self.runtime.canvases or not self._has_crop:
+            yield from other_sizes(self, "size")
+        if not (self.runtime.canvases or self._has_crop):
+            yield from ["do_center_crop"] if self.crops and not self.pads else []
+            yield from [] if self.switch("do_resize", True) else ["do_resize"]
+        if self.processor.has("size.longest_edge", "size.max_height"):
+            yield "size"
+        if self.processor.has("pad_size") and self.switch("do_pad", False) and not self.pads:
+            yield "pad_size"
 
     def remains(self, size: Size) -> Iterator[Difference]:
         if self.is_clip and SHIFT_BLOCK not in self.runtime.workarounds:
@@ -50,3 +65,16 @@ class Llava(Cropped):
                 f"the image was {taken}, as is usual, but the file does not tell if this model pads it instead"
             )
             yield Difference("unknown setting", explanation, "Name its checkpoint with --source.")
+
+    @property
+    def _has_crop(self) -> bool:
+        return self.switch("do_center_crop", not str(self.processor.get("image_processor_type")).startswith("Siglip"))
+
+    def _resized(self, size: Size) -> Size:
+        processor, side = self.processor, self.trained.image_size
+        if not self.crops:
+            stated = processor.has("size")
+            return (processor.integer("size.width"), processor.integer("size.height")) if stated else square(side)
+        key = next((key for key in ("size.shortest_edge", "size") if isinstance(processor.get(key), int)), None)
+        short = processor.integer(key) if key else side
+        return int(short * size[0] / min(size)), int(short * size[1] / min(size))

@@ -1,4 +1,4 @@
-"""Nano VL's thumbnail is stretched to a square, and Omni's processor stretches an image to whole cells."""
+"""Nemotron Omni's processor stretches an image to whole cells."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,9 @@ from vlmconv.declaration import Difference
 from vlmconv.families.nemotron import POSITION_STRETCH
 from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
-from vlmconv.preprocessing.pieces import Resized, Stretched
+from vlmconv.preprocessing.pieces import Resized
 
 ROUNDED_PIXELS = Difference("rounded pixels", "the model's processor does not round a resized image to 8 bits")
-
-
-@geometry("nemotron_v2_vl")
-class NanoVl(Stretched):
-    pass
 
 
 @geometry("nemotron_omni")

@@ -1,11 +1,10 @@
-"""The measures of an input, from numbers, from text or from the header of a file."""
+"""The measures of an input, from numbers, from text or from a file."""
 
 import os
 import re
 import warnings
-import wave
 
-from vlmconv.errors import UsageError
+from vlmconv.errors import UsageError, VlmconvError
 from vlmconv.text import quoted
 
 MAX_SIDE = 65_535
@@ -40,19 +39,29 @@ def video_size(video: str | tuple[int, ...]) -> tuple[int, ...]:
     return (*image_size(numbers[:2]), numbers[2])
 
 
-def sound_seconds(sound: str | os.PathLike[str] | float) -> float:
-    """A duration, from a number or from a PCM WAV file."""
+def audio_seconds(audio: str | os.PathLike[str] | float, rate: int) -> float:
+    """A duration, from a number, or from a file as llama.cpp decodes it at this sample rate."""
     try:
-        seconds = float(sound if isinstance(sound, int | float) else os.fspath(sound))
+        seconds = float(audio if isinstance(audio, int | float) else os.fspath(audio))
     except ValueError:
-        try:
-            with wave.open(os.path.expanduser(str(sound))) as file:
-                seconds = file.getnframes() / file.getframerate()
-        except (OSError, EOFError, wave.Error, ZeroDivisionError) as error:
-            raise UsageError(f"{quoted(sound)} is neither a number of seconds nor a PCM WAV file ({error})") from None
+        seconds = _decoded_samples(os.path.expanduser(str(audio)), rate) / rate
     if not 0 < seconds <= MAX_SECONDS:
-        raise UsageError(f"a sound must last more than 0 and at most {MAX_SECONDS} seconds, not {quoted(sound)}")
+        raise UsageError(f"audio must last more than 0 and at most {MAX_SECONDS} seconds, not {quoted(audio)}")
     return seconds
+
+
+def _decoded_samples(path: str, rate: int) -> int:
+    """miniaudio is llama.cpp's decoder. A header would not do: in a file that was piped, it states no length."""
+    import miniaudio
+
+    try:
+        with open(path, "rb") as file:
+            return sum(map(len, miniaudio.stream_memory(file.read(), miniaudio.SampleFormat.FLOAT32, 1, rate, 16384)))
+    except (OSError, miniaudio.MiniaudioError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "llama.cpp cannot decode it either"
+        raise UsageError(
+            f"{quoted(path)} is neither a number of seconds nor a WAV, MP3 or FLAC file ({cause})"
+        ) from None
 
 
 def _stored_size(path: str) -> tuple[int, int]:
@@ -60,8 +69,13 @@ def _stored_size(path: str) -> tuple[int, int]:
         raise UsageError(f"{quoted(path)} is neither a size such as 640x480 nor an image file")
     from PIL import Image
 
+    from vlmconv.preprocessing.pictures import load_decoder
+
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as picture:
-            return picture.size  # llama.cpp ignores a photograph's orientation tag, and so does this.
-    except (OSError, ValueError, Image.DecompressionBombError):
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
+            load_decoder(file, path)
+            return Image.open(file).size  # llama.cpp ignores a photograph's orientation tag, and so does this.
+    except VlmconvError:
+        raise
+    except Exception:
         raise UsageError(f"cannot tell the size of the image {quoted(path)}; give it as WxH") from None

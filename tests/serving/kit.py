@@ -1,0 +1,103 @@
+"""A mock upstream and a plain client, both from the standard library, and images to send."""
+
+import base64
+import http.client
+import io
+import json
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import PIL.Image
+
+from vlmconv.running.media import Image
+
+CHAT = "/v1/chat/completions"
+
+
+@dataclass
+class Message:
+    """A request, with its method and target as `line`; or a response, with its status."""
+
+    line: object
+    headers: object
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+class Upstream(ThreadingHTTPServer):
+    """Keeps what it gets in `seen`, but for HEAD requests, and answers with `respond`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url, self.seen = f"http://127.0.0.1:{self.server_port}", []
+        self.respond = lambda handler: handler.answer(200, b"{}")
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command != "HEAD":
+            self.server.seen.append(Message(f"{self.command} {self.path}", self.headers, body))
+        self.server.respond(self)
+
+    do_GET = do_HEAD = do_PUT = do_OPTIONS = do_POST
+
+    def answer(self, status, body, *headers):
+        self.send_response(status)
+        for name, value in (*headers, ("Content-Length", len(body)) if body is not None else _CHUNKED):
+            self.send_header(name, value)
+        self.end_headers()
+        if body and self.command != "HEAD":
+            self.wfile.write(body)
+
+    def chunk(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def log_message(self, *_):
+        pass
+
+
+_CHUNKED = ("Transfer-Encoding", "chunked")
+
+
+def start(server, path, body=None, headers=None, method="POST"):
+    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=600)
+    connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+    return connection
+
+
+def call(*request, **options):
+    connection = start(*request, **options)
+    response = connection.getresponse()
+    answer = Message(response.status, response.headers, response.read())
+    connection.close()
+    return answer
+
+
+def sideways_jpeg(width=90, height=50, seed=0):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    picture = PIL.Image.fromarray(Image.generate(width, height, seed).pixels)
+    return encoded(picture.transpose(PIL.Image.Transpose.ROTATE_90), "JPEG", exif=exif)
+
+
+def encoded(picture, kind, **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def chat(*urls, text="What is this?", **more):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}], **more}
