@@ -6,6 +6,7 @@ import vlmconv
 from tests.families.harness import audio
 from vlmconv.running.libmtmd import Mtmd
 from vlmconv.running.media import Sound
+from vlmconv.verification.metrics import relative_error
 
 #: llama.cpp's converter finds the name of convolution N only if there are more than N blocks.
 WHISPER = {"d_model": 64, "encoder_attention_heads": 2, "encoder_layers": 3, "encoder_ffn_dim": 96, "num_mel_bins": 40}
@@ -23,6 +24,14 @@ def fading():
 def text_config(model_type, width=128):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     return {"model_type": model_type, "hidden_size": width, **sizes}
+
+
+def error_with_flash_attention(bench, media, skip=0, tokens=None):
+    """Of the f16 file against the unaltered model, over the model's first `tokens`, which follow `skip` markers."""
+    reference = bench.references["audio"]
+    expected = reference.embed(reference.preprocess(media))[:tokens]
+    with Mtmd(bench.file("f16"), flash_attention=True) as runtime:
+        return relative_error(runtime.encode(media).rows[skip : skip + len(expected)], expected)
 
 
 def assert_sound_counts(bench, lengths):

@@ -9,9 +9,11 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, image, prefixed
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import weightless, write_weightless
+from tests.families.released import assert_read_alike, released_file
 from vlmconv.families.deepseek_ocr import convert as deepseek_ocr
 from vlmconv.families.deepseek_ocr import convert_ocr2 as deepseek_ocr2
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_DEFAULTS
+from vlmconv.mmproj.reader import read_mmproj
 
 PROCESSOR = "preprocessor_config.json"
 SAM, ENCODER = "vision_config.sam_config", "vision_config.encoder_config"
@@ -71,6 +73,7 @@ UNLIMITED = Tiny(converted("UnlimitedOcr", "unlimited_ocr", CLIP))
 SIZES = {"layers": 5, "intermediate_size": 96, "num_attention_heads": 4}
 ORIGINAL_OCR2 = Tiny(original("DeepseekOCR2ForCausalLM", {"qwen2-0-5b": QWEN2 | {"dim": 64}}, **SIZES))
 OCR2 = Tiny(converted("DeepseekOcr2", "deepseek_ocr2", QWEN2 | {"rope_parameters": {"rope_theta": 1e6}}))
+NARROW_OCR2 = narrowed(OCR2).but({f"{ENCODER}.rms_norm_eps": 1e-2})
 TWO_HEADS = {f"{SAM}.num_attention_heads": 2}
 SIDES = (300, 2500)
 ROWS = ("v.image_newline", "v.view_seperator")
@@ -86,10 +89,11 @@ CASES = [
     Case("tiles-without-positions", without_positions(narrowed(UNLIMITED)), inputs=[image(1100, 1100)], variant=True),
     Case("deepseek-ocr-2", ORIGINAL_OCR2.laid_out(as_published), variant=True,
          layouts={"transformers": OCR2.laid_out(prefixed("model."))}),
-    Case("deepseek-ocr-2-narrow", narrowed(OCR2).but({f"{ENCODER}.rms_norm_eps": 1e-2}), remains=REMAINS, sides=SIDES,
-         swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"), differs=[("tile positions", image(900, 450))], costly=True),
-    Case("two-heads-without-positions", without_positions(narrowed(OCR2).but(TWO_HEADS)), inputs=[image(800, 400)],
-         variant=True, thorough=True),
+    Case("two-heads", narrowed(OCR2).but(TWO_HEADS), inputs=[image(800, 400)], variant=True, thorough=True),
+    Case("deepseek-ocr-2-narrow", NARROW_OCR2, remains={"odd margin": None, "resized twice": 5e-2}, sides=SIDES,
+         swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"), inputs=[image(902, 451)], costly=True),
+    Case("deepseek-ocr-2-plain", NARROW_OCR2, differs=[("tile positions", image(900, 450))], variant=True,
+         options={"runtime": "plain"}),
 ]  # fmt: skip
 
 
@@ -117,6 +121,20 @@ class TestDeepSeekOCR(FamilyChecks):
         ("DeepseekOcr2Config.vision_config.encoder_config", deepseek_ocr2.ENCODER_DEFAULTS),
         ("DeepseekOcr2ImageProcessorPil", deepseek_ocr2.DeepSeekOCR2.processor_defaults),
     ]
+
+    def test_a_released_file_is_still_read(self, benches, tmp_path):
+        old = released_file(benches(CASES[-1]), "8d452befbcb1d7614c1bfae8ddd5f322", tmp_path)
+        assert_read_alike(old, benches(CASES[-2]).file("f16"), tmp_path, image=(1240, 1754))
+
+    def test_the_stored_table_gives_the_models_at_both_sizes(self, benches):
+        own, stored = (read_mmproj(benches(case).file()).tensors["v.sam.pos_embd.weight"] for case in CASES[:-3:-1])
+
+        def resized(table, side, antialias):
+            values = torch.tensor(table.numpy()).reshape(1, *table.shape[-3:]).permute(0, 3, 1, 2)
+            return torch.nn.functional.interpolate(values, (side, side), mode="bicubic", antialias=antialias)
+
+        for side in (64, 48):
+            torch.testing.assert_close(resized(stored, side, False), resized(own, side, True), atol=5e-5, rtol=0)
 
 
 def test_the_second_model_plans_at_its_real_size(tmp_path):

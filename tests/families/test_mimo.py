@@ -115,6 +115,7 @@ CASES = [
         MIMO,
         compared=[image(112, 80), SOUND],
         shows={"early skip": skips_early, "end of a sound": loses_a_row, "long sound": hears_past_a_minute},
+        options={"accept": "early-skip"},
         seconds=(0.05, 20),
     )
 ]
@@ -125,7 +126,11 @@ class TestMimo(PeerChecks, FamilyChecks):
     refusals = [
         Refused(CASES[0], {"audio_config.input_local_attn_heads": 2, "vision_config.use_sink": False}),
         Refused(CASES[0], {"vision_config.num_key_value_heads": 4}, "imply 288 rows"),
+        Refused(MIMO, message="--accept early-skip.*--only vision"),
     ]
+
+    def test_the_vision_tower_needs_no_acceptance(self, bench):
+        assert "vlmconv.accepted" not in vlmconv.plan(bench.source, only="vision").metadata
 
     def test_a_base_that_is_no_tokenizer_is_refused(self, bench):
         with pytest.raises(vlmconv.PlanError, match="--base must name the model's audio_tokenizer"):

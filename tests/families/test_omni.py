@@ -1,11 +1,14 @@
 """The Omni models, whose files hold a vision and an audio encoder."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, audio, edited, prefixed, renamed
-from tests.families.sounds import EXTRACTOR, QWEN3_ENCODER, WHISPER, assert_sound_counts
+from tests.families.released import assert_read_alike, released_file
+from tests.families.sounds import EXTRACTOR, QWEN3_ENCODER, WHISPER, assert_sound_counts, error_with_flash_attention
 from tests.families.test_qwen import LIMITS, PIXELS, THINKER3, THINKER25, in_thinker
 from vlmconv.mmproj.metadata import string
 from vlmconv.mmproj.reader import read_mmproj
@@ -33,7 +36,16 @@ OMNI25 = joint(
     "Qwen2_5OmniModel",
     "qwen2_5_omni",
     inputs=[audio(33.33)],
-    differs=[("silence padding", audio(4.3)), ("audio window", audio(30))],
+    differs=[("silence padding", audio(4.3))],
+)
+PLAIN25 = replace(
+    OMNI25,
+    name="qwen2.5-omni-plain",
+    inputs=(),
+    differs=[("audio window", audio(30))],
+    layouts={},
+    options={"runtime": "plain", "accept": "audio-window"},
+    variant=True,
 )
 OMNI3 = joint(
     "qwen3-omni",
@@ -43,7 +55,8 @@ OMNI3 = joint(
     inputs=[audio(1.013)],
     differs=[("very short sound", audio(0.62))],
 )
-CASES = [OMNI25, OMNI3]
+CASES = [OMNI25, OMNI3, PLAIN25]
+WINDOW = "thinker_config.audio_config.n_window"
 
 
 class TestOmni(FamilyChecks):
@@ -56,15 +69,21 @@ class TestOmni(FamilyChecks):
         ),
     )
     refusals = [
-        Refused(OMNI3, {"thinker_config.audio_config.n_window": 100}),
+        Refused(OMNI3, {WINDOW: 100}),
+        Refused(OMNI25, {WINDOW: 64}, "--accept audio-window.*--only vision"),
+        Refused(OMNI25.write, message="--accept audio-window", options={"runtime": "legacy"}),
     ]
 
     @pytest.mark.parametrize("outtype", ["bf16", "q8_0"])
-    def test_both_encoders_verify_from_one_file(self, bench, case, outtype):
+    @pytest.mark.parametrize("omni", [OMNI25, OMNI3], ids=["2.5", "3"])
+    def test_both_encoders_verify_from_one_file(self, benches, omni, outtype):
+        bench = benches(omni)
         checks = vlmconv.verify(bench.file(outtype), bench.source).checks
         assert [(check.modality, check.passed) for check in checks] == [("vision", True), ("audio", True)]
 
-    def test_only_takes_one_encoder(self, bench, case, tmp_path):
+    @pytest.mark.parametrize("omni", [OMNI25, OMNI3], ids=["2.5", "3"])
+    def test_only_takes_one_encoder(self, benches, omni, tmp_path):
+        bench = benches(omni)
         both, seen = read_mmproj(bench.file("f16")), []
         for modality in ("vision", "audio"):
             file = tmp_path / f"{modality}.gguf"
@@ -80,14 +99,23 @@ class TestOmni(FamilyChecks):
         assert sorted(seen) == sorted(both.tensors)
 
     def test_sound_counts(self, bench, case):
-        assert_sound_counts(bench, [0.05, 2.019, 30.001, 65] if case is OMNI25 else [0.3, 7.999, 8.01])
+        assert_sound_counts(bench, [0.05, 2.019, 30.001, 65] if case is not OMNI3 else [0.3, 7.999, 8.01])
 
-    def test_verify_says_how_far_the_window_moves_the_model(self, benches):
-        bench = benches(OMNI25)
-        (check,) = vlmconv.verify(bench.file("f32"), bench.source, only="audio").checks
-        (window,) = check.known_differences
-        assert "30 s" in check.reference
-        assert float(window.explanation.rstrip(".").split()[-1]) > 0.1
+    @pytest.mark.parametrize("window", [100, 15, 1500])
+    def test_whole_windows_are_the_unaltered_models(self, benches, window):
+        """Also in audio that is no whole chunk, since silence padding stays in windows of its own."""
+        model = hearing(THINKER25, WHISPER | {"n_window": window})
+        other = Case(
+            "other", replace(model, values={r"q_proj\.bias": lambda bias: 10 * bias}), options={"only": "audio"}
+        )
+        media, tokens = (audio(30), 750) if window == 1500 else (audio(6.43), 150)
+        assert error_with_flash_attention(benches(other), media, tokens=tokens) < 2e-3
+
+    def test_a_released_file_is_still_read(self, benches, tmp_path):
+        old = released_file(benches(PLAIN25), "b71eb308d1537ae4e5f68c378094fd4d", tmp_path)
+        assert_read_alike(old, benches(OMNI25).file("f16"), tmp_path, audio=41.3)
+        vision, sound = benches(PLAIN25).checks(old)
+        assert vision.passed and sound.correctness.right and sound.delivery.causes == ("audio window",)
 
     def test_llama_cpps_joint_type_is_described(self, benches, tmp_path):
         def as_peer(metadata, _):
@@ -95,14 +123,14 @@ class TestOmni(FamilyChecks):
             for key in ("clip.vision.projector_type", "clip.audio.projector_type", "vlmconv.processor.chunk_length"):
                 del metadata[key]
 
-        bench = benches(OMNI25)
+        bench = benches(PLAIN25)
         file = edited(bench.file("f16"), tmp_path / "joint.gguf", as_peer)
         assert not vlmconv.inspect(file).faults
         assert [check.passed for check in bench.checks(file)] == [True, True]
         cost = vlmconv.tokens(file, audio=100)
         assert (cost.tokens, cost.training_tokens) == (3000, 2500)
 
-    def test_without_deepstack_no_row_is_padded(self, benches, tmp_path):
+    def test_without_deepstack_nothing_is_padded(self, benches, tmp_path):
         file, settings = tmp_path / "narrow.gguf", {"thinker_config.vision_config.deepstack_visual_indexes": []}
         vlmconv.convert(benches(OMNI3).source, outfile=file, set=settings)
         assert [encoder.row_width for encoder in vlmconv.inspect(file).encoders] == [160, 160]

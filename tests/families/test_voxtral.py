@@ -44,7 +44,7 @@ CASES = [
         inputs=[audio(33.3)],
         differs=[("averaged frames", audio(2.7))],
         layouts={"tower alone": VOXTRAL.laid_out(without("embed_tokens"))},
-        options={"runtime": "plain"},
+        options={"runtime": "plain", "accept": "averaged-frames"},
         seconds=(5, 50),
     ),
 ]
@@ -55,6 +55,7 @@ class TestVoxtral(FamilyChecks):
     refusals = [
         Refused(CASES[0], {"projector_hidden_act": "silu"}),
         Refused(CASES[0], {"audio_config.intermediate_size": 650}, "whole number of frames"),
+        Refused(VOXTRAL, message="--accept averaged-frames", options={"runtime": "plain"}),
         Refused(NARROW, message="makes 188 rows of a chunk, but it expects 187", options={"runtime": "plain"}),
     ]
 
@@ -78,10 +79,11 @@ def test_text_embeddings_frame_each_chunk(model, ids, tmp_path):
 @pytest.mark.parametrize(
     "layout", [without("embed_tokens"), lambda tensors: {**tensors, TABLE: tensors[TABLE][:41]}], ids=["none", "short"]
 )
-def test_without_text_embeddings_the_runtimes_own_graph_serves(layout, tmp_path):
-    plan = vlmconv.plan(VOXTRAL.laid_out(layout)(tmp_path))
-    assert plan.projectors == {"audio": "voxtral"}
-    assert "--base" in plan.warnings[0] and "averages" in plan.warnings[1]
+def test_without_text_embeddings_the_averaging_must_be_accepted(layout, tmp_path):
+    source = VOXTRAL.laid_out(layout)(tmp_path)
+    with pytest.raises(vlmconv.PlanError, match=r"187 tokens.*--base.*--accept averaged-frames"):
+        vlmconv.plan(source)
+    assert vlmconv.plan(source, accept="averaged-frames").projectors == {"audio": "voxtral"}
 
 
 def test_the_base_supplies_the_text_embeddings(tmp_path):

@@ -4,15 +4,23 @@ from vlmconv.declaration import Difference, Model
 
 TILE_POSITIONS = Difference(
     "tile positions",
-    "for tiles, llama.cpp resizes the position tables differently from the model, so only the overview's embeddings "
-    "are exact",
-    "An image no larger than a tile gets no tiles.",
+    "for tiles, llama.cpp resizes CLIP's position table along the wrong axes, and SAM's without antialiasing",
+    "An image no larger than a tile avoids it.",
+    source="tools/mtmd/models/deepseekocr.cpp:335 (mtmd_graph_deepseekocr::build)",
+)
+SAM_POSITIONS = Difference(
+    "tile positions",
+    "for tiles, llama.cpp shrinks SAM's position table without antialiasing",
+    "The default file avoids it.",
+    only_if="converted with --runtime plain",
+    source="tools/mtmd/models/deepseekocr.cpp:143 (build_sam)",
 )
 ODD_MARGIN = Difference(
     "odd margin",
-    "where the overview's margin is odd, llama.cpp places the image one pixel later than transformers does",
-    "In an image no larger than a tile it can be lessened.",
+    "llama.cpp shifts an overview with an odd margin by one pixel",
+    "It can be lessened for images no larger than a tile.",
     preprocess=True,
+    source="tools/mtmd/mtmd-image.cpp:85 (img_tool::resize)",
 )
 _BOTH = (TILE_POSITIONS, ODD_MARGIN)
 
@@ -31,5 +39,5 @@ DEEPSEEK_OCR2 = Model(
     ["DeepseekOCR2ForCausalLM", "DeepseekOcr2ForConditionalGeneration"],
     ["deepseek_ocr2", "DeepseekOCR2"],
     ["deepseek-ai/DeepSeek-OCR-2"],
-    differences=_BOTH,
+    differences=(SAM_POSITIONS, ODD_MARGIN),
 )

@@ -8,7 +8,14 @@ import torch
 from torch import nn
 
 from vlmconv.declaration import Difference
-from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR, DEEPSEEK_OCR2, ODD_MARGIN, TILE_POSITIONS, UNLIMITED_OCR
+from vlmconv.families.deepseek_ocr import (
+    DEEPSEEK_OCR,
+    DEEPSEEK_OCR2,
+    ODD_MARGIN,
+    SAM_POSITIONS,
+    TILE_POSITIONS,
+    UNLIMITED_OCR,
+)
 from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
@@ -37,6 +44,7 @@ class _OnSam(Reference):
     processor_class = "DeepseekOcr2ImageProcessorPil"
     parts: Sequence[str] = ("vision_tower", "multi_modal_projector", "view_separator")
     tiling: ClassVar[Mapping[str, int]] = {}
+    on_tiles = TILE_POSITIONS
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
@@ -75,11 +83,13 @@ class _OnSam(Reference):
         return len(self._boxes(media.size))
 
     def pair(self, trial: Trial) -> Pairing | None:
+        if "sam-table-for-two-sizes" in trial.metadata.get("vlmconv.workarounds", ()):
+            return None
         tables = (value for name, value in self.model.named_parameters() if "pos_embed" in name or "position_" in name)
         if self._grid(trial.media.size) == (0, 0) or not any(table.any() for table in tables):
             return None
         overview = range(len(trial.expected) - len(self._boxes((1, 1))), len(trial.expected))
-        return Pairing(overview, overview, TILE_POSITIONS) if len(trial.actual.rows) == len(trial.expected) else None
+        return Pairing(overview, overview, self.on_tiles) if len(trial.actual.rows) == len(trial.expected) else None
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if round(1024 * min(trial.media.size) / max(trial.media.size)) % 2:
@@ -121,7 +131,7 @@ class UnlimitedOCR(_OnSam):
         return {**super().preprocess(media), "patches_grid": [self._grid(media.size)]}
 
     def _lines(self, columns: int, rows: int, within: Sequence[float] = (0, 0, 1, 1)) -> Boxes:
-        """A newline row ends each line."""
+        """A newline token ends each line."""
         lines = grid(columns, rows, within).reshape(rows, columns, 4)
         return np.concatenate([lines, nowhere(rows)[:, None]], axis=1).reshape(-1, 4)
 
@@ -138,6 +148,7 @@ class DeepSeekOCR(UnlimitedOCR):
 @register(DEEPSEEK_OCR2)
 class DeepSeekOCR2(_OnSam):
     model_class = "DeepseekOcr2Model"
+    on_tiles = SAM_POSITIONS
 
     def _from_original(self, sections: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         sam, qwen2 = _respelled(sections["sam_vit_b"]), _QWEN2 | _respelled(sections["qwen2-0-5b"])

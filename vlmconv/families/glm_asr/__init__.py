@@ -5,21 +5,25 @@ from vlmconv.families.shared.differences import CHUNK_BORDERS, SILENCE
 
 NO_ROTATION = Difference(
     "no rotary positions",
-    "llama.cpp adds Whisper's table of positions, where the model rotates queries and keys, so no row is the model's",
-    affects=Affects.EVERY_INPUT,
+    "llama.cpp adds a position table, where the model applies RoPE",
+    "The default file avoids it.",
+    Affects.EVERY_INPUT,
+    only_if="converted with --runtime plain or legacy",
     encoder="audio",
+    severe="the embeddings' relative error is about 1",
+    source="tools/mtmd/models/whisper-enc.cpp:44 (mtmd_graph_whisper_enc::build)",
 )
 MARKER_ROWS = Difference(
     "marker rows",
-    "llama.cpp puts the rows of <|begin_of_audio|> and <|end_of_audio|> around each 30 s of sound; the model has them "
-    "once",
+    "llama.cpp itself adds <|begin_of_audio|> and <|end_of_audio|>, and repeats them every 30 s",
     "Leave both out of the prompt.",
-    Affects.EVERY_INPUT,
+    Affects.PROMPT,
     encoder="audio",
+    source="tools/mtmd/models/whisper-enc.cpp:139 (mtmd_graph_whisper_enc::build)",
 )
 PADDING_ROWS = SILENCE.detailed(
-    explanation="llama.cpp pads every sound with silence to a multiple of 30 s and passes its tokens on; the model "
-    "pads alike, but drops those tokens"
+    explanation="llama.cpp pads audio with silence to a multiple of 30 s, and keeps those tokens; the model drops them",
+    cure="The other embeddings are exact.",
 )
 
 GLM_ASR = Model(

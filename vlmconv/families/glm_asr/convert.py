@@ -1,6 +1,7 @@
 """GLM-ASR, as transformers saves it and as Z.ai first published it.
 
-The model never adds a table of positions, but the runtime needs one. It gets Whisper's, as in llama.cpp's own files.
+The model has RoPE, and llama.cpp's graph a position table instead. The default file computes the former and zeroes the
+latter. With --runtime plain the table is Whisper's, as in the files of llama.cpp's converter.
 """
 
 from dataclasses import replace
@@ -8,7 +9,8 @@ from dataclasses import replace
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Bare, Drop, Names
-from vlmconv.families.glm_asr import GLM_ASR
+from vlmconv.conversion.rewrites.rotary import ROTARY, Rope, rotate_in_norms
+from vlmconv.families.glm_asr import GLM_ASR, NO_ROTATION
 from vlmconv.families.shared.towers.whisper import (
     WHISPER_DEFAULTS,
     WhisperConverter,
@@ -17,18 +19,33 @@ from vlmconv.families.shared.towers.whisper import (
     whisper_names,
 )
 from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, TABLE
+from vlmconv.mmproj.metadata import Value
 from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
-#: The tokens before and after a sound, with their ids in the published vocabulary.
+#: The tokens before and after the audio, with their ids in the published vocabulary.
 _FRAME_TOKENS = {"<|begin_of_audio|>": 59261, "<|end_of_audio|>": 59262}
-#: transformers' model counts its rows by this number, whatever the config says.
+#: transformers' model counts its tokens by this number, whatever the config says.
 _STACK = 4
+_THETA, _ROTATED_SHARE = 10_000, 0.5
+
+
+class _WithRope(WhisperConverter):
+    projector = "glma"
+
+    def rope(self, head_dim: int) -> Rope:
+        raise NotImplementedError
+
+    def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Audio) -> None:
+        if not ROTARY.suits(self.job.runtime):
+            self.warn_of(NO_ROTATION)
+            return
+        rotate_in_norms(tensors, metadata, hparams, self.rope(hparams.width // hparams.heads))
+        self.apply(ROTARY)
 
 
 @register(GLM_ASR)
-class GlmAsr(WhisperConverter):
-    projector = "glma"
+class GlmAsr(_WithRope):
     names = (
         block_names("audio_tower")
         | Names("audio_tower.layers.{block}", "a.blk.{block}", {
@@ -51,6 +68,19 @@ class GlmAsr(WhisperConverter):
         config.require("projector_hidden_act", *GELUS)
         return audio
 
+    def rope(self, head_dim: int) -> Rope:
+        tower = self.tower
+        section = "rope_scaling" if tower.get("rope_scaling") else "rope_parameters"
+        for key in (f"{section}.rope_type", f"{section}.type"):
+            tower.require(key, "default", why="vlmconv writes only unscaled RoPE")
+        keys = f"{section}.partial_rotary_factor", "partial_rotary_factor"
+        rotated = int(head_dim * tower.number(*keys, default=_ROTATED_SHARE))
+        if rotated % 2 or not 0 < rotated <= head_dim:
+            key = next(filter(tower.has, keys), keys[0])
+            tower.refuse(key, f"it must select an even number of a head's {head_dim} channels")
+            rotated = 2
+        return Rope(rotated // 2, tower.number(f"{section}.rope_theta", "rope_theta", default=_THETA))
+
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
         tensors[TABLE] = sinusoids(hparams.width)
         rows = self.token_rows(_FRAME_TOKENS)
@@ -58,8 +88,7 @@ class GlmAsr(WhisperConverter):
 
 
 @register(GLM_ASR)
-class FirstGlmAsr(WhisperConverter):
-    projector = "glma"
+class FirstGlmAsr(_WithRope):
     layouts = "Z.ai"
     tower_sections = ("whisper_config",)
     tower_defaults = WHISPER_DEFAULTS
@@ -81,6 +110,12 @@ class FirstGlmAsr(WhisperConverter):
         config.require("use_rope", True, why="vlmconv can check only an encoder with rotary positions")
         self.tower.require("max_source_positions", POSITIONS)
         return replace(self.audio(output_width=text_width(config, "lm_config")), keys={STACK_FACTOR: _STACK})
+
+    def rope(self, head_dim: int) -> Rope:
+        """Z.ai's code fixes all of it."""
+        if head_dim % 4:
+            self.tower.refuse("encoder_attention_heads", f"RoPE cannot pair half of a head's {head_dim} channels")
+        return Rope(max(head_dim // 4, 1), _THETA, interleaved=True)
 
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
         tensors.update({name: tensors[name].reshape(-1) for name in FRAME_ROWS})

@@ -24,6 +24,8 @@ class GlmAsr(CutReference):
     model_class = "GlmAsrModel"
     parts = ("audio_tower", "multi_modal_projector")
     longest = 655
+    #: What holds for every input.
+    always: tuple[Difference, ...] = (MARKER_ROWS,)
     renames = {
         r"^audio_encoder\.whisper": "audio_tower",
         r"^audio_encoder\.layer_norm": "audio_tower.norm",
@@ -68,7 +70,7 @@ class GlmAsr(CutReference):
         return own | {name: compute(reordered, old.shape, old.origin, old) for name, old in rotated.items()}
 
     def for_file(self, metadata: Mapping[str, Any]) -> Reference:
-        return self._with_table
+        return self if "rotary-in-qk-norms" in metadata.get("vlmconv.workarounds", ()) else self._with_table
 
     @cached_property
     def _with_table(self) -> Reference:
@@ -80,7 +82,7 @@ class GlmAsr(CutReference):
             return Pairing(range(len(trial.actual.rows)), ())
         heard = np.arange(len(trial.actual.rows)).reshape(chunks, -1)[:, 1:-1].ravel()[: len(trial.expected)]
         padding = (PADDING_ROWS,) if len(heard) < chunks * _ROWS else ()
-        return Pairing(heard, range(len(heard)), (NO_ROTATION, MARKER_ROWS, *padding))
+        return Pairing(heard, range(len(heard)), (*self.always, *padding))
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.seconds > SECONDS:
@@ -88,9 +90,10 @@ class GlmAsr(CutReference):
 
 
 class GlmAsrWithTable(GlmAsr):
-    """No input lets llama.cpp equal the model, so files are held against the model with llama.cpp's positions."""
+    """What a file without the RoPE workaround computes. It explains why such a file differs from the model."""
 
     name = f"transformers' {GlmAsr.model_class}, with Whisper's table of positions in place of its rotation"
+    always = (NO_ROTATION, MARKER_ROWS)
 
     def for_file(self, metadata: Mapping[str, Any]) -> Reference:
         return self

@@ -1,26 +1,28 @@
-"""MiMo-V2.5, which takes images and sound. Its kin for text alone have the same name."""
+"""MiMo-V2.5, which takes images and audio. Its kin for text alone have the same name."""
 
 from vlmconv.declaration import Affects, Difference, Model
 
 EARLY_SKIP = Difference(
     "early skip",
-    "llama.cpp takes the sound tokenizer's skip connection from the middle of the third block, where vLLM takes it "
-    "from the end, which changes many of a sound's codes",
+    "llama.cpp takes the audio tokenizer's skip connection before the third block's FFN, and vLLM after it",
     affects=Affects.EVERY_INPUT,
     encoder="audio",
+    severe="many codes change, and the embeddings' relative error is about 0.8",
+    source="tools/mtmd/mtmd-graph.cpp:277 (build_vit)",
 )
 LAST_CODES = Difference(
     "end of a sound",
-    "llama.cpp drops up to 20 ms at the end of a sound and fills its last row with zeros, where the model repeats the "
-    "last code",
+    "llama.cpp drops up to 20 ms at the end, and pads the last codes with zeros; the model repeats the last one",
     encoder="audio",
+    source="tools/mtmd/models/mimo-audio.cpp:141 (mtmd_graph_mimo_audio::build)",
 )
 LONG_SOUND = Difference(
     "long sound",
-    "llama.cpp turns a whole sound into codes at once, where the model starts anew after each 60 s",
-    "Give it in pieces of at most 60 s.",
+    "llama.cpp tokenizes audio at once; the model restarts every 60 s",
+    "Split it into clips of 60 s.",
     Affects.RARE_INPUTS,
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:855 (mtmd_audio_preprocessor_mimo_audio::process)",
 )
 
 MIMO = Model(

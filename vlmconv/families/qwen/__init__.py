@@ -5,16 +5,20 @@ from vlmconv.families.shared.differences import SILENCE, THIN_IMAGE
 
 AUDIO_WINDOW = Difference(
     "audio window",
-    "llama.cpp's audio encoder attends over 30 s at once; Qwen2.5-Omni was trained on separate windows of 2 s",
+    "llama.cpp attends over 30 s of audio at once; the model within windows of 2 s",
     affects=Affects.EVERY_INPUT,
+    only_if="converted with --runtime plain or legacy, or n_window does not divide 1500",
     encoder="audio",
+    severe="the embeddings' relative error is about 0.8",
+    source="tools/mtmd/models/whisper-enc.cpp:39 (mtmd_graph_whisper_enc::build)",
 )
 SHORT_SOUND = Difference(
     "very short sound",
-    "llama.cpp and the model pad a sound of less than a second differently",
-    "Append silence to it.",
+    "llama.cpp pads audio of under a second differently",
+    "Append silence.",
     Affects.RARE_INPUTS,
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:642 (mtmd_audio_preprocessor_qwen3a::process)",
 )
 
 _HALF = {"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5)}

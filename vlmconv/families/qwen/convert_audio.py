@@ -6,8 +6,9 @@ from functools import cached_property
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.conversion.rewrites.windows import WINDOWS, mask_windows
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.families.qwen import QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI
+from vlmconv.families.qwen import AUDIO_WINDOW, QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI
 from vlmconv.families.shared.towers.qwen import thinker
 from vlmconv.families.shared.towers.whisper import (
     LARGE_DEFAULTS,
@@ -24,7 +25,7 @@ from vlmconv.tensor import Tensor
 
 ROWS_PADDED = Workaround(
     "audio-rows-padded-for-deepstack",
-    "padded the audio rows with zeros to the width of an image's rows, because llama.cpp takes one width for both",
+    "padded the audio embeddings with zeros to the width of an image's, because llama.cpp takes one width for both",
 )
 
 
@@ -70,6 +71,17 @@ class Qwen25OmniAudio(_ThinkerAudio):
         seconds = self.processor.integer("chunk_length", default=CHUNK_SECONDS)
         return replace(super().hparams(config), keys={LONGEST_SOUND: u32(seconds)})
 
+    def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Audio) -> None:
+        """llama.cpp cuts audio into chunks first, so windows can be masked only if a chunk holds a whole number."""
+        window = self.tower.integer("n_window", default=100)
+        if window == POSITIONS or self.findings.problems:
+            return
+        if POSITIONS % window or not WINDOWS.suits(self.job.runtime):
+            self.warn_of(AUDIO_WINDOW)
+            return
+        mask_windows(tensors, metadata, hparams, window)
+        self.apply(WINDOWS)
+
 
 @register(QWEN3_OMNI)
 class Qwen3OmniAudio(_ThinkerAudio):
@@ -85,7 +97,7 @@ class Qwen3OmniAudio(_ThinkerAudio):
         return super().hparams(config)
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Audio) -> None:
-        """The text model adds the rest of a row to its first layers, so zeros there leave a sound as it is."""
+        """The text model adds the rest of an embedding to its first layers, so zeros there change nothing."""
         if (width := self.job.row_widths.get("vision", 0)) > tensors["mm.a.mlp.2.bias"].size:
             for name in ("mm.a.mlp.2.weight", "mm.a.mlp.2.bias"):
                 tensors[name] = tensors[name].pad_first(width)

@@ -60,7 +60,8 @@ class Qwen25Omni(Thinker, ChunkedReference):
     frame_step = FRAMES
 
     def for_file(self, metadata: Mapping[str, Any]) -> Reference:
-        return self._widened
+        masked = "windows-in-biases" in metadata.get("vlmconv.workarounds", ())
+        return self if masked or self.config.audio_config.n_window == FRAMES // 2 else self._widened
 
     @cached_property
     def _widened(self) -> Reference:
@@ -68,7 +69,7 @@ class Qwen25Omni(Thinker, ChunkedReference):
 
 
 class WideWindow(Qwen25Omni):
-    """No input lets llama.cpp equal Qwen2.5-Omni, so its files are held against the model with llama.cpp's window."""
+    """What a file without the window masks computes. It explains why such a file differs from the model."""
 
     name = f"transformers' {Qwen25Omni.model_class}, with its audio window set to llama.cpp's 30 s"
 

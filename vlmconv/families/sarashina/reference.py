@@ -16,7 +16,7 @@ from vlmconv.verification.references.base import Inputs, Pairing, Reference, Tri
 
 
 class WithoutNorm(Qwen2VL):
-    """No input lets llama.cpp equal the model, so files are held against the rows before the final norm."""
+    """What llama.cpp computes. It explains why every file differs from the model."""
 
     name = "transformers' Qwen2-VL tower, without the model's final norm"
 

@@ -5,10 +5,10 @@ from vlmconv.families.shared.differences import SILENCE
 
 LAST_ROW = Difference(
     "last row dropped",
-    "the model pads the last frames of each 30 s to a whole stack, but llama.cpp leaves them out, which loses 0.08 s "
-    "with stacks of 8",
-    affects=Affects.EVERY_INPUT,
+    "llama.cpp drops the last, partial stack of frames in a full 30 s, usually 0.08 s; the model pads it",
+    affects=Affects.RARE_INPUTS,
     encoder="audio",
+    source="tools/mtmd/mtmd-graph.cpp:691 (build_stack)",
 )
 
 ULTRAVOX = Model(

@@ -4,21 +4,22 @@ from vlmconv.declaration import Affects, Difference, Model
 
 MARKER_ROWS = Difference(
     "marker rows",
-    "llama.cpp adds a newline after each 30 s of sound, and repeats [BEGIN_AUDIO] before each; Voxtral's processor "
-    "writes [BEGIN_AUDIO] once",
-    "Leave [BEGIN_AUDIO] out of the prompt.",
-    Affects.EVERY_INPUT,
+    "llama.cpp puts [BEGIN_AUDIO] before each 30 s and a newline after; the processor writes [BEGIN_AUDIO] once",
+    "Leave it out of the prompt.",
+    Affects.PROMPT,
     only_if="the file has the default type, glma",
     encoder="audio",
+    source="tools/mtmd/models/whisper-enc.cpp:139 (mtmd_graph_whisper_enc::build)",
 )
 AVERAGING = Difference(
     "averaged frames",
-    "llama.cpp's own Voxtral graph averages each pair of frames, which the model does not, so the text model gets half "
-    "as many audio tokens as in training",
-    "`vlmconv convert` avoids that graph, given the whole checkpoint and no --runtime plain.",
+    "llama.cpp's own Voxtral graph averages pairs of frames, which the model does not",
+    "The default file avoids it, if the checkpoint or --base has the text embeddings.",
     Affects.EVERY_INPUT,
     only_if="the file has the type voxtral",
     encoder="audio",
+    severe="30 s give 187 tokens for the model's 375",
+    source="tools/mtmd/mtmd-graph.cpp:323 (build_vit)",
 )
 
 VOXTRAL = Model(

@@ -1,7 +1,7 @@
 """Voxtral Mini and Small.
 
 llama.cpp's own graph for them averages frames, which the model does not. Its graph for GLM-ASR has the model's
-arithmetic, and adds a stored row before and after each chunk; text embeddings fill those two.
+arithmetic, and adds a stored embedding before and after each chunk; text embeddings fill those two.
 """
 
 from contextlib import suppress
@@ -26,6 +26,10 @@ UNAVERAGED = Workaround(
 
 #: The tokens before and after a chunk, with their ids in Voxtral's vocabulary.
 _FRAME_TOKENS = {"[BEGIN_AUDIO]": 25, "\n": 1010}
+_NO_EMBEDDINGS = AVERAGING.detailed(
+    cure="The file that avoids it needs two text embeddings, which this checkpoint lacks; name the original model "
+    "with --base."
+)
 
 
 @register(VOXTRAL)
@@ -42,7 +46,7 @@ class Voxtral(WhisperConverter):
         return self.projector if self.frame else "voxtral"
 
     def hparams(self, config: Config) -> Audio:
-        self.warn_of(MARKER_ROWS if self.frame else AVERAGING)
+        self.warn_of(MARKER_ROWS if self.frame else AVERAGING if self.job.runtime == "plain" else _NO_EMBEDDINGS)
         section = self.tower
         section.require("max_source_positions", POSITIONS)
         config.require("projector_hidden_act", *GELUS)
@@ -71,8 +75,4 @@ class Voxtral(WhisperConverter):
         if self.holds(TEXT_TABLE):
             with suppress(ShapeError):
                 return self.token_rows(_FRAME_TOKENS)
-        self.findings.warn(
-            "the text embeddings of [BEGIN_AUDIO] and the newline are missing, so the file is for llama.cpp's own "
-            "Voxtral graph; name the original model with --base to get exact rows"
-        )
         return []

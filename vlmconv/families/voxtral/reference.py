@@ -39,7 +39,7 @@ class Voxtral(MelReference):
 
 
 class AveragedVoxtral(Voxtral):
-    """No input lets llama.cpp's own graph equal the model, so its files are held against the model with averaging."""
+    """What llama.cpp's own Voxtral graph computes. It explains why a file of that type differs from the model."""
 
     name = f"transformers' {Voxtral.model_class}, with llama.cpp's averaging of frames put in"
 

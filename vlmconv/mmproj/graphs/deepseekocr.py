@@ -16,8 +16,12 @@ OVERVIEW = 1024
 PATCH = 16
 GLOBAL_BLOCKS = (2, 5, 8, 11)
 MOST_TILES = 256
-#: The pixels along one side of what an embedding row covers.
+#: The pixels along one side of what a token covers.
 CELL = 4 * PATCH
+
+SAM_TABLE = "v.sam.pos_embd.weight"
+#: The workaround that stores that table with a larger side. The graph resamples it from any side.
+TABLE_FOR_TWO_SIZES, SOLVED_SIDE = "sam-table-for-two-sizes", 128
 
 
 class _OnSam(Graph):
@@ -46,7 +50,8 @@ class _OnSam(Graph):
         width = self.integer("sam.embedding_length")
         yield _kernel("v.sam.patch_embd", width, 3, PATCH)
         yield Slot("v.sam.patch_embd.bias", (width,))
-        yield Slot("v.sam.pos_embd.weight", (self.side, self.side, width))
+        side = SOLVED_SIDE if TABLE_FOR_TWO_SIZES in self.workarounds else self.side
+        yield Slot(SAM_TABLE, (side, side, width))
         for index in range(self.integer("sam.block_count", maximum=MAX_BLOCKS)):
             yield from self._sam_block(index, width)
         yield _kernel("v.sam.neck.0", "neck width", width, 1)
@@ -94,13 +99,13 @@ class _OnSam(Graph):
         return closest_grid(width, height, self.tile, tile_grids(*self.tile_limits))
 
     def _runs(self, grid: Size) -> list[int]:
-        """The lengths of the runs of rows: the tiles', then the overview's with its separator."""
+        """The lengths of the runs of tokens: the tiles', then the overview's with its separator."""
         raise NotImplementedError
 
 
 @graph("deepseekocr")
 class DeepSeekOCR(_OnSam):
-    """CLIP takes SAM's output as its patches, and the projector takes both outputs. A newline row ends each line."""
+    """CLIP takes SAM's output as its patches, and the projector takes both outputs. A newline token ends each line."""
 
     title = "DeepSeek-OCR, Unlimited-OCR"
     tile = 640

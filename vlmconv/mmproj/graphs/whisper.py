@@ -1,9 +1,9 @@
-"""The Whisper encoder on chunks of 30 seconds, with the projectors of Qwen2-Audio, Voxtral, GLM-ASR and Ultravox."""
+"""Whisper on chunks of 30 s, with the projectors of Qwen2-Audio, Voxtral, GLM-ASR and Ultravox: whisper-enc.cpp."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from vlmconv.mmproj.graphs import parts
-from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
+from vlmconv.mmproj.graphs.base import OUT, Dimension, Graph, Layout, Slot, graph
 from vlmconv.mmproj.graphs.geometry import ceil_div
 from vlmconv.mmproj.types import Role
 
@@ -11,17 +11,20 @@ from vlmconv.mmproj.types import Role
 HOP, WINDOW = 160, 400
 CHUNK_SECONDS = 30
 CHUNK_FRAMES = 3000
-#: The rows that the stem makes of one chunk.
+#: The positions that the stem makes of one chunk.
 POSITIONS = 1500
 MAX_MEL_BINS = 256
 
 TABLE = "a.position_embd.weight"
 STACK_FACTOR = "projector.stack_factor"
-#: The seconds after which the model's processor cuts a sound off.
+#: The seconds after which the model's processor cuts audio off.
 LONGEST_SOUND = "vlmconv.processor.chunk_length"
-#: The rows that GLM-ASR's graph puts before and after those of each chunk.
+#: The embeddings that GLM-ASR's graph puts before and after those of each chunk.
 FRAME_ROWS = ("v.boi", "v.eoi")
+#: Workarounds.
 VOXTRAL_UNAVERAGED = "voxtral-as-glma-type"
+ROTARY_IN_NORMS = "rotary-in-qk-norms"
+WINDOWS_IN_BIASES = "windows-in-biases"
 #: The seconds that GLM-ASR's processor keeps.
 _GLM_SECONDS = 630
 
@@ -52,9 +55,9 @@ class MelGraph(Graph):
 
 
 class Whisper(MelGraph):
-    """Subclasses add a projector. Every chunk, however little sound it holds, gives `rows_per_chunk` rows."""
+    """Subclasses add a projector. Every chunk, however little audio it holds, gives `rows_per_chunk` tokens."""
 
-    #: How many neighbouring rows are averaged before the final norm.
+    #: How many neighbouring positions are averaged before the final norm.
     pooling = 1
 
     @property
@@ -62,8 +65,34 @@ class Whisper(MelGraph):
         return POSITIONS // self.pooling
 
     def tower(self) -> Iterator[Slot]:
-        yield from self.stem()
-        yield from (slot for slot in self.encoder() if not slot.name.endswith("attn_k.bias"))
+        slots = [*self.stem(), *(slot for slot in self.encoder() if not slot.name.endswith("attn_k.bias"))]
+        yield from self._rewritten(slots) if self._with_positions else slots
+
+    @property
+    def _with_positions(self) -> bool:
+        """The heads have added channels, and the biases or gains of Q and K a row for each position."""
+        return ROTARY_IN_NORMS in self.workarounds or WINDOWS_IN_BIASES in self.workarounds
+
+    def _rewritten(self, slots: Iterable[Slot]) -> Iterator[Slot]:
+        """Block 0 is fused, since it may have no attn_k.bias. Its biases of Q and V must exist, but are not read."""
+        inner, windows = self.attention_width, WINDOWS_IN_BIASES in self.workarounds
+        layers = [f"{block}.attn_{part}" for block in parts.block_names(self) for part in "qk"]
+        shapes: dict[str, tuple[Dimension, ...]] = {
+            **{f"{layer}.bias": (POSITIONS, self.head_dim) if windows else (inner,) for layer in layers[2:]},
+            "a.blk.0.attn_qkv.bias": (POSITIONS if windows else 1, 3 * inner),
+            "a.blk.0.attn_q.bias": (1,),
+            "a.blk.0.attn_v.bias": (1,),
+        }
+        replaced = {f"a.blk.0.attn_{part}.weight" for part in "qkv"}
+        if windows:
+            shapes["a.conv1d.1.bias"] = (3 * self.width, None)
+            replaced |= {"a.conv1d.1.weight", "a.conv1d.2.weight"}
+            yield Slot("a.conv1d.1.weight", (3 * self.width, self.mel_bins, 3), Role.CONVOLUTION_1D)
+            yield Slot("a.conv1d.2.weight", (self.width, 3 * self.width, 3), Role.CONVOLUTION_1D)
+        else:
+            shapes |= {f"{layer}_norm.weight": (POSITIONS, 1, self.head_dim) for layer in layers}
+        yield Slot("a.blk.0.attn_qkv.weight", (3 * inner, self.width), Role.MATRIX)
+        yield from parts.with_tables((slot for slot in slots if slot.name not in replaced), shapes)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
@@ -71,6 +100,8 @@ class Whisper(MelGraph):
             yield "this graph needs at least one block"
         if "a.blk.0.attn_k.bias" in self.tensors:
             yield "llama.cpp aborts on a Whisper encoder that has a.blk.0.attn_k.bias"
+        if WINDOWS_IN_BIASES in self.workarounds and CHUNK_FRAMES % (frames := self.shape("a.conv1d.1.bias", 1)[0]):
+            yield f"a.conv1d.1.bias repeats every {frames} frames, which does not divide a chunk's {CHUNK_FRAMES}"
 
     def audio(self, samples: int) -> Layout:
         return Layout((*self.markers[:1], self.rows_per_chunk * self.chunks(samples), *self.markers[1:]))
@@ -96,7 +127,7 @@ class Qwen2Audio(Whisper):
 
 
 class Stacking(Whisper):
-    """The projector reads several of the encoder's rows side by side."""
+    """The projector reads several of the encoder's frames side by side."""
 
     required_keys = {STACK_FACTOR: "UINT32"}
 
