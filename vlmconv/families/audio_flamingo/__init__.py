@@ -5,9 +5,10 @@ from vlmconv.families.shared.differences import CHUNK_BORDERS, SILENCE
 
 PLACEHOLDER = Difference(
     "placeholder kept",
-    "llama.cpp puts the token <sound> before a sound's rows, where the model's rows take that token's place",
+    "llama.cpp keeps the <sound> token, which the embeddings should replace",
     affects=Affects.PROMPT,
     encoder="audio",
+    source="tools/mtmd/mtmd.cpp:1469 (init_audio)",
 )
 
 AUDIO_FLAMINGO = Model(

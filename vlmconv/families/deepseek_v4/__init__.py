@@ -4,8 +4,9 @@ from vlmconv.declaration import Difference, Model
 
 MARGINS = Difference(
     "margins",
-    "where the two margins around an image cannot be equal, llama.cpp may put it one pixel from the model's place",
+    "llama.cpp may shift an image with unequal margins by one pixel",
     preprocess=True,
+    source="tools/mtmd/mtmd-image.cpp:85 (img_tool::resize)",
 )
 
 DEEPSEEK_V4 = Model(

@@ -1,14 +1,15 @@
-"""Dots3-Note, which takes images and sound."""
+"""Dots3-Note, which takes images and audio."""
 
 from vlmconv.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
 
 LAST_TOKEN = Difference(
     "last token",
-    "llama.cpp drops a last token that would hold less than 10 ms of sound, and the model keeps it",
-    "Cut 10 ms from the end of the sound.",
+    "llama.cpp drops a last token that holds under 10 ms of audio",
+    "Cut 10 ms from the end.",
     Affects.RARE_INPUTS,
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:726 (mtmd_audio_preprocessor_dots3note::process)",
 )
 
 DOTS3_NOTE = Model(

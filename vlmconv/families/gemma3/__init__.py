@@ -3,14 +3,13 @@
 from vlmconv.declaration import Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
-BLACK_BARS = LETTERBOXING.detailed(
-    explanation="llama.cpp pads an image that is not square with black, but the model's processor stretches it"
-)
+BLACK_BARS = LETTERBOXING.detailed(explanation="llama.cpp pads an image to a square; the processor stretches it")
 PAN_AND_SCAN = Difference(
     "pan and scan",
-    "this model's processor adds crops of a long image (pan and scan), but llama.cpp does not",
-    "Crop the image yourself, and give llama.cpp each crop as an image.",
+    "llama.cpp adds no crops of a long image",
+    "Pass each crop as an image.",
     only_if="do_pan_and_scan is true",
+    source="tools/mtmd/mtmd.cpp:1193 (init_vision)",
 )
 
 GEMMA3 = Model(

@@ -5,9 +5,10 @@ from vlmconv.families.shared.differences import LETTERBOXING
 
 NO_SOUND = Difference(
     "no sound",
-    "llama.cpp cannot run Gemma 3n's sound encoder, so the file holds only the vision tower",
+    "llama.cpp cannot run the audio encoder, so the file holds only the vision tower",
     affects=Affects.PROMPT,
     only_if="the checkpoint has one",
+    source="tools/mtmd/mtmd-model.cpp:4636 (mtmd_model_load)",
 )
 
 GEMMA3N = Model(

@@ -4,24 +4,25 @@ from vlmconv.declaration import Affects, Difference, Model
 
 IMAGE_SIZE = Difference(
     "image size",
-    "llama.cpp keeps an image's size between 70 and 1120 tokens, but the model's processor scales every image to its "
-    "max_soft_tokens",
+    "llama.cpp keeps an image's size within 70 to 1120 tokens; the processor scales it to max_soft_tokens",
     preprocess=True,
+    source="tools/mtmd/mtmd-model.cpp:644 (load_hparams)",
 )
 MEL_FLOOR = Difference(
     "mel floor",
-    "llama.cpp raises mel values to a floor of 0.001, but the model's processor adds 0.001 to them, so quiet sound "
-    "gets other embeddings",
-    "Louder sound lessens it.",
+    "llama.cpp clamps mel values at 0.001; the processor adds 0.001",
+    "Louder audio lessens it.",
     Affects.EVERY_INPUT,
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:1682 (mtmd_audio_preprocessor_gemma4a::initialize)",
 )
 LONG_SOUND = Difference(
     "long sound",
-    "the model's processor drops what follows 30 s, but llama.cpp encodes it too",
-    "Cut the sound into pieces of at most 30 s.",
+    "llama.cpp encodes audio beyond 30 s; the processor drops it",
+    "Split it into clips of 30 s.",
     Affects.RARE_INPUTS,
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:1701 (mtmd_audio_preprocessor_gemma4a::process)",
 )
 
 GEMMA4 = Model(

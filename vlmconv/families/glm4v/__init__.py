@@ -5,8 +5,9 @@ from vlmconv.families.shared.differences import FRAME_PAIRS, LETTERBOXING, THIN_
 
 TOKEN_LIMITS = Difference(
     "token limits",
-    "llama.cpp allows an image 8 to 4096 tokens, whatever the model's processor says",
-    "Run llama.cpp with --image-min-tokens and --image-max-tokens.",
+    "llama.cpp allows an image 8 to 4096 tokens, whatever the processor says",
+    "Set --image-min-tokens and --image-max-tokens.",
+    source="tools/mtmd/mtmd-model.cpp:910 (load_hparams)",
 )
 _DIFFERENCES = (LETTERBOXING, TOKEN_LIMITS, THIN_IMAGE, FRAME_PAIRS)
 _PUBLISHED = {"size.longest_edge": 9_633_792}

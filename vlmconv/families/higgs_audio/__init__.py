@@ -4,9 +4,10 @@ from vlmconv.declaration import Difference, Model
 
 LAST_CHUNK = Difference(
     "last chunk",
-    "llama.cpp ends a last chunk of less than 4 s otherwise than the model's code pads it, which moves its rows",
+    "llama.cpp pads a last chunk of under 4 s differently",
     "Add silence up to a multiple of 4 s.",
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:782 (mtmd_audio_preprocessor_higgs_audio::process)",
 )
 
 HIGGS_AUDIO = Model(

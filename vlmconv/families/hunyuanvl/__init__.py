@@ -4,19 +4,22 @@ from vlmconv.declaration import Affects, Difference, Model
 
 LANCZOS = Difference(
     "resize filter",
-    "llama.cpp resizes HunYuan-VL's images with the Lanczos filter, where transformers uses bicubic",
+    "llama.cpp resizes with Lanczos; transformers with bicubic",
     preprocess=True,
+    source="tools/mtmd/mtmd-model.cpp:1257 (load_hparams)",
 )
 TABLE_STRETCH = Difference(
     "table stretch",
-    "llama.cpp samples the position table as vLLM does, a little apart from transformers",
+    "llama.cpp interpolates the position table as vLLM does, slightly unlike transformers",
     affects=Affects.EVERY_INPUT,
+    source="tools/mtmd/mtmd-subcontext.cpp:2137 (mtmd_subcontext::encode)",
 )
 POSITION_SAMPLING = Difference(
     "position sampling",
-    "PyTorch copies a position table whose length stays the same, but llama.cpp resamples it",
+    "llama.cpp interpolates the position table even at its own size",
     "Avoid a side of exactly max_image_size.",
     Affects.RARE_INPUTS,
+    source="tools/mtmd/mtmd-subcontext.cpp:2137 (mtmd_subcontext::encode)",
 )
 
 HUNYUAN_VL = Model(

@@ -4,9 +4,10 @@ from vlmconv.declaration import Affects, Difference, Model
 
 TOKEN_LIMIT = Difference(
     "token limit",
-    "llama.cpp shrinks an image of more than 4096 tokens, but the model's processor never resizes",
-    "Run llama.cpp with a higher --image-max-tokens.",
+    "llama.cpp shrinks an image of over 4096 tokens; the processor never resizes",
+    "Raise --image-max-tokens.",
     Affects.RARE_INPUTS,
+    source="tools/mtmd/mtmd-model.cpp:834 (load_hparams)",
 )
 
 INKLING2 = Model(

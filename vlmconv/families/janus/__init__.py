@@ -6,12 +6,14 @@ PADDING = Difference(
     "padding",
     "llama.cpp rounds the shorter side up and pads with grey; the processor rounds it and pads with its mean colour",
     preprocess=True,
+    source="tools/mtmd/mtmd-image.cpp:74 (img_tool::resize)",
 )
 MARKERS = Difference(
     "markers",
-    "llama.cpp does not put <begin_of_image> and <end_of_image> around an image",
-    "Write them yourself.",
+    "llama.cpp omits <begin_of_image> and <end_of_image>",
+    "Write them around the image.",
     Affects.PROMPT,
+    source="tools/mtmd/mtmd.cpp:1053 (init_vision)",
 )
 
 JANUS = Model(

@@ -4,29 +4,34 @@ from vlmconv.declaration import Affects, Difference, Model
 
 MARKERS = Difference(
     "markers",
-    "llama.cpp leaves out the `image<|media_content|>` that Kimi's chat template puts before an image",
+    "llama.cpp omits the `image<|media_content|>` before an image",
     affects=Affects.PROMPT,
+    source="tools/mtmd/mtmd.cpp:1267 (init_vision)",
 )
 SIDE_LIMIT = Difference(
     "side limit",
     "llama.cpp allows 512 patches along a side",
-    "Resize a long image as the processor does first.",
+    "Resize a long image first.",
     only_if="the processor has another limit",
+    source="tools/mtmd/mtmd-image.cpp:828 (mtmd_image_preprocessor_kimik25::preprocess)",
 )
 LETTERBOXING = Difference(
     "letterboxing",
-    "llama.cpp scales an image to fit the nearest whole cells, where the model's processor only pads it",
+    "llama.cpp rescales an image to whole tokens; the processor only pads it",
     preprocess=True,
+    source="tools/mtmd/mtmd-image.cpp:812 (mtmd_image_preprocessor_dyn_size::preprocess)",
 )
 TABLE_FILTER = Difference(
     "position filter",
-    "llama.cpp stretches the position table with a bilinear filter, and the model with a bicubic one",
-    "Only an image of the table's own size, 896x896 in the published models, is free of it.",
+    "llama.cpp interpolates the position table bilinearly; the model bicubically",
+    "Only the table's own size, usually 896x896, avoids it.",
+    source="tools/mtmd/models/kimivl.cpp:13 (mtmd_graph_kimivl::build)",
 )
 TOKEN_LIMITS = Difference(
     "token limits",
-    "llama.cpp allows an image 8 to 1024 tokens, whatever the model's processor says",
-    "Run llama.cpp with --image-min-tokens and --image-max-tokens.",
+    "llama.cpp allows an image 8 to 1024 tokens, whatever the processor says",
+    "Set --image-min-tokens and --image-max-tokens.",
+    source="tools/mtmd/mtmd-model.cpp:546 (load_hparams)",
 )
 
 KIMI_VL = Model(

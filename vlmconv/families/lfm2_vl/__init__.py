@@ -5,9 +5,10 @@ from vlmconv.families.shared.differences import THUMBNAIL
 
 TOKEN_LIMITS = Difference(
     "token limits",
-    "llama.cpp gives a view 64 to 256 tokens whatever the file says",
-    "Give it the processor's limits with --image-min-tokens and --image-max-tokens.",
+    "llama.cpp gives a view 64 to 256 tokens",
+    "Set --image-min-tokens and --image-max-tokens.",
     only_if="the processor has other limits",
+    source="tools/mtmd/mtmd-model.cpp:463 (load_hparams)",
 )
 
 LFM2_VL = Model(

@@ -5,8 +5,9 @@ from vlmconv.declaration import Difference, Model
 TOKEN_LIMIT = Difference(
     "token limit",
     "llama.cpp gives an image at most 4096 tokens",
-    "Raise that with --image-max-tokens.",
+    "Raise --image-max-tokens.",
     only_if="the processor allows more",
+    source="tools/mtmd/mtmd-model.cpp:744 (load_hparams)",
 )
 
 LFM3_VL = Model(

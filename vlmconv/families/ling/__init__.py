@@ -5,9 +5,10 @@ from vlmconv.families.shared.differences import THIN_IMAGE
 
 TEXT_POSITIONS = Difference(
     "text positions",
-    "llama.cpp numbers an image's rows and columns from its corner and gives it as many positions as its longer side "
-    "has tokens, but this text model numbers them from the middle and gives it one",
+    "llama.cpp counts an image's M-RoPE positions from its corner and advances by its longer side; the model "
+    "counts from its centre and advances by one",
     affects=Affects.PROMPT,
+    source="tools/mtmd/mtmd.cpp:5089 (mtmd_image_tokens_get_decoder_pos)",
 )
 
 LING3 = Model(

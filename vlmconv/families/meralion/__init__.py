@@ -5,17 +5,19 @@ from vlmconv.families.shared.differences import CHUNK_BORDERS
 
 LOUDNESS = Difference(
     "loudness",
-    "the model's processor scales each 30 s of sound to a mean of 0 and a variance of 1, and llama.cpp does not",
-    "Scale the sound so yourself, and save it as a WAV file of floats.",
+    "llama.cpp does not normalize each 30 s of audio to mean 0 and variance 1",
+    "Normalize it yourself, and save a float WAV file.",
     encoder="audio",
+    source="tools/mtmd/mtmd.cpp:1481 (init_audio)",
 )
 STACK_NORM = Difference(
     "norm of stacks",
-    "llama.cpp normalizes each stack of frames as a whole, where the model normalizes each frame",
-    "`vlmconv convert` makes up for it, unless given --runtime plain.",
+    "llama.cpp normalizes stacked frames together; the model each frame",
+    "The default file avoids it.",
     Affects.EVERY_INPUT,
-    only_if="the file lacks the workaround",
+    only_if="converted with --runtime plain",
     encoder="audio",
+    source="tools/mtmd/models/whisper-enc.cpp:113 (mtmd_graph_whisper_enc::build)",
 )
 
 MERALION = Model(

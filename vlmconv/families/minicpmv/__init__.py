@@ -5,19 +5,18 @@ from vlmconv.families.shared.differences import EXTRA_SLICE, LETTERBOXING, SIZE_
 
 SLICE_CHOICE = Difference(
     "slice choice",
-    "llama.cpp slices an image if a side exceeds the slice size, and else stretches it to a square; MiniCPM's "
-    "processor goes by the area, and keeps the proportions",
-    "Use an image with more pixels than one slice, or a square one.",
+    "llama.cpp decides on slicing by an image's sides, and stretches a small one to a square; the processor "
+    "goes by area, and keeps the aspect ratio",
+    "Use a square image, or one larger than a slice.",
+    source="tools/mtmd/mtmd-image.cpp:540 (get_slice_instructions)",
 )
-SLICES_LETTERBOXED = LETTERBOXING.detailed(
-    explanation="llama.cpp letterboxes slices, where MiniCPM's processor stretches the image",
-)
+SLICES_LETTERBOXED = LETTERBOXING.detailed(explanation="llama.cpp pads slices; the processor stretches the image")
 POSITION_ROUNDING = Difference(
     "position rounding",
-    "for views of a few sizes, such as 25 or 50 patches a side, a rounding error in the model's own code gives some "
-    "patches the position of their neighbour, which llama.cpp does not",
+    "at a few sizes, such as 25 patches a side, llama.cpp lacks a rounding error in the model's position buckets",
     SIZE_ROUNDING.cure,
     Affects.RARE_INPUTS,
+    source="tools/mtmd/mtmd-subcontext.cpp:987 (mtmd_subcontext::encode)",
 )
 _DIFFERENCES = (SLICE_CHOICE, SLICES_LETTERBOXED, SIZE_ROUNDING, POSITION_ROUNDING, EXTRA_SLICE)
 

@@ -5,20 +5,23 @@ from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
 
 COARSER_SIZES = Difference(
     "view size",
-    "in 4x mode llama.cpp makes a view's sides multiples of 4 patches; the model's processor, of 2",
-    "Use a square image no larger than one slice.",
+    "llama.cpp rounds a view's sides to 4 patches; the processor to 2",
+    "Use a square image no larger than a slice.",
     only_if="the mode is 4x, in 4.7 or with another --runtime",
+    source="tools/mtmd/mtmd-image.h:217 (get_slice_align)",
 )
 IMAGE_NUMBERS = Difference(
     "image numbers",
-    "this model's processor does not number images, but llama.cpp always does",
+    "llama.cpp always numbers images",
     affects=Affects.PROMPT,
     only_if="use_image_id is false",
+    source="tools/mtmd/mtmd.cpp:1999 (add_media)",
 )
 SMALL_VIEWS = Difference(
     "small views",
-    "llama.cpp enlarges every small image or slice to the size of a slice, and this model's processor does not",
+    "llama.cpp enlarges every small view to the slice size",
     only_if="small_image_upsize is not always",
+    source="tools/mtmd/mtmd-image.cpp:1049 (get_slice_instructions)",
 )
 _DIFFERENCES = (SIZE_ROUNDING, EXTRA_SLICE, COARSER_SIZES, IMAGE_NUMBERS)
 

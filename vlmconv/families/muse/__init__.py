@@ -1,23 +1,25 @@
-"""Muse Glimmer, and Muse Spark, which adds sound."""
+"""Muse Glimmer, and Muse Spark, which adds audio."""
 
 from vlmconv.declaration import Difference, Model
 
 POSITION_BORDER = Difference(
     "position border",
-    "where the position table is stretched, llama.cpp repeats its border, and the model fades it toward zero",
-    "Only an image with no side longer than the table (448 pixels in the published models) is free of it.",
+    "llama.cpp repeats an enlarged position table's border; the model fades it toward zero",
+    "An image within the table's size, usually 448 pixels, avoids it.",
+    source="tools/mtmd/models/muse-glimmer.cpp:41 (mtmd_graph_muse_glimmer::build)",
 )
 EQUAL_GRIDS = Difference(
     "equal grids",
-    "of two grids that keep an image's proportions equally well, as for a square, llama.cpp takes the larger, and the "
-    "model's processor either",
+    "of two grids that fit equally well, llama.cpp takes the larger; the processor either",
     preprocess=True,
+    source="tools/mtmd/mtmd-image.cpp:2115 (muse_glimmer_grid_size)",
 )
 TOKEN_LIMIT = Difference(
     "token limit",
-    "llama.cpp allows an image 4096 tokens, whatever the model's processor says",
-    "Run llama.cpp with --image-max-tokens.",
+    "llama.cpp allows an image 4096 tokens",
+    "Set --image-max-tokens.",
     only_if="the processor has another limit",
+    source="tools/mtmd/mtmd-model.cpp:845 (load_hparams)",
 )
 _DIFFERENCES = (POSITION_BORDER, EQUAL_GRIDS, TOKEN_LIMIT)
 

@@ -1,42 +1,51 @@
-"""Nemotron Nano VL, which cuts tiles, and Nemotron Omni, which takes an image whole. Either may take sound."""
+"""Nemotron Nano VL, which cuts tiles, and Nemotron Omni, which takes an image whole. Either may take audio."""
 
 from vlmconv.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
 NO_TILES = Difference(
     "no tiles",
-    "llama.cpp gives the model one view of an image, where its processor cuts tiles and adds a thumbnail",
-    "Crop the image yourself, and give llama.cpp each crop as an image.",
+    "llama.cpp encodes one view; the processor cuts tiles and adds a thumbnail",
+    "Pass each crop as an image.",
+    source="tools/mtmd/mtmd.cpp:1322 (init_vision)",
 )
 MARKERS = Difference(
-    "markers", "llama.cpp leaves out <img> and </img>", "Write them around the image in the prompt.", Affects.PROMPT
+    "markers",
+    "llama.cpp omits <img> and </img>",
+    "Write them around the image.",
+    Affects.PROMPT,
+    source="tools/mtmd/mtmd.cpp:1320 (init_vision)",
 )
 POSITION_STRETCH = Difference(
     "position stretch",
-    "llama.cpp stretches the position table over an image that is not square, where the model scales and crops it",
+    "llama.cpp stretches the position table; the model scales and crops it",
     "Pad the image to a square.",
+    source="tools/mtmd/models/nemotron-omni.cpp:34 (mtmd_graph_nemotron_omni::build)",
 )
 RESIZING = Difference(
     "resizing",
-    "llama.cpp chooses an image's size by another rule than the model's processor, and rounds the result to 8 bits",
+    "llama.cpp chooses an image's size by another rule, and rounds the result to 8 bits",
     preprocess=True,
+    source="tools/mtmd/mtmd.cpp:1328 (init_vision)",
 )
 
-_IF_SOUND = "the model takes sound"
+_IF_SOUND = "the model takes audio"
 LAST_FRAME = Difference(
     "last frame",
     "llama.cpp reads the spectrogram's last frame, which the model masks",
     affects=Affects.EVERY_INPUT,
     only_if=_IF_SOUND,
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:1827 (mtmd_audio_preprocessor_parakeet::process)",
 )
 SOUND_MARKERS = Difference(
     "sound markers",
-    "llama.cpp leaves out <so_start> and <so_end>",
-    "Write them around the sound in the prompt.",
+    "llama.cpp omits <so_start> and <so_end>",
+    "Write them around the audio.",
     Affects.PROMPT,
     only_if=_IF_SOUND,
     encoder="audio",
+    source="tools/mtmd/mtmd.cpp:1510 (init_audio)",
 )
 
 NANO_VL = Model(

@@ -4,10 +4,11 @@ from vlmconv.declaration import Affects, Difference, Model
 
 SPEAKER_ACTIVITY = Difference(
     "speaker activity",
-    "llama.cpp may count other speakers as active where the model is undecided, and in the last token of a sound that "
-    "fills it exactly, after which transformers reads a token of padding",
+    "llama.cpp may find other speakers active where the model is undecided, or in a last token that the audio "
+    "fills exactly",
     affects=Affects.RARE_INPUTS,
     encoder="audio",
+    source="tools/mtmd/models/nemotron-transcribe.cpp:130 (mtmd_graph_nemotron_transcribe::build)",
 )
 
 TRANSCRIBE = Model(

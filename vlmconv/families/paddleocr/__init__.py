@@ -5,8 +5,9 @@ from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
 
 POSITION_SMOOTHING = Difference(
     "position smoothing",
-    "llama.cpp smooths the position table for a side shorter than the tower's image_size, and the model does not",
-    "Pad the image so that each side has at least that many pixels.",
+    "llama.cpp antialiases the position table for a side below the tower's image_size",
+    "Pad each side to that size.",
+    source="tools/mtmd/models/paddleocr.cpp:23 (mtmd_graph_paddleocr::build)",
 )
 
 PADDLEOCR_VL = Model(

@@ -5,8 +5,9 @@ from vlmconv.families.shared.differences import LETTERBOXING
 
 SMALL_IMAGE = Difference(
     "small image",
-    "llama.cpp enlarges a small image to at least min_num_patches, and the model's processor to at most as many",
+    "llama.cpp enlarges a small image to at least min_num_patches; the processor to at most that",
     "Use a larger image.",
+    source="tools/mtmd/mtmd-image.cpp:156 (calc_size_preserved_ratio)",
 )
 
 PHI4_VISION = Model(

@@ -3,13 +3,12 @@
 from vlmconv.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
-BLACK_BARS = LETTERBOXING.detailed(
-    explanation="llama.cpp pads an image to whole cells in black, where LightOnOCR's processor stretches it"
-)
+BLACK_BARS = LETTERBOXING.detailed(explanation="llama.cpp pads an image to whole tokens; the processor stretches it")
 MARKERS = Difference(
     "markers",
-    "llama.cpp puts <|im_start|> and <|im_end|> around an image, which LightOnOCR's processor does not",
+    "llama.cpp adds <|im_start|> and <|im_end|> around an image",
     affects=Affects.PROMPT,
+    source="tools/mtmd/mtmd.cpp:1298 (init_vision)",
 )
 
 PIXTRAL = Model(

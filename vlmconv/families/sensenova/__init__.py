@@ -5,8 +5,9 @@ from vlmconv.families.shared.differences import LETTERBOXING
 
 TOKEN_LIMITS = Difference(
     "token limits",
-    "llama.cpp allows an image 16 to 4096 tokens, whatever the model's config says",
-    "Run llama.cpp with --image-min-tokens and --image-max-tokens.",
+    "llama.cpp allows an image 16 to 4096 tokens, whatever the config says",
+    "Set --image-min-tokens and --image-max-tokens.",
+    source="tools/mtmd/mtmd-model.cpp:708 (load_hparams)",
 )
 
 SENSENOVA = Model(

@@ -4,10 +4,11 @@ from vlmconv.declaration import Affects, Difference, Model
 
 QUIET_SOUND = Difference(
     "quiet sound",
-    "llama.cpp amplifies a sound by at most 25 dB, where the model's processor brings any sound to -25 dB",
-    "Amplify a sound that is below -50 dB first.",
+    "llama.cpp amplifies by at most 25 dB; the processor brings any audio to -25 dB",
+    "Amplify audio below -50 dB first.",
     Affects.RARE_INPUTS,
     encoder="audio",
+    source="tools/mtmd/mtmd-audio.cpp:2257 (mtmd_audio_vibevoice_gain)",
 )
 
 VIBEVOICE_ASR = Model(

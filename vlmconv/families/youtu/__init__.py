@@ -6,8 +6,9 @@ from vlmconv.declaration import Difference, Model
 MOST_TOKENS = 9216
 TOKEN_LIMITS = Difference(
     "token limits",
-    f"llama.cpp allows an image 62500 tokens, and the model's processor {MOST_TOKENS}",
-    f"Run llama.cpp with --image-max-tokens {MOST_TOKENS}.",
+    f"llama.cpp allows an image 62500 tokens; the processor {MOST_TOKENS}",
+    f"Set --image-max-tokens {MOST_TOKENS}.",
+    source="tools/mtmd/mtmd-model.cpp:891 (load_hparams)",
 )
 
 YOUTU_VL = Model(
