@@ -13,7 +13,7 @@ from vlmconv.findings import ProgressCallback
 from vlmconv.locking.deriving import derive, weights_digest
 from vlmconv.locking.drift import DAMAGED_TRANSFER, Drift, command_line, suspects_transfer
 from vlmconv.locking.local_files import absent_weights, file_digest
-from vlmconv.locking.lockfile import Locked, read_lock, update_lock
+from vlmconv.locking.lockfile import RELEASE, Locked, read_lock, update_lock
 from vlmconv.locking.manifest import Manifest, Target, check_outputs, read_manifest
 from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Status, TargetResult, TargetsResult
@@ -43,6 +43,8 @@ def lock(
         before = old.get(target.name)
         derived = derive(target, None if upgrade else before, None, threads, progress)
         record = replace(derived.record, weights=weights_digest(derived))
+        if before and replace(before, tools={**before.tools, RELEASE: record.tools[RELEASE]}) == record:
+            record = before  # A new release alone rewrites no lock.
         if record != before:
             changed[target.name] = record
         warnings = derived.plan.warnings

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vlmconv import __version__
 from vlmconv.api.plan import prepare
 from vlmconv.api.recipe import Plan, Recipe
 from vlmconv.findings import ProgressCallback
 from vlmconv.locking.local_files import local_digests
-from vlmconv.locking.lockfile import Locked
+from vlmconv.locking.lockfile import RELEASE, Locked
 from vlmconv.locking.manifest import Target
 from vlmconv.locking.recorded_options import as_json, as_text, locked_options, recorded_options
 from vlmconv.mmproj.metadata import Metadata
@@ -52,7 +53,7 @@ def derive(
         options=recorded_options(target),
         commits=commits,
         files=local_digests(target, recipe.local_inputs()) if commits else {},
-        tools=recipe.policy.provenance,
+        tools={**recipe.policy.provenance, RELEASE: __version__},
         settings={key: as_text(value) for key, value in recipe.settings.items() if _is_setting(key, value)},
         metadata=metadata_lines(plan.metadata),
         tensors={e.name: tensor_line(e.type, e.shape, digests.tensors[e.name]) for e in plan.tensors},

@@ -13,7 +13,7 @@ from vlmconv.locking.deriving import (
     weights_digest,
 )
 from vlmconv.locking.local_files import file_digest, input_digests, is_settings, local_file
-from vlmconv.locking.lockfile import Locked
+from vlmconv.locking.lockfile import RELEASE, Locked
 from vlmconv.locking.manifest import MANIFEST, Target
 from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Cause, TargetResult
@@ -62,18 +62,25 @@ class Drift:
             if self.keys or self.tensors or now.size != locked.size:
                 self.add("lock", "the lock's entries do not agree with its own digest of the file")
             return
-        self.add("config", *_changes("setting", locked.settings, now.settings))
+        settings = locked.settings, now.settings
+        if locked.tools.get(RELEASE) != now.tools[RELEASE]:  # Another release may read other settings.
+            shared = locked.settings.keys() & now.settings.keys()
+            settings = {key: locked.settings[key] for key in shared}, {key: now.settings[key] for key in shared}
+        self.add("config", *_changes("setting", *settings))
         # Other options may read other tensors, so only a tensor that kept its type and shape points at the weights.
         retyped = [name for name in self.tensors if _form(locked.tensors.get(name)) != _form(now.tensors.get(name))]
         if (len(retyped) < len(self.tensors) or not self.causes) and weights_digest(derived) != locked.weights:
             self.add("weights", "the stored weights changed")
-        for change in _changes("input", locked.tools, now.tools):
+        for change in _changes("input", {**locked.tools, RELEASE: ""}, {**now.tools, RELEASE: ""}):
             self.add("options" if "calibration" in change else "converter", change)
         if not self.causes and self.keys and not self.tensors and "metadata" in now.options:
             self.add("options", "the metadata file changed")
         if not self.causes:
             same = "commits" if now.commits else "weights"
             self.add("converter", f"{same}, settings and options are as locked, so this vlmconv writes other bytes")
+        self.details += [
+            line for line in _changes("setting", locked.settings, now.settings) if line not in self.details
+        ]
         self.details += _changes("key", locked.metadata, now.metadata)
         self.details += [DAMAGED_TRANSFER] if suspects_transfer(locked, now) else []
 

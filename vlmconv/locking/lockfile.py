@@ -13,6 +13,8 @@ from vlmconv.writing.atomic import write_text
 from vlmconv.writing.temporary import taking_turns
 
 FORMAT_VERSION = 1
+#: The key in `Locked.tools` of the vlmconv that wrote the record.
+RELEASE = "vlmconv"
 
 _FIX = "To start afresh, delete it and run `vlmconv lock`"
 _SCALARS = {"sha256": str, "size": int, "outtype": str, "weights": str}
