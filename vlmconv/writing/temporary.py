@@ -19,6 +19,8 @@ from vlmconv.errors import OutputError
 _HOLDER = re.compile(r"\.vlmconv-[0-9a-f]{16}\.tmp")
 #: Seconds to wait for another run's turn, which takes milliseconds.
 _PATIENCE = 60
+_LARGE_FOLDER = 100
+_next_sweep: dict[Path, float] = {}
 
 
 @contextmanager
@@ -57,13 +59,7 @@ def taking_turns(path: Path) -> Iterator[None]:
 @contextmanager
 def _holder(parent: Path, mode: int) -> Iterator[Path]:
     """A new folder that is held for the block. Those that nobody holds are removed first."""
-    with suppress(OSError):
-        for holder in (parent / name for name in os.listdir(parent) if _HOLDER.fullmatch(name)):
-            with suppress(OSError), ExitStack() as stack:
-                if not os.listdir(holder):  # A live run that is about to hold it starts again.
-                    holder.rmdir()
-                elif not holder.is_symlink():
-                    _take(holder, stack, without_locks=False)
+    _sweep(parent)
     while True:
         holder = parent / f".vlmconv-{os.urandom(8).hex()}.tmp"
         with ExitStack() as stack:
@@ -71,6 +67,23 @@ def _holder(parent: Path, mode: int) -> Iterator[Path]:
             if _take(holder, stack, without_locks=True):  # Else another run has just taken it for abandoned.
                 yield holder
                 return
+
+
+def _sweep(parent: Path) -> None:
+    """Listing a large folder for each of many small files would cost more than writing them, so it is rationed."""
+    start = time.monotonic()
+    if start < _next_sweep.get(parent, 0):
+        return
+    with suppress(OSError):
+        names = os.listdir(parent)
+        if len(names) > _LARGE_FOLDER:
+            _next_sweep[parent] = start + 60
+        for holder in (parent / name for name in names if _HOLDER.fullmatch(name)):
+            with suppress(OSError), ExitStack() as stack:
+                if not os.listdir(holder):  # A live run that is about to hold it starts again.
+                    holder.rmdir()
+                elif not holder.is_symlink():
+                    _take(holder, stack, without_locks=False)
 
 
 def _take(holder: Path, stack: ExitStack, *, without_locks: bool) -> bool:
