@@ -5,7 +5,7 @@ are imported only when one of those parts is asked for.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any, Literal, TypeVar
@@ -24,20 +24,16 @@ _CLASSES: dict[Model, list[type[Any]]] = defaultdict(list)
 _PACKAGES: dict[Model, str] = {}
 
 
-def register(
-    *architectures: str | Model, model_types: Iterable[str] = (), examples: Iterable[str] = ()
-) -> Callable[[C], C]:
-    """Make a class a converter or a reference of these `Model`s.
+def register(*models: Model) -> Callable[[C], C]:
+    """Make a class a converter or a reference of these models.
 
-    Names in their place declare a model from a converter's `family` and `differences`. Another package offers its
-    families by naming their module in an entry point of the group `vlmconv.families`.
+    Another package offers its families by naming their module in an entry point of the group `vlmconv.families`.
     """
-    declared = [item for item in architectures if isinstance(item, Model)]
-    names = [item for item in architectures if isinstance(item, str)]
-    types, ids = tuple(model_types), tuple(examples)
+    if not models or not all(isinstance(model, Model) for model in models):
+        raise UsageError('@register takes a declaration, such as Model("Owl", architectures=["OwlModel"])')
 
     def add(cls: C) -> C:
-        for model in declared or [Model(cls.family, names, types, ids)]:
+        for model in models:
             _CLASSES[model].append(cls)
             if cls.registered_as == "convert":
                 cls.declaration, cls.family = model, model.name

@@ -17,9 +17,8 @@ from vlmconv import Names, Vision
 BLOCK = {"n1": "ln1", "n2": "ln2", "qkv": vlmconv.Split("attn_q", "attn_k", "attn_v"), "o": "attn_out",
          "up": "ffn_up", "down": "ffn_down"}
 
-@vlmconv.register("OwlModel")
+@vlmconv.register(vlmconv.Model("Owl", ["OwlModel"]))
 class Owl(vlmconv.Converter):
-    family = "Owl"
     projector = "idefics3"
     names = Names("eye.{block}", "v.blk.{block}", BLOCK) | Names(
         "eye", "", {"patch": "v.patch_embd", "places": "v.position_embd", "out": "mm.model.fc"}

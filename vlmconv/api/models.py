@@ -46,7 +46,6 @@ def _describe(entries: list[tuple[Model, type[AnyConverter]]]) -> Family:
     """One encoder from the converters of its layouts."""
     declared, converters = zip(*entries, strict=True)
     model, first = entries[0]
-    differences = (known for known in model.differences if known.encoder == first.encoder)
     return Family(
         name=model.name,
         encoder=first.encoder,
@@ -57,7 +56,7 @@ def _describe(entries: list[tuple[Model, type[AnyConverter]]]) -> Family:
         on_request=first.on_request,
         layouts=", ".join(_union(cls.layouts.split(", ") for cls in converters)),
         reference=first.reference if model in built_in_models() or has_reference(model) else UNCHECKED,
-        differences=_union([(known.described for known in differences), *(cls.differences for cls in converters)]),
+        differences=tuple(known.described for known in model.differences if known.encoder == first.encoder),
         examples=_union(model.examples for model in declared),
     )
 

@@ -57,7 +57,7 @@ def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> 
             f"{converter.processor.document.file} states no size; took the tower's image_size, as this family's "
             "published checkpoints do"
         )
-    for warning in (*converter.differences, *_token_ceiling(graph), *_unchecked(converter, graph)):
+    for warning in (*_token_ceiling(graph), *_unchecked(converter, graph)):
         converter.findings.warn(warning)
     if converter.reference == PEER_ONLY:
         converter.findings.note(_no_reference(converter.family, [converter.encoder]))

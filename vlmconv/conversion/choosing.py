@@ -10,7 +10,7 @@ from vlmconv.declaration import ENCODERS, Model
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.findings import Findings
 from vlmconv.mmproj import upstream
-from vlmconv.registry import built_in_models, classes_of, known_models
+from vlmconv.registry import classes_of, known_models
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.text import nearest, printable, quoted, some
 
@@ -103,17 +103,11 @@ def _candidates(config: Config) -> Iterator[list[Model]]:
         lambda model: stems.intersection(map(_stem, model.architectures)),
         lambda model: set(_architectures(config.section("vision_config"))).intersection(model.architectures),
         lambda model: config.get("vlm_config.model_type") in model.model_types,  # Inside a retriever.
-        lambda model: _detects(model, config),
+        lambda model: model.detects and model.detects(config.document.data),
     ]
     yield list(filter(tests[0], known_models(plugins=False)))
     for test in tests:
         yield list(filter(test, known_models(plugins=True)))
-
-
-def _detects(model: Model, config: Config) -> bool:
-    if model.detects:
-        return model.detects(config.document.data)
-    return model not in built_in_models() and any(cls.detects(config) for cls in classes_of(model, "convert"))
 
 
 def _architectures(config: Config) -> list[str]:

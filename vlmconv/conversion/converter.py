@@ -78,8 +78,6 @@ class Converter(Generic[H]):
     #: For `vlmconv models` and the docs: the layouts taken, and what the family's files are compared with.
     layouts: ClassVar[str] = "transformers"
     reference: ClassVar[str] = "transformers"
-    #: Warnings for every file, for a converter that is registered by names and so has no `Model` to declare them.
-    differences: tuple[str, ...] = ()
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -89,11 +87,6 @@ class Converter(Generic[H]):
     def accepts(cls, config: Config) -> bool:
         """Whether a checkpoint with one of the registered names has this encoder, in the form that this class takes."""
         return True
-
-    @classmethod
-    def detects(cls, config: Config) -> bool:
-        """`Model.detects`, for a converter that is registered by names."""
-        return False
 
     @classmethod
     def modality(cls) -> str:
@@ -123,9 +116,6 @@ class Converter(Generic[H]):
     def tower_source(self, config: Config) -> str | None:
         """The folder or hub id of a checkpoint that supplies what this one lacks, unless `--base` names one."""
         return None
-
-    def prepare(self, config: Config) -> None:
-        """Runs before any name is looked at, and may assign `names` or `projector` in place of the next two hooks."""
 
     def choose_names(self, config: Config) -> Names:
         return self.names

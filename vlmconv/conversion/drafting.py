@@ -112,7 +112,6 @@ class _ConverterRun:
             if job.reading.incomplete:
                 return
             job.checkpoint = job.checkpoint.with_tower(source)
-        converter.prepare(job.config)
         self.roots, self.projector = converter.names_in_use.roots, converter.choose_projector(job.config)
         self._require_tower()
         hparams = converter.hparams(job.config)
