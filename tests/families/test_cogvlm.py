@@ -15,9 +15,17 @@ COG = Tiny({
     },
 }).laid_out(prefixed("model."))  # fmt: skip
 
-CASES = [Case("cogvlm", COG, inputs=[image(48, 48), image(77, 77)], differs=[("letterboxing", image(100, 59))])]
+CASES = [
+    Case("cogvlm", COG, inputs=[image(48, 48), image(77, 77)]),
+    Case("stretched", COG, inputs=[image(100, 59), image(23, 41)], variant=True),
+    Case("plain", COG, options={"runtime": "plain"}, differs=[("letterboxing", image(100, 59))], variant=True),
+]
 
 
 class TestCogVlm(RecordedChecks, FamilyChecks):
-    cases = CASES
+    cases = CASES[:1]
     refusals = [Refused(replace(COG, extra={"vision.conv.weight": (64, 64, 2, 2)}), message="CogVLM2")]
+
+
+class TestResizing(FamilyChecks):
+    cases = CASES[1:]

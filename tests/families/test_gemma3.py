@@ -73,11 +73,12 @@ CASES = [
     Case(
         "paligemma",
         PALIGEMMA.laid_out(googles),
-        inputs=[image(77, 77)],
-        differs=[("letterboxing", image(90, 41))],
+        inputs=[image(77, 77), image(90, 41), image(23, 41)],
         shows={"bidirectional prefix": lambda bench: not graph_of(bench.file()).non_causal},
         layouts={"saved": PALIGEMMA.laid_out(as_saved), "colpali": PALIGEMMA.laid_out(prefixed("vlm."), files=COLPALI)},
     ),
+    Case("paligemma-plain", PALIGEMMA, options={"runtime": "plain"}, differs=[("letterboxing", image(90, 41))],
+         variant=True),
     Case("paligemma-silu", PALIGEMMA.but({"vision_config.hidden_act": "silu"}), variant=True),
     Case("paligemma-quick-gelu", PALIGEMMA.but({"vision_config.hidden_act": "quick_gelu"}), variant=True),
 ]  # fmt: skip

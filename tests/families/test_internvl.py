@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import pytest
 import torch
 
@@ -8,7 +7,8 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, image, prefixed, renamed
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.verification.metrics import relative_error
 
 # llama.cpp's converter, which is compared on this case, needs four blocks to know the name `mlp1.3`.
 TOWER = {
@@ -60,6 +60,7 @@ def chat(changes):
 
 
 INTERN_S1 = {"architectures": ["InternS1ForConditionalGeneration"], "model_type": "interns1"}
+ONE_TILE = INTERNVL.but({"max_patches": 1}, "preprocessor_config.json")
 
 CASES = [
     Case(
@@ -83,6 +84,12 @@ CASES = [
     Case("least-tiles", chat({"min_dynamic_patch": 2}), differs=[("least tiles", None)], variant=True),
     Case("no-thumbnail", chat({"use_thumbnail": False}), differs=[("thumbnail", image(112, 56))], variant=True),
     Case("force-image-size", chat({"force_image_size": 84}), variant=True),
+    Case("one-tile", ONE_TILE, inputs=[image(333, 250), image(41, 97), image(31, 20)], remains={}, variant=True),
+    Case("not-dynamic", chat({"dynamic_image_size": False, "use_thumbnail": False}), inputs=[image(131, 70)],
+         variant=True),
+    Case("one-tile-plain", ONE_TILE, options={"runtime": "plain"}, differs=[("one tile", image(131, 70))],
+         variant=True),
+    Case("plain", INTERNVL, options={"runtime": "plain"}, variant=True),
 ]  # fmt: skip
 
 
@@ -101,15 +108,23 @@ class TestInternVL(FamilyChecks):
         Refused(chat({"vision_config.qk_normalization": True}), message="qk_normalization"),
     ]
 
-    def test_legacy_moves_only_the_class_row(self, benches, tmp_path):
-        bench, legacy = benches(CASES[0]), tmp_path / "legacy.gguf"
-        vlmconv.convert(bench.source, outfile=legacy, outtype="f32", runtime="legacy")
-        old, new = read_mmproj(legacy).tensors, read_mmproj(bench.file("f32")).tensors
-        for name, tensor in new.items():
-            shift = -1 if name == "v.position_embd.weight" else 0
-            assert np.array_equal(old[name].numpy(), np.roll(tensor.numpy(), shift, axis=0)), name
-        (check,) = bench.checks(legacy)
-        assert not check.passed
+    def test_legacy_gives_the_default_file(self, benches, tmp_path):
+        bench = benches(CASES[0])
+        legacy = vlmconv.convert(bench.source, outfile=tmp_path / "legacy.gguf", outtype="f32", runtime="legacy")
+        assert legacy.path.read_bytes() == bench.file("f32").read_bytes()
+
+    def test_only_the_plain_file_is_wrong_in_build_9222(self, benches, b9222):
+        reference, picture, errors = benches(CASES[0]).references["vision"], image(56, 56), []
+        for case in (CASES[0], CASES[-1]):
+            with Mtmd(benches(case).file("f16"), llama_cpp=b9222) as runtime:
+                rows = runtime.encode(picture).rows
+            errors.append(relative_error(rows, reference.embed(reference.preprocess(picture))))
+        assert errors[0] < 2e-3 and errors[1] > 0.1
+
+    def test_one_tile_is_counted_once(self, benches):
+        file = benches(next(case for case in CASES if case.name == "one-tile")).file()
+        (cost,) = vlmconv.tokens(file, image=(333, 250)).inputs
+        assert (cost.tokens, cost.training_tokens) == (16, 16)
 
 
 @pytest.mark.parametrize("model", ["dense", "moe"])

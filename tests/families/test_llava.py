@@ -1,4 +1,7 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -19,11 +22,16 @@ from tests.families.harness import (
     video,
 )
 from tests.families.harness.checkpoints import write_files
-from tests.families.harness.checks import EXACT, explain
+from tests.families.harness.checks import EXACT
+from tests.families.harness.editing import edited
 from tests.families.harness.published import write_weightless
+from vlmconv.cli import main
 from vlmconv.families.llava import convert as llava
+from vlmconv.mmproj.metadata import strings
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.mmproj.requirements import requirements
 from vlmconv.running.libmtmd import Mtmd
+from vlmconv.running.libmtmd.build import find_build
 from vlmconv.verification.metrics import relative_error
 
 CLIP = {
@@ -36,6 +44,17 @@ PIXELS = {
 }  # fmt: skip
 #: Heights and widths. No pair has its mirror image, so that exchanging the two shows.
 PINPOINTS = [[42, 84], [84, 84], [126, 42], [84, 126]]
+
+CLASS_TOKEN_FIRST = """
+#include <dlfcn.h>
+#include <string.h>
+void *ggml_concat(void *context, void *a, void *b, int axis) {
+    void *ggml = dlopen(GGML, RTLD_LAZY);
+    void *(*concat)(void *, void *, void *, int) = dlsym(ggml, "ggml_concat");
+    const char *(*name)(void *) = dlsym(ggml, "ggml_get_name");
+    return strcmp(name(b), "v.class_embd") ? concat(context, a, b, axis) : concat(context, b, a, axis);
+}
+"""
 
 
 def model(name, model_type, **settings):
@@ -96,17 +115,18 @@ def takes_frames_as_images(bench):
 
 
 ROUNDED = image(50, 70)
-EXACT_CLIP = {"exact_clip": True}
-
-SHIFTED = {"class-token shift": EXACT}
-TILED = SHIFTED | {"tile order": EXACT, "token count": EXACT}
+SMALLER = {"exact_clip": False}
+ACCEPTED = {"accept": "tile-order"}
+#: Of the model's first block, after the added ones.
+SWAP = ("v.blk.2.attn_q.weight", "v.blk.2.attn_k.weight")
+TILED = {"tile order": EXACT, "token count": EXACT}
 CASES = [
     Case(
         "llava",
         LLAVA.laid_out(renamed({"^vision_tower": "vision_tower.vision_model"})),
-        remains=SHIFTED,
+        swap=SWAP,
         inputs=[image(75, 75)],
-        differs=[("class-token shift", image(42, 42)), ("letterboxing", image(60, 40))],
+        differs=[("letterboxing", image(60, 40))],
         layouts={
             "saved": LLAVA.laid_out(as_saved),
             "model-prefix": LLAVA.laid_out(prefixed("model.")),
@@ -114,21 +134,31 @@ CASES = [
             "original-bare-tower": original(LLAVA, tower=CLIP, prefix=""),
         },
     ),
-    Case("exact", LLAVA.but({"vision_feature_layer": [-1, 0, 2]}), inputs=[image(75, 75)], options=EXACT_CLIP),
+    Case("no-exact-clip", LLAVA, options=SMALLER, remains={"class-token shift": EXACT},
+         differs=[("class-token shift", image(42, 42))], variant=True),
+    Case("joined-layers", LLAVA.but({"vision_feature_layer": [-1, 0, 2]}), inputs=[image(75, 75)], variant=True),
+    Case("clip-stretched", LLAVA.but({"size": {"height": 42, "width": 42}}, "preprocessor_config.json"),
+         inputs=[image(101, 53)], variant=True),
     Case(
         "next",
         NEXT.laid_out(as_saved),
+        options=ACCEPTED,
+        swap=SWAP,
         remains=TILED,
         inputs=[image(101, 53), image(50, 131), image(30, 37)],
-        differs=[("class-token shift", image(84, 42)), ("tile order", image(84, 42)), ("tile rounding", ROUNDED)],
+        differs=[("tile order", image(84, 42)), ("tile rounding", ROUNDED)],
         layouts={"original": original(NEXT, ANYRES, holds_tower=True)},
     ),
-    Case("next-exact", NEXT, inputs=[image(101, 53)], options=EXACT_CLIP, variant=True),
-    Case("next-siglip", siglip(NEXT).but({"vision_feature_layer": [-3, -1]}), inputs=[image(101, 53)], variant=True),
-    Case("next-flat", original(NEXT, ANYRES | {"mm_patch_merge_type": "flat"}), inputs=[image(101, 53)], variant=True),
-    Case("next-spatial", original(NEXT, ANYRES | {"mm_patch_merge_type": "spatial"}), variant=True),
-    Case("siglip", SIGLIP, remains={}, inputs=[image(75, 75)], variant=True,
+    Case("next-no-exact-clip", NEXT, options=ACCEPTED | SMALLER, differs=[("class-token shift", image(84, 42))],
+         variant=True),
+    Case("next-siglip", siglip(NEXT).but({"vision_feature_layer": [-3, -1]}), inputs=[image(101, 53)], options=ACCEPTED,
+         variant=True),
+    Case("next-flat", original(NEXT, ANYRES | {"mm_patch_merge_type": "flat"}), inputs=[image(101, 53)],
+         options=ACCEPTED, variant=True),
+    Case("next-spatial", original(NEXT, ANYRES | {"mm_patch_merge_type": "spatial"}), options=ACCEPTED, variant=True),
+    Case("siglip", SIGLIP, remains={}, inputs=[image(75, 75), image(131, 50), image(31, 37)], variant=True,
          layouts={"original": original(SIGLIP, tower=SIGLIP.files["config.json"]["vision_config"])}),
+    Case("siglip-plain", SIGLIP, options={"runtime": "plain"}, differs=[("letterboxing", image(60, 40))], variant=True),
     Case("last-layer", LLAVA.but({"vision_feature_layer": -1, "multimodal_projector_bias": False}), variant=True),
     Case("repeated-layer", LLAVA.but({"vision_feature_layer": [2, 1, -2], "vision_config.hidden_act": "gelu"}),
          variant=True),
@@ -136,9 +166,9 @@ CASES = [
     Case("plain", LLAVA, options={"runtime": "plain"}, differs=[("class token", None)], variant=True),
     Case("markers", original(LLAVA, {"mm_use_im_start_end": True}), variant=True,
          shows={"markers": lambda bench: bench.prompt(image(42, 42)) == "#"}),
-    Case("next-video", NEXT_VIDEO.laid_out(as_saved), remains=TILED,
+    Case("next-video", NEXT_VIDEO.laid_out(as_saved), options=ACCEPTED, swap=SWAP, remains=TILED,
          shows={"video frames": takes_frames_as_images}),
-    Case("video-llava", VIDEO.laid_out(as_saved), remains=SHIFTED),
+    Case("video-llava", VIDEO.laid_out(as_saved), swap=SWAP),
 ]  # fmt: skip
 
 
@@ -146,9 +176,9 @@ class TestLlava(FamilyChecks):
     cases = CASES
     published = [
         Published("llava-1.5-7b-hf"),
-        Published("llava-1.5-7b-hf", options=EXACT_CLIP),
-        Published("LLaVA-NeXT-Video-7B-hf"),
-        Published("LLaVA-NeXT-Video-7B-32K-bnb-4bit"),
+        Published("llava-1.5-7b-hf", options=SMALLER),
+        Published("LLaVA-NeXT-Video-7B-hf", options=ACCEPTED),
+        Published("LLaVA-NeXT-Video-7B-32K-bnb-4bit", options=ACCEPTED),
         Published("Video-LLaVA-7B-hf"),
     ]
     refusals = [
@@ -160,10 +190,9 @@ class TestLlava(FamilyChecks):
         Refused(LLAVA, {"vision_feature_layer": [2, 1]}, "2 feature layers"),
         Refused(LLAVA, {"multimodal_projector_bias": False}, "rules it out"),
         Refused(LLAVA, {"vision_config.model_type": "dinov2"}, "no encoder of a kind"),
-        Refused(LLAVA, message="--runtime plain", options=EXACT_CLIP | {"runtime": "plain"}),
-        Refused(
-            LLAVA.but({"vision_config.num_attention_heads": 8}), message="heads of 11 channels", options=EXACT_CLIP
-        ),
+        Refused(LLAVA.but({"vision_config.num_attention_heads": 16}), message="heads of 8 channels.*--no-exact-clip"),
+        Refused(LLAVA.but({"vision_config.num_attention_heads": 1}), message="two attention heads.*--no-exact-clip"),
+        Refused(NEXT, message="--accept tile-order"),
         Refused(NEXT, {"image_grid_pinpoints": [[42, 50]]}, "whole number of tiles"),
         Refused(NEXT, {"image_grid_pinpoints": [42, 84]}, "list of pairs"),
         Refused(original(LLAVA, {"mm_projector_type": "linear"}), message="mm_projector_type"),
@@ -172,34 +201,41 @@ class TestLlava(FamilyChecks):
     ]
     defaults = [("LlavaNextConfig", llava.DEFAULTS | {"image_grid_pinpoints": llava.PINPOINTS})]
 
-    def test_default_file_names_the_shift_and_warns_once(self, benches):
+    def test_the_default_file_is_exact_and_needs_nothing_of_the_build(self, benches):
         bench = benches(CASES[0])
-        result = vlmconv.verify(bench.file("f32"), bench.source)
-        (check,) = result.checks
-        assert result.passed
-        assert (check.compared_tokens, check.tokens) == (35, 36)
-        assert [known.name for known in check.known_differences] == ["class-token shift"]
-        assert sum("class token" in warning for warning in vlmconv.plan(bench.source).warnings) == 1
+        assert error(bench, bench.file("f16"), image(42, 42)) < EXACT
+        assert not requirements(read_mmproj(bench.file("f16")).metadata)
+        assert not any("class token" in warning for warning in vlmconv.plan(bench.source).warnings)
 
-    def test_plain_file_is_diagnosed_as_the_class_token_fault(self, benches, tmp_path):
-        bench, plain = benches(CASES[0]), tmp_path / "plain.gguf"
-        vlmconv.convert(bench.source, outfile=plain, outtype="f32", runtime="plain")
-        file = read_mmproj(plain)
+    def test_the_added_blocks_are_not_quantized(self, benches, tmp_path):
+        bench = benches(CASES[0])
+        requantized = vlmconv.quantize(bench.file("f16"), tmp_path / "q8_0.gguf", outtype="q8_0").path
+        for file in (bench.file("q8_0"), requantized):
+            types = {name: tensor.type.name for name, tensor in read_mmproj(file).tensors.items()}
+            assert {types[name] for name in types if name.startswith(("v.blk.0.", "v.blk.1."))} == {"f16", "f32"}
+            assert types["v.blk.2.attn_q.weight"] == "q8_0"
+
+    def test_the_shift_block_of_an_earlier_release_is_not_quantized(self, benches, tmp_path):
+        def rename(metadata, _):
+            metadata["vlmconv.workarounds"] = strings(["llava-shift-block"])
+
+        old = edited(benches(CASES[1]).file("f16"), tmp_path / "old.gguf", rename)
+        tensors = read_mmproj(vlmconv.quantize(old, tmp_path / "q8_0.gguf", outtype="q8_0").path).tensors
+        assert [tensors[f"v.blk.{block}.attn_q.weight"].type.name for block in (0, 1)] == ["f16", "q8_0"]
+        assert "with the fault" in requirements(read_mmproj(old).metadata)[0]
+
+    def test_the_flags_choose_the_file(self, benches, tmp_path):
+        for flag, case in (("--exact-clip", CASES[0]), ("--no-exact-clip", CASES[1])):
+            bench, file = benches(case), tmp_path / f"{case.name}.gguf"
+            assert main(["convert", str(bench.source), "-o", str(file), "--outtype", "f16", flag]) == 0
+            assert file.read_bytes() == bench.file("f16").read_bytes()
+
+    def test_a_plain_file_keeps_the_position_table(self, benches):
+        bench = benches(next(case for case in CASES if case.name == "plain"))
+        file = read_mmproj(bench.file("f32"))
         stored = bench.references["vision"].model.vision_tower.embeddings.position_embedding.weight
         assert np.array_equal(file.tensors["v.position_embd.weight"].numpy(), stored)
         assert "vlmconv.workarounds" not in file.metadata
-        (check,) = bench.checks(plain)
-        assert not check.passed
-        assert check.diagnosis.where == "runtime"
-        assert "class token" in check.diagnosis.message
-
-    def test_exact_file_has_every_token_and_keeps_its_block_precise(self, benches):
-        bench = benches(CASES[1])
-        (check,) = bench.checks(bench.file("f16"))
-        assert (check.compared_tokens, check.known_differences) == (36, ())
-        tensors = read_mmproj(bench.file("q8_0")).tensors
-        assert {tensor.type.name for name, tensor in tensors.items() if ".blk.0." in name} == {"f16", "f32"}
-        assert tensors["v.blk.1.attn_q.weight"].type.name == "q8_0"
 
     def test_whole_tiles_are_counted(self, benches):
         bench = benches(next(case for case in CASES if case.name == "next-flat"))
@@ -207,17 +243,57 @@ class TestLlava(FamilyChecks):
         assert cost.training_tokens == bench.references["vision"].count(image(101, 53))
 
 
-@pytest.mark.parametrize(("scale", "ffn"), [(1e-3, 64), (1, 96), (10, 128)])
-def test_shift_block_holds_for_faint_and_strong_embeddings(tmp_path, scale, ffn):
-    """At CLIP's real epsilon. The FFN is as wide as the tower before widening, after it, and neither."""
-    tiny = LLAVA.but({"vision_config.layer_norm_eps": 1e-5, "vision_config.intermediate_size": ffn})
+def error(bench, file, picture, **runner):
+    """Against the unaltered model, over all tokens in their order."""
+    reference = bench.references["vision"]
+    with Mtmd(file, threads=1, **runner) as runtime:
+        return relative_error(runtime.encode(picture).rows, reference.embed(reference.preprocess(picture)))
+
+
+@pytest.fixture(scope="module")
+def class_token_first(tmp_path_factory):
+    """A library that, preloaded, makes llama.cpp prepend the class token, as the fix of its fault does."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    folder = tmp_path_factory.mktemp("preload")
+    (folder / "first.c").write_text(CLASS_TOKEN_FIRST)
+    ggml = next(path for path in find_build(None).libraries if "ggml-base" in path.name)
+    command = ["cc", "-shared", "-fPIC", f'-DGGML="{ggml}"', "-o", "first.so", "first.c", "-ldl"]
+    subprocess.run(command, cwd=folder, check=True)
+    return folder / "first.so"
+
+
+#: At CLIP's epsilon: faint and strong embeddings, odd and even numbers of tokens, and the fewest and narrowest heads.
+TOWERS = [
+    (1e-3, {"intermediate_size": 64}),
+    (1, {"patch_size": 6, "num_attention_heads": 8}),
+    (1e3, {"patch_size": 2, "hidden_size": 32, "num_attention_heads": 2}),
+]
+
+
+@pytest.fixture(scope="module", params=TOWERS, ids=["faint", "even", "strong"])
+def scaled(request, tmp_path_factory):
+    scale, tower = request.param
+    tiny = LLAVA.but({f"vision_config.{key}": value for key, value in (tower | {"layer_norm_eps": 1e-5}).items()})
     tiny = Tiny(tiny.files, values={r"\.embeddings\.": lambda values: values * scale})
-    bench = Workbench(Case("scaled", tiny, options=EXACT_CLIP), tmp_path)
-    (check,) = bench.checks(bench.file("f16"))
-    assert check.relative_error < EXACT, explain(check)
-    reference, picture = bench.references["vision"], image(42, 42)
-    with Mtmd(bench.file("f16"), flash_attention=True) as runtime:  # It rounds queries and keys to F16.
-        assert relative_error(runtime.encode(picture).rows, reference.embed(reference.preprocess(picture))) < EXACT
+    return Workbench(Case("scaled", tiny), tmp_path_factory.mktemp("scaled"))
+
+
+@pytest.mark.parametrize("flash_attention", [False, True])
+def test_the_class_token_is_put_first(scaled, flash_attention):
+    assert error(scaled, scaled.file("f16"), image(42, 42), flash_attention=flash_attention) < EXACT
+
+
+def test_the_default_file_is_right_without_the_fault(scaled, class_token_first, monkeypatch, tmp_path):
+    plain = vlmconv.convert(scaled.source, tmp_path / "plain.gguf", outtype="f16", runtime="plain").path
+    assert error(scaled, plain, image(42, 42)) > 0.1
+    monkeypatch.setenv("LD_PRELOAD", str(class_token_first))
+    assert error(scaled, plain, image(42, 42)) < EXACT
+    assert error(scaled, scaled.file("f16"), image(42, 42)) < EXACT
+
+
+def test_the_default_file_is_right_in_build_9222(scaled, b9222):
+    assert error(scaled, scaled.file("f16"), image(42, 42), llama_cpp=b9222) < EXACT
 
 
 def test_base_supplies_a_tower_that_cannot_be_found(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Tiny, image, prefixed
+from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed
 
 SMOLVLM = Tiny({
     "config.json": {
@@ -22,6 +22,7 @@ SMOLVLM = Tiny({
 })  # fmt: skip
 
 IDEFICS3 = {"architectures": ["Idefics3ForConditionalGeneration"], "model_type": "idefics3", "scale_factor": 3}
+ACCEPTED = {"accept": "tile-choice"}
 
 CASES = [
     Case(
@@ -32,13 +33,19 @@ CASES = [
     ),
     Case("idefics3", SMOLVLM.but(IDEFICS3), remains={}, inputs=[image(61, 50)], variant=True),
     Case("ffn-as-wide-as-the-tower", SMOLVLM.but({"vision_config.intermediate_size": 64}), variant=True),
-    Case("no-splitting", SMOLVLM.but({"do_image_splitting": False}, "preprocessor_config.json"),
+    Case("no-splitting", SMOLVLM.but({"do_image_splitting": False}, "preprocessor_config.json"), options=ACCEPTED,
          differs=[("tile choice", image(144, 48)), ("tile choice", image(70, 50))], variant=True),
+    Case("edge-of-one-tile", SMOLVLM.but({"size.longest_edge": 48}, "preprocessor_config.json"), options=ACCEPTED,
+         differs=[("tile choice", image(70, 50))], variant=True),
 ]  # fmt: skip
 
 
 class TestSmolVLM(FamilyChecks):
     cases = CASES
+    refusals = [
+        Refused(CASES[0], settings, "twice the model's tokens.*--accept tile-choice")
+        for settings in ({"do_image_splitting": False}, {"size.longest_edge": 48}, {"size.longest_edge": 30})
+    ]
 
 
 @pytest.mark.hub

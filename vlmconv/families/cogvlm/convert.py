@@ -4,11 +4,15 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Bare, Changed, Names, Table
+from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
 from vlmconv.conversion.workarounds import class_row_last
 from vlmconv.errors import SourceError
 from vlmconv.families.cogvlm import COGVLM
+from vlmconv.families.shared.differences import PLAIN_LETTERBOXING
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
+from vlmconv.mmproj.metadata import Value
 from vlmconv.registry import register
+from vlmconv.tensor import Tensor
 
 _STEM: Table = {
     "patch_embedding.proj": "patch_embd",
@@ -56,3 +60,7 @@ class CogVlm(Converter[Vision]):
             std=CLIP_PIXELS["image_std"],
             output_width=text_width(config, ""),
         )
+
+    def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
+        if not stretch_to_one_view(self, metadata):
+            self.warn_of(PLAIN_LETTERBOXING)

@@ -16,7 +16,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from vlmconv.declaration import Difference
 from vlmconv.families.cogvlm import COGVLM
-from vlmconv.families.shared.differences import LETTERBOXING
+from vlmconv.families.shared.differences import PLAIN_LETTERBOXING, has_workaround
 from vlmconv.registry import register
 from vlmconv.running.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial
@@ -99,8 +99,8 @@ class CogVlm(Reference):
         return len(self.model.vision.patch_embedding.position_embedding.weight) + 1
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
-        if len(set(trial.media.size)) > 1:
-            yield LETTERBOXING
+        if len(set(trial.media.size)) > 1 and not has_workaround(trial.metadata, "empty-pinpoint"):
+            yield PLAIN_LETTERBOXING
 
     def boxes(self, trial: Trial) -> Boxes:
         side = math.isqrt(len(trial.expected) - 2)

@@ -9,19 +9,20 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Split
-from vlmconv.conversion.workarounds import Workaround, class_row_last
-from vlmconv.families.internvl import INTERNVL, LEAST_TILES
-from vlmconv.families.shared.differences import THUMBNAIL
+from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
+from vlmconv.conversion.rewrites.positions import positions_into_patch_bias
+from vlmconv.conversion.workarounds import Workaround
+from vlmconv.families.internvl import INTERNVL, LEAST_TILES, ONE_TILE, THUMBNAIL, TILE_CHOICE, TILES_LETTERBOXED
 from vlmconv.families.shared.towers.resampling import resize_table
-from vlmconv.mmproj.graphs.internvl import RMS_BLOCKS, RMS_WIDTH
+from vlmconv.mmproj.graphs.internvl import POSITIONS_IN_BIAS, RMS_BLOCKS, RMS_WIDTH
 from vlmconv.mmproj.metadata import Value, boolean, u32
 from vlmconv.registry import register
 from vlmconv.tensor import Tensor, concat, full
 
-CLASS_ROW_LAST = Workaround(
-    "internvl-class-row-last",
-    "moved the class row for llama.cpp builds up to August 2026; later builds get wrong results from this file",
-    needs_the_fault=True,
+ANY_BUILD = Workaround(
+    POSITIONS_IN_BIAS,
+    "put the position embeddings into the patch bias, because llama.cpp builds before August 2026 misplace the class "
+    "token",
 )
 IDLE_BLOCKS = Workaround(
     "internvl-idle-blocks", f"added blocks that do nothing, because llama.cpp uses RMS norm only with {RMS_BLOCKS}"
@@ -155,6 +156,9 @@ class InternVL(Converter[Vision]):
         else:
             least, most = config.integer("min_dynamic_patch", default=1), config.integer("max_dynamic_patch", default=6)
         keys = {"preproc_min_tiles": u32(1), "preproc_max_tiles": u32(most)}
+        if most > 1:
+            self.warn_of(TILE_CHOICE)
+            self.warn_of(TILES_LETTERBOXED)
         if least > 1:
             keys["vlmconv.processor.min_tiles"] = u32(least)
             self.warn_of(LEAST_TILES)
@@ -202,9 +206,14 @@ class InternVL(Converter[Vision]):
         }
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
-        if self.job.runtime == "legacy":
-            tensors[_TABLE] = class_row_last(tensors[_TABLE])
-            self.apply(CLASS_ROW_LAST)
+        if ANY_BUILD.suits(self.job.runtime):
+            positions_into_patch_bias(tensors, (1, hparams.width))
+            self.apply(ANY_BUILD)
+        if metadata["clip.vision.preproc_max_tiles"].value == 1:
+            if stretch_to_one_view(self, metadata):
+                metadata["clip.vision.preproc_min_tiles"] = u32(0)  # Else llama.cpp adds a grid of its own.
+            else:
+                self.warn_of(ONE_TILE)
 
 
 def _idle_blocks(tensors: dict[str, Tensor], hparams: Vision) -> dict[str, Tensor]:

@@ -9,8 +9,7 @@ import numpy as np
 from torch import nn
 
 from vlmconv.declaration import Difference
-from vlmconv.families.internvl import INTERNVL, LEAST_TILES, TILE_CHOICE, TILES_LETTERBOXED
-from vlmconv.families.shared.differences import THUMBNAIL
+from vlmconv.families.internvl import INTERNVL, LEAST_TILES, ONE_TILE, THUMBNAIL, TILE_CHOICE, TILES_LETTERBOXED
 from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.sources.checkpoint import Checkpoint
@@ -53,6 +52,8 @@ class InternVL(Reference):
         (width, height), (columns, rows) = trial.media.size, self._grid(trial)
         if len(trial.inputs["pixel_values"]) == columns * rows > 1:
             yield THUMBNAIL
+        elif len(trial.actual.rows) != len(trial.expected) and self._tile_limits()[1] == 1:
+            yield ONE_TILE
         elif len(trial.actual.rows) != len(trial.expected):
             yield LEAST_TILES if self._tile_limits()[0] > 1 else TILE_CHOICE
         elif columns * rows > 1 and width * rows != height * columns:

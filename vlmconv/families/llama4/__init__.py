@@ -5,21 +5,30 @@ from vlmconv.declaration import Affects, Difference, Model
 TOKEN_ORDER = Difference(
     "token order",
     "llama.cpp gives the text model each tile's tokens column by column; Llama 4 was trained on rows",
-    affects=Affects.EVERY_INPUT,
+    "Convert without --runtime plain.",
+    Affects.EVERY_INPUT,
+    only_if="converted with --runtime plain",
+    source="tools/mtmd/models/llama4.cpp:71 (mtmd_graph_llama4::build)",
 )
 TILE_CHOICE = Difference(
     "tile choice",
-    "llama.cpp cuts at most 3 x 3 tiles and centres the image on them; the model's processor picks among more, and "
-    "pads at the right and the bottom",
-    "The tiles can be mended where the model takes at most three each way.",
+    "llama.cpp scales an image to fit its tiles and centres it; the model's processor enlarges it to one tile at most, "
+    "and pads at the right and the bottom",
     preprocess=True,
+    source="tools/mtmd/mtmd-image.cpp:650 (mtmd_image_preprocessor_llava_uhd::slice_image)",
 )
 OVERVIEW = Difference(
     "overview filter",
-    "llama.cpp resizes the overview with another filter than the model's processor",
+    "llama.cpp resizes the overview bicubically, the model's processor bilinearly",
     "An image of one tile gets no overview.",
+    source="tools/mtmd/mtmd-image.cpp:640 (mtmd_image_preprocessor_llava_uhd::slice_image)",
 )
-SEPARATORS = Difference("tile separators", "llama.cpp leaves out Llama 4's tile separators", affects=Affects.PROMPT)
+SEPARATORS = Difference(
+    "tile separators",
+    "llama.cpp leaves out Llama 4's tile separators",
+    affects=Affects.PROMPT,
+    source="tools/mtmd/mtmd.cpp:1220 (init_vision)",
+)
 
 LLAMA4 = Model(
     "Llama 4",

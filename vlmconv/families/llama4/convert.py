@@ -4,13 +4,27 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, text_width
 from vlmconv.conversion.names import Bare, Names
-from vlmconv.families.llama4 import LLAMA4
+from vlmconv.conversion.rewrites.pinpoints import set_pinpoints
+from vlmconv.conversion.workarounds import Workaround
+from vlmconv.families.llama4 import LLAMA4, TOKEN_ORDER
+from vlmconv.families.llama4.convert_order import transpose_cells
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.geometry import MAX_TILES
-from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, MOST_TILES
-from vlmconv.mmproj.metadata import boolean, u32
+from vlmconv.mmproj.graphs.geometry import MAX_TILES, tile_grids
+from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, LONGEST_GRID, MOST_TILES, TRANSPOSING_BLOCK
+from vlmconv.mmproj.metadata import Value, boolean, u32
 from vlmconv.registry import register
+from vlmconv.tensor import Tensor
+
+BY_ROWS = Workaround(
+    TRANSPOSING_BLOCK,
+    "added a block that transposes each tile's tokens, because llama.cpp gives them column by column; a build without "
+    "that fault needs --runtime plain",
+    needs_the_fault=True,
+)
+MORE_GRIDS = Workaround(
+    "llama4-pinpoints", f"listed the model's tile grids beyond llama.cpp's {LONGEST_GRID}x{LONGEST_GRID} as pinpoints"
+)
 
 TOWER_DEFAULTS = {
     "hidden_size": 768,
@@ -61,3 +75,15 @@ class Llama4(Converter[Vision]):
         for key in ("size.height", "size.width"):
             self.processor.require(key, vision.image_size, why=f"the tower takes tiles of {vision.image_size}")
         return vision
+
+    def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
+        if BY_ROWS.suits(self.job.runtime):
+            transpose_cells(tensors, metadata, hparams)
+            self.apply(BY_ROWS)
+        else:
+            self.warn_of(TOKEN_ORDER)
+        grids = [grid for grid in tile_grids(1, metadata[MOST_TILES].value) if max(grid) > LONGEST_GRID]
+        if grids and MORE_GRIDS.suits(self.job.runtime):
+            tile = hparams.image_size
+            set_pinpoints(metadata, [(columns * tile, rows * tile) for columns, rows in grids])
+            self.apply(MORE_GRIDS)

@@ -11,6 +11,7 @@ import torch
 
 from vlmconv.declaration import Difference
 from vlmconv.families.llama4 import LLAMA4, OVERVIEW, TILE_CHOICE, TOKEN_ORDER
+from vlmconv.families.shared.differences import has_workaround
 from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
@@ -60,17 +61,19 @@ class Llama4(Reference):
             views.append(picture.resize((tile, tile), self.processor["resample"]))
         return {"pixel_values": torch.stack([normalized(view, self.processor) for view in views])}
 
-    def pair(self, trial: Trial) -> Pairing:
-        side = self._side(trial)
-        transposed = np.arange(len(trial.expected)).reshape(-1, side, side).swapaxes(1, 2).ravel()
-        rows = np.arange(len(trial.actual.rows))
-        if len(rows) == side**2:
-            return Pairing(rows, transposed, TOKEN_ORDER)
-        return Pairing(rows[: -(side**2)], transposed[: -(side**2)], (TOKEN_ORDER, OVERVIEW))
+    def pair(self, trial: Trial) -> Pairing | None:
+        side, actual, expected = self._side(trial), np.arange(len(trial.actual.rows)), np.arange(len(trial.expected))
+        why: tuple[Difference, ...] = ()
+        if not has_workaround(trial.metadata, "llama4-transposing-block"):
+            expected, why = expected.reshape(-1, side, side).swapaxes(1, 2).ravel(), (TOKEN_ORDER,)
+        if len(actual) > side**2:
+            actual, expected, why = actual[: -(side**2)], expected[: -(side**2)], (*why, OVERVIEW)
+        return Pairing(actual, expected, why) if why else None
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         tile, (columns, rows) = self.config.vision_config.image_size, self.choose_grid(*trial.media.size)
-        if trial.media.size != (columns * tile, rows * tile) or max(columns, rows) > 3:
+        offered = max(columns, rows) <= 3 or has_workaround(trial.metadata, "llama4-pinpoints")
+        if trial.media.size != (columns * tile, rows * tile) or not offered:
             yield TILE_CHOICE
 
     def boxes(self, trial: Trial) -> Boxes:

@@ -3,40 +3,48 @@
 from dataclasses import replace
 
 from vlmconv.declaration import Affects, Difference, Model
-from vlmconv.families.shared.differences import LETTERBOXING
+from vlmconv.families.shared.differences import LETTERBOXING, PLAIN_LETTERBOXING
 from vlmconv.option import Option
+
+_CONCAT = "tools/mtmd/models/llava.cpp:36 (mtmd_graph_llava::build)"
 
 CLASS_TOKEN = Difference(
     "class token",
-    "llama.cpp misplaces CLIP's class token, so each patch of this plain file gets the position of the one before it",
-    "Convert without --runtime plain, or with --exact-clip.",
+    "llama.cpp misplaces CLIP's class token, so each patch gets the position embedding of the one before it",
+    "Convert without --runtime plain.",
     Affects.EVERY_INPUT,
     only_if="the tower is CLIP, with --runtime plain",
+    source=_CONCAT,
 )
 SHIFT = Difference(
     "class-token shift",
-    "llama.cpp misplaces CLIP's class token. With its position row moved, each output is exact but one place early: "
-    "the first patch is lost, and the class token comes last",
-    "--exact-clip cures that too.",
+    "llama.cpp misplaces CLIP's class token, so each embedding comes one position early: the first patch is lost, and "
+    "the class token comes last",
+    "Convert without --no-exact-clip.",
     Affects.EVERY_INPUT,
-    only_if="the tower is CLIP",
+    only_if="the tower is CLIP, with --no-exact-clip",
+    source=_CONCAT,
 )
 CROPPING = replace(
     LETTERBOXING,
     explanation="llama.cpp pads an image to a square; this model's processor crops or stretches it",
-    only_if="the processor does not pad",
+    only_if="the processor crops, or stretches with --runtime plain",
+    source=PLAIN_LETTERBOXING.source,
 )
 TILE_ORDER = Difference(
     "tile order",
     "llama.cpp gives LLaVA-NeXT's tiles whole and the overview last, and a small image no tiles; the model was trained "
-    "on the overview first, then the tiles stitched, cut to the image and ended by newline rows",
+    "on the overview first, then the tiles stitched, cut to the image and ended by newline embeddings",
     affects=Affects.EVERY_INPUT,
+    severe="the embeddings come in another order, and for most images the number of tokens differs",
+    source="tools/mtmd/mtmd-image.cpp:519 (mtmd_image_preprocessor_llava_uhd::preprocess)",
 )
 TILE_ROUNDING = Difference(
     "tile rounding",
-    "llama.cpp rounds the size of some images within their tiles one pixel otherwise than the model's processor",
+    "llama.cpp rounds the size of some images within their tiles one pixel differently from the model's processor",
     "Resize the image to one of the grid pinpoints first.",
     Affects.RARE_INPUTS,
+    source="tools/mtmd/mtmd-image.cpp:74 (img_tool::resize)",
 )
 MARKERS = Difference(
     "markers",
@@ -44,16 +52,18 @@ MARKERS = Difference(
     "Write them yourself.",
     Affects.PROMPT,
     only_if="mm_use_im_start_end is true",
+    source="tools/mtmd/mtmd.cpp:1048 (init_vision)",
 )
 VIDEO_FRAMES = Difference(
     "video frames",
     "llama.cpp takes a video's frames as images; the model has a path of its own for them",
     "`--only video` writes that path for `vlmconv encode`.",
+    source="tools/mtmd/mtmd.cpp:1048 (init_vision)",
 )
 
 _CLIP = (CLASS_TOKEN, SHIFT)
 _TILED = (*_CLIP, TILE_ORDER, TILE_ROUNDING)
-_OPTIONS = {"exact_clip": Option("make LLaVA's CLIP tower exact with one more block")}
+_OPTIONS = {"exact_clip": Option("add the two blocks that make LLaVA's CLIP tower exact in llama.cpp", default=True)}
 #: LLaVA's own code saves the model of either generation under these names.
 _ORIGINAL = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM", "LlavaQwenForCausalLM", "LlavaMptForCausalLM")
 _ORIGINAL_TYPES = ("llava", "llava_llama", "llava_mistral", "llava_qwen", "llava_mpt")

@@ -7,6 +7,7 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, text_width
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
 from vlmconv.families.llava import CROPPING, LLAVA, LLAVA_NEXT, LLAVA_NEXT_VIDEO, VIDEO_LLAVA
 from vlmconv.families.llava.convert_class_token import mend_class_token
 from vlmconv.families.llava.convert_tower import TOWER_TYPES, LlavaTower, add_zero_biases
@@ -76,16 +77,21 @@ class Llava(Converter[Vision]):
             "default" if self.features.is_clip else "full",
             why="llama.cpp gives one row for each patch: it drops CLIP's class token, and nothing of SigLIP's",
         )
-        pads = self.processor.switch("do_pad", False)
-        return self.vision(
-            pads and self.processor.get("image_processor_type") == "LlavaImageProcessor", text_width(config)
-        )
+        return self.vision(text_width(config))
 
-    def vision(self, pads: bool, output_width: int | None) -> Vision:
-        keys = self.tiling(self.config)
-        if not (keys or pads):
-            self.warn_of(CROPPING)
-        return self.features.hparams(self.processor, keys, output_width=output_width)
+    def vision(self, output_width: int | None) -> Vision:
+        return self.features.hparams(self.processor, self.tiling(self.config), output_width=output_width)
+
+    @cached_property
+    def pads(self) -> bool:
+        pads = self.processor.switch("do_pad", False)
+        return pads and self.processor.get("image_processor_type") == "LlavaImageProcessor"
+
+    @property
+    def stretches(self) -> bool:
+        """A size with a height stretches. A bare number or none does so only in SigLIP's processor."""
+        is_siglip = str(self.processor.get("image_processor_type")).startswith("Siglip")
+        return self.processor.has("size.height") or (is_siglip and not self.processor.has("size.shortest_edge"))
 
     def tiling(self, config: Config) -> dict[str, Value]:
         """The keys that make the runtime cut an image into tiles."""
@@ -102,6 +108,10 @@ class Llava(Converter[Vision]):
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
         if self.features.is_clip:
             mend_class_token(self, tensors, metadata, hparams)
+        if self.pads or "image_grid_pinpoints" in hparams.keys:
+            return
+        if not (self.stretches and stretch_to_one_view(self, metadata)):
+            self.warn_of(CROPPING)
 
 
 @register(LLAVA_NEXT)

@@ -74,8 +74,11 @@ class OriginalLlava(Llava):
             config.require("mm_vision_select_layer", -2, why="LLaVA's forks agree only on -2 for a SigLIP tower")
         if config.switch("mm_use_im_start_end", False):
             self.warn_of(MARKERS)
-        aspect = config.text("image_aspect_ratio") if config.has("image_aspect_ratio") else ""
-        return self.vision(aspect == "pad", config.integer("hidden_size"))
+        return self.vision(config.integer("hidden_size"))
+
+    @cached_property
+    def pads(self) -> bool:
+        return self.config.has("image_aspect_ratio") and self.config.text("image_aspect_ratio") == "pad"
 
 
 @register(LLAVA_NEXT)

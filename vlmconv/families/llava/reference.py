@@ -21,6 +21,7 @@ from vlmconv.families.llava import (
     TILE_ROUNDING,
     VIDEO_LLAVA,
 )
+from vlmconv.families.shared.differences import has_workaround
 from vlmconv.registry import register
 from vlmconv.running.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, transformers_class
@@ -62,7 +63,9 @@ class Llava(Reference):
         return layers[: max(np.ravel(self.config.vision_feature_layer) % (len(layers) + 1))]
 
     def added_blocks(self, metadata: Mapping[str, Any]) -> int:
-        return int("llava-shift-block" in metadata.get("vlmconv.workarounds", ()))
+        if has_workaround(metadata, "llava-class-token-first"):
+            return 2
+        return int(has_workaround(metadata, "llava-shift-block"))
 
     def pair(self, trial: Trial) -> Pairing | None:
         patches = np.arange(self.side**2)
@@ -73,7 +76,8 @@ class Llava(Reference):
         mended = _is_shifted(trial) or self.added_blocks(trial.metadata)
         if self.config.vision_config.model_type == "clip_vision_model" and not mended:
             yield CLASS_TOKEN
-        yield from self._resizing(*trial.media.size)
+        if not has_workaround(trial.metadata, "empty-pinpoint"):
+            yield from self._resizing(*trial.media.size)
 
     def _resizing(self, width: int, height: int) -> Iterator[Difference]:
         if width != height:
@@ -149,4 +153,4 @@ class LlavaNextVideo(LlavaNext):
 
 
 def _is_shifted(trial: Trial) -> bool:
-    return "llava-class-row-last" in trial.metadata.get("vlmconv.workarounds", ())
+    return has_workaround(trial.metadata, "llava-class-row-last")

@@ -8,10 +8,12 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
 from vlmconv.families.paligemma import PALIGEMMA
+from vlmconv.families.shared.differences import PLAIN_LETTERBOXING
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
 from vlmconv.mmproj.graphs.janus_pro import LINEAR_PROJECTOR
-from vlmconv.mmproj.metadata import boolean
+from vlmconv.mmproj.metadata import Value, boolean
 from vlmconv.registry import register
 from vlmconv.tensor import Tensor, compute, full
 
@@ -29,7 +31,7 @@ class PaliGemma(Converter[Vision]):
         if config.has("vlm_config"):
             self.findings.note("the retrieval head follows the text model, so it is no part of an mmproj")
         model = config.section("vlm_config", "")
-        why = "the rows are scaled for llama.cpp's gemma and gemma2 text models"
+        why = "the embeddings are scaled for llama.cpp's gemma and gemma2 text models"
         model.require("text_config.model_type", "gemma", "gemma2", why=why)
         tower = model.section("vision_config").with_defaults(SIGLIP_DEFAULTS)
         keys = {LINEAR_PROJECTOR: boolean(True)}
@@ -51,6 +53,10 @@ class PaliGemma(Converter[Vision]):
         tensors["mm.0.bias"] = full((2 * width,), 0)
         tensors["mm.1.weight"] = weight.scale(shrink).map_rows(lambda w: np.hstack([w, -w]), "and negated", 2 * width)
         tensors["mm.1.bias"] = tensors["mm.1.bias"].scale(shrink)
+
+    def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
+        if not stretch_to_one_view(self, metadata):
+            self.warn_of(PLAIN_LETTERBOXING)
 
 
 def _both_signs(width: int) -> np.ndarray:

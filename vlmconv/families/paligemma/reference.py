@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from vlmconv.declaration import Difference
-from vlmconv.families.paligemma import GREY_BARS, PALIGEMMA
+from vlmconv.families.paligemma import PALIGEMMA
+from vlmconv.families.shared.differences import PLAIN_LETTERBOXING, has_workaround
 from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 
@@ -29,5 +30,5 @@ class PaliGemma(Reference):
         return rows / math.sqrt(rows.shape[-1])
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
-        if trial.media.size[0] != trial.media.size[1]:
-            yield GREY_BARS
+        if trial.media.size[0] != trial.media.size[1] and not has_workaround(trial.metadata, "empty-pinpoint"):
+            yield PLAIN_LETTERBOXING

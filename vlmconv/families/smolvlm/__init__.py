@@ -4,9 +4,11 @@ from vlmconv.declaration import Affects, Difference, Model
 
 ALWAYS_TILES = Difference(
     "tile choice",
-    "this model's processor does not split images, but llama.cpp always does",
+    "this model's processor gives an image one view, but llama.cpp always cuts tiles and adds that view to them",
     affects=Affects.EVERY_INPUT,
-    only_if="do_image_splitting is false",
+    only_if="do_image_splitting is false, or size.longest_edge is at most one tile",
+    severe="every image gets at least twice the model's tokens",
+    source="tools/mtmd/mtmd-image.cpp:1264 (mtmd_image_preprocessor_idefics3::preprocess)",
 )
 
 SMOLVLM = Model(

@@ -27,12 +27,13 @@ class SmolVLM(Converter[Vision]):
         processor = self.processor
         keys = {
             "projector.scale_factor": u32(config.integer("scale_factor", default=2, minimum=2)),
-            "preproc_image_size": u32(processor.integer("size.longest_edge")),
+            "preproc_image_size": u32(longest := processor.integer("size.longest_edge")),
         }
-        if not processor.switch("do_image_splitting", True):
+        if not (splits := processor.switch("do_image_splitting", True)):
             keys["vlmconv.processor.do_image_splitting"] = boolean(False)
-            self.warn_of(ALWAYS_TILES)
         vision = Vision.from_config(tower, processor, output_width=text_width(config), keys=keys)
+        if not splits or longest <= vision.image_size:
+            self.warn_of(ALWAYS_TILES)
         why = f"llama.cpp cuts tiles of the tower's image_size, {vision.image_size}"
         processor.require("max_image_size.longest_edge", vision.image_size, why=why)
         return vision

@@ -10,6 +10,9 @@ from vlmconv.tensor import Shape, Tensor
 from vlmconv.text import quoted
 
 MAX_BLOCKS = 1024
+PINPOINTS = "image_grid_pinpoints"
+#: A canvas without tiles. As a file's only pinpoint, it leaves each image the overview alone.
+EMPTY_PINPOINT = (0, 0)
 
 
 def full_key(modality: str, key: str) -> str:
@@ -95,6 +98,19 @@ class EncoderHeader:
     def side(self) -> int:
         """Patches along one side of an image of the native size."""
         return self.image_size // self.patch_size
+
+    @property
+    def stretches(self) -> bool:
+        """The file's only grid pinpoint is the empty one."""
+        return self.integers(PINPOINTS, ()) == EMPTY_PINPOINT
+
+    @property
+    def canvases(self) -> list[tuple[int, int]]:
+        """The width and height of each grid pinpoint; none for the empty one."""
+        sides = () if self.stretches else self.integers(PINPOINTS, ())
+        if len(sides) % 2 or min(sides, default=1) < 1:
+            raise FormatError(f"clip.vision.{PINPOINTS} must hold pairs of a positive width and height")
+        return list(zip(sides[::2], sides[1::2], strict=True))
 
     def _value(self, key: str, default: object, *types: str) -> Any:
         key = full_key(self.modality, key)

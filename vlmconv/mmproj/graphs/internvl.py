@@ -11,6 +11,8 @@ from vlmconv.mmproj.graphs.shuffled import Shuffled
 #: No key selects the norm: the runtime uses RMS norm for exactly this width and depth, those of InternViT-6B.
 RMS_WIDTH = 3200
 RMS_BLOCKS = 45
+#: The workaround that leaves the position table zero.
+POSITIONS_IN_BIAS = "internvl-positions-in-bias"
 
 
 @graph("internvl")
@@ -24,9 +26,15 @@ class InternVL(Shuffled):
 
     @property
     def tile_limits(self) -> tuple[int, int]:
-        return self.integer("preproc_min_tiles", 1), self.integer("preproc_max_tiles", 12, maximum=MAX_TILES)
+        """A minimum of 0 leaves llama.cpp only the file's pinpoints to choose from."""
+        least = self.integer("preproc_min_tiles", 1, minimum=0)
+        return least, self.integer("preproc_max_tiles", 12, maximum=MAX_TILES)
 
     def slots(self) -> Iterator[Slot]:
+        tables = {"v.patch_embd.bias": (self.side**2, self.width), "v.position_embd.weight": (1, self.width)}
+        return parts.with_tables(self._slots(), tables if POSITIONS_IN_BIAS in self.workarounds else {})
+
+    def _slots(self) -> Iterator[Slot]:
         width, merged = self.width, self.width * self.scale**2
         layer_norm = (width, self.blocks) != (RMS_WIDTH, RMS_BLOCKS)
         yield from parts.patch_embedding(self)
@@ -43,20 +51,20 @@ class InternVL(Shuffled):
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
-        if not self._grids():
+        if not self._canvases() and not self.stretches:
             yield "llama.cpp imposes preproc_min_tiles on each side, and preproc_max_tiles leaves no such grid"
 
     def image(self, width: int, height: int) -> Layout:
         tile = self.image_size
-        if max(width, height) <= tile:
+        if max(width, height) <= tile or not self._canvases():
             return Layout(("<img>", self.rows_per_view, "</img>"), (tile, tile))
-        canvas = best_fit(width, height, [(columns * tile, rows * tile) for columns, rows in self._grids()])
+        canvas = best_fit(width, height, self._canvases())
         columns, rows = canvas[0] // tile, canvas[1] // tile
         return Layout(("<img>", self.rows_per_view * (columns * rows + 1), "</img>"), canvas, (columns, rows))
 
     def trained_size(self, width: int, height: int) -> Size:
         least, most = self.tile_limits
-        least = self.integer("vlmconv.processor.min_tiles", least)
+        least = self.integer("vlmconv.processor.min_tiles", max(least, 1))
         columns, rows = closest_grid(width, height, self.image_size, tile_grids(least, most))
         return columns * self.image_size, rows * self.image_size
 
@@ -67,6 +75,7 @@ class InternVL(Shuffled):
     def trained_video(self, width: int, height: int, frames: int) -> int:
         return self.rows_per_view * frames
 
-    def _grids(self) -> list[Size]:
-        least, most = self.tile_limits
-        return sorted(grid for grid in tile_grids(least, most) if min(grid) >= least)
+    def _canvases(self) -> list[Size]:
+        (least, most), tile = self.tile_limits, self.image_size
+        grids = sorted(grid for grid in tile_grids(least, most) if min(grid) >= least > 0)
+        return self.canvases + [(columns * tile, rows * tile) for columns, rows in grids]

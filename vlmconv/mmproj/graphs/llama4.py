@@ -16,7 +16,10 @@ from vlmconv.mmproj.types import Role
 MOST_TILES = "vlmconv.processor.max_patches"
 FILLS_CANVAS = "vlmconv.processor.resize_to_max_canvas"
 
-#: No key changes the runtime's grids.
+#: The workaround that puts a block last which transposes the tokens.
+TRANSPOSING_BLOCK = "llama4-transposing-block"
+
+#: llama.cpp adds the grids up to this many tiles a side to the file's pinpoints.
 LONGEST_GRID = 3
 _GRIDS = list(itertools.product(range(1, LONGEST_GRID + 1), repeat=2))[1:]
 
@@ -27,7 +30,20 @@ class Llama4(Shuffled):
     markers = ("<|image_start|>", "<|image_end|>")
     placeholders = ("<|image|>",)
 
+    @property
+    def longest_grid(self) -> int:
+        """The most tiles that llama.cpp cuts along a side."""
+        return max(map(max, self._canvases())) // self.image_size
+
     def slots(self) -> Iterator[Slot]:
+        if TRANSPOSING_BLOCK not in self.workarounds:
+            return self._slots()
+        last = f"v.blk.{self.blocks - 1}."
+        tables = {f"{last}attn_{part}.bias": (self.side**2 + 1, self.head_dim) for part in "qk"}
+        slots = [*self._slots(), Slot(f"{last}ls1.weight", (self.width,))]
+        return parts.with_tables(parts.kept_precise(slots, last), tables)
+
+    def _slots(self) -> Iterator[Slot]:
         width = self.width
         # A matrix, but one that the graph reshapes to a kernel, which blocks of values do not allow.
         yield Slot("v.patch_embd.weight", (width, 3 * self.patch_size**2), Role.CONVOLUTION)
@@ -48,7 +64,7 @@ class Llama4(Shuffled):
         tile, (start, end) = self.image_size, self.markers
         if max(width, height) <= tile:
             return Layout((start, self.rows_per_view, end), (tile, tile))
-        canvas = best_fit(width, height, [(columns * tile, rows * tile) for columns, rows in _GRIDS])
+        canvas = best_fit(width, height, self._canvases())
         columns, rows = canvas[0] // tile, canvas[1] // tile
         return Layout((start, self.rows_per_view * (columns * rows + 1), end), canvas, (columns, rows))
 
@@ -68,3 +84,6 @@ class Llama4(Shuffled):
         chosen = fitting.min() if len(fitting) and not self.flag(FILLS_CANVAS) else scales.max()
         columns, rows = grids[scales == chosen][0].tolist()
         return columns * self.image_size, rows * self.image_size
+
+    def _canvases(self) -> list[Size]:
+        return self.canvases + [(columns * self.image_size, rows * self.image_size) for columns, rows in _GRIDS]

@@ -8,7 +8,11 @@ from vlmconv.mmproj.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.mmproj.graphs.geometry import MAX_TILES, Size, best_fit, ceil_div
 from vlmconv.mmproj.types import Role
 
-#: The workaround that puts a block of exact copies and comparisons first.
+#: The workaround that moves only the class token's position embedding.
+CLASS_ROW_LAST = "llava-class-row-last"
+#: The workaround that moves the token itself, in two added blocks.
+CLASS_TOKEN_FIRST = "llava-class-token-first"
+#: Files from vlmconv 0.1 moved it in one added block of a widened tower.
 SHIFT_BLOCK = "llava-shift-block"
 #: False if the model takes its tiles whole, where most stitch them, cut the padding and end each row with a newline.
 STITCHES = "vlmconv.processor.stitch_tiles"
@@ -27,27 +31,33 @@ class Mlp(Graph):
         return sorted({layer for layer in self.integers("feature_layer", ()) if layer >= 0}) or [self.blocks - 1]
 
     @property
-    def canvases(self) -> list[Size]:
-        sides = self.integers("image_grid_pinpoints", ())
-        if len(sides) % 2 or min(sides, default=1) < 1:
-            raise FormatError("clip.vision.image_grid_pinpoints must hold pairs of a positive width and height")
-        return list(zip(sides[::2], sides[1::2], strict=True))
-
-    @property
     def view_side(self) -> int:
         """The rows along one side of a view."""
         return self.side
 
+    @property
+    def added_blocks(self) -> int:
+        """How many blocks put the class token first."""
+        return 2 if CLASS_TOKEN_FIRST in self.workarounds else int(SHIFT_BLOCK in self.workarounds)
+
     def slots(self) -> Iterator[Slot]:
+        added = [f"v.blk.{index}." for index in range(self.added_blocks)]
+        slots = parts.kept_precise(self._slots(), *added)
+        if CLASS_TOKEN_FIRST not in self.workarounds:
+            return slots
+        per_head = self.side**2 + 1, self.head_dim
+        tables = {f"{block}attn_{part}.bias": per_head for block in added for part in "qkv"}
+        tables["v.patch_embd.bias"] = self.side**2, self.width
+        tables["v.blk.1.attn_out.bias"] = self.side**2 + 1, self.width
+        return parts.with_tables(slots, tables | {"v.position_embd.weight": per_head})
+
+    def _slots(self) -> Iterator[Slot]:
         width, has_class = self.width, "v.class_embd" in self.tensors
         yield from parts.patch_embedding(self, bias=None)
         yield Slot("v.class_embd", (width,), required=False)
         yield Slot("v.position_embd.weight", (self.side**2 + has_class, width), Role.LOOKUP)
         yield from parts.norm("v.pre_ln", width, required=False)
-        shifts = SHIFT_BLOCK in self.workarounds
-        for slot in parts.blocks(self):
-            precise = shifts and slot.role is Role.MATRIX and slot.name.startswith("v.blk.0.")
-            yield slot._replace(role=Role.PRECISE) if precise else slot
+        yield from parts.blocks(self)
         yield from parts.norm("v.post_ln", width, required=False)
         yield from parts.linear("mm.0", _HIDDEN, width * len(self.feature_layers))
         if "mm.3.weight" in self.tensors:  # Its presence selects the projector of Yi-VL.
