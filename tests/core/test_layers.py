@@ -11,7 +11,7 @@ LAYERS = [
     {"mmproj"},
     {"quant", "preprocessing"},
     {"writing", "conversion"},
-    {"running"},
+    {"running", "serving"},
     {"verification", "calibration", "exporting"},
     {"families", "answering"},
     {"api"},

@@ -5,6 +5,7 @@ import pytest
 import vlmconv
 from tests.families.harness import Tiny, image
 from tests.families.test_smolvlm import SMOLVLM
+from vlmconv.calibration import measuring, survey
 
 
 def _uneven(values):
@@ -34,3 +35,9 @@ def pictures(tmp_path_factory):
     for seed in range(3):
         PIL.Image.fromarray(image(120, 90 + 20 * seed, seed).pixels).save(folder / f"{seed}.png")
     return folder
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setattr(survey, "_PASSES", 4)
+    monkeypatch.setattr(measuring, "_PROBES", 1)

@@ -1,10 +1,9 @@
-"""Which 16-bit type a file gets, what a lock keeps, and when f16 is a risk."""
+"""Which 16-bit type a file gets, and what a lock keeps."""
 
 import numpy as np
 import pytest
 
 import vlmconv
-from vlmconv.mmproj.graphs import graph_class
 from vlmconv.quant.auto import stated_type
 
 BF16, F16, F32 = ({"dtype": name} for name in ("bfloat16", "float16", "float32"))
@@ -13,10 +12,6 @@ BF16, F16, F32 = ({"dtype": name} for name in ("bfloat16", "float16", "float32")
 def train(tiny):
     """Leaves values that are no longer widened BF16."""
     tiny.tensors = {name: values * np.float32(1.0001) for name, values in tiny.tensors.items()}
-
-
-def risks(plan):
-    return [warning for warning in plan.warnings if "CUDA and Vulkan" in warning]
 
 
 @pytest.mark.parametrize(("config", "expected"), [
@@ -66,16 +61,3 @@ def test_a_type_that_was_asked_for_is_no_precedent_and_its_spelling_no_drift(cli
     assert cli("check").status == 0
     manifest.write_text('[targets.a]\nsource = "tiny"\n')
     assert vlmconv.lock().targets[0].path.name == "mmproj-a-bf16.gguf"
-
-
-def test_f16_warns_where_trained_models_overflow(tiny, tmp_path, mmproj):
-    assert [len(risks(vlmconv.plan(tiny.save(), outtype=name))) for name in ("f16", "bf16", "f32", "q8_0")] == [
-        1,
-        0,
-        0,
-        0,
-    ]
-    assert risks(vlmconv.quantize(mmproj, outtype="f16", dry_run=True).plan)
-    assert not risks(vlmconv.quantize(mmproj, outtype="bf16", dry_run=True).plan)
-    types = ("qwen2.5vl_merger", "qwen2.5o", "qwen2vl_merger", "qwen3vl_merger", "gemma3")
-    assert [graph_class(name, "vision").overflows_f16 for name in types] == [True, True, False, False, False]

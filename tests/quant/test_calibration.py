@@ -13,7 +13,7 @@ from tests.families.harness import Workbench, audio, edited
 from tests.families.test_gemma4 import CASES as GEMMA4_CASES
 from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.helpers import by_name, error
-from vlmconv.calibration import measuring, survey
+from vlmconv.calibration import measuring
 from vlmconv.calibration.effects import fit_reach, groups_of
 from vlmconv.calibration.timeline import Timeline
 from vlmconv.cli.console import Console
@@ -30,12 +30,6 @@ def measured(wide, pictures, tmp_path_factory):
         wide, folder / "q4_k.gguf", outtype="q4_k", calibrate=pictures, save_calibration=saved, progress=steps.append
     )
     return SimpleNamespace(saved=saved, file=result.path, plan=result.plan, steps=steps)
-
-
-@pytest.fixture
-def brief(monkeypatch):
-    monkeypatch.setattr(survey, "_PASSES", 4)
-    monkeypatch.setattr(measuring, "_PROBES", 1)
 
 
 def test_it_lowers_the_error_and_predicts_it(measured, wide, wide_f16, tmp_path):
@@ -143,8 +137,19 @@ def test_bad_calibrations(measured, wide, tmp_path):
         arrays = safetensors.numpy.load_file(measured.saved) | {"order/v.blk.0": np.zeros(500, np.int32)}
         safetensors.numpy.save_file(arrays, tmp_path / "no permutation", file.metadata())
     for path in (tmp_path / "cut", tmp_path / "no permutation", wide / "model.safetensors", tmp_path / "absent"):
-        with pytest.raises(vlmconv.FormatError, match="--save-calibration wrote"):
+        with pytest.raises(vlmconv.FormatError, match=r"damaged|--save-calibration wrote"):
             vlmconv.plan(wide, outtype="q4_k", calibrate=path)
+
+
+def test_any_flipped_bit_is_refused(measured, tmp_path):
+    data, random = measured.saved.read_bytes(), np.random.default_rng(0)
+    header = 8 + int.from_bytes(data[:8], "little")
+    for at in (*random.integers(header, size=40), *random.integers(header, len(data), 10), data.index(b"format") + 10):
+        damaged = bytearray(data)
+        damaged[at] ^= 1 << random.integers(8)
+        (tmp_path / "damaged").write_bytes(damaged)
+        with pytest.raises(vlmconv.FormatError, match="damaged"):
+            Calibration.load(tmp_path / "damaged")
 
 
 def test_faults_show_before_measuring(wide, pictures, tmp_path, monkeypatch):
@@ -155,7 +160,7 @@ def test_faults_show_before_measuring(wide, pictures, tmp_path, monkeypatch):
         ({"max_size": "1K", "calibrate": pictures}, "smallest"),
         ({"outtype": "f16", "calibrate": pictures}, "only block types"),
         ({"outtype": "q4_k", "calibrate": tmp_path}, "holds nothing"),
-        ({"outtype": "q4_k", "calibrate": pictures, "save_calibration": notes}, "not a calibration"),
+        ({"outtype": "q4_k", "calibrate": pictures, "save_calibration": notes}, "no record of writing"),
         ({"outtype": "q4_k", "calibrate": pictures, "save_calibration": notes / "below"}, "cannot write"),
     ):
         with pytest.raises(vlmconv.VlmconvError, match=message):

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmconv.api.options import PolicyOptions, pairs
-from vlmconv.errors import FormatError, OutputError, UsageError
+from vlmconv.errors import OutputError, UsageError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Contents, Draft
 from vlmconv.mmproj.graphs import roles
 from vlmconv.mmproj.types import Role
 from vlmconv.quant.assigning import assign
+from vlmconv.quant.bounds import Overflows
 from vlmconv.quant.encoding import QUANTIZER, is_small
 from vlmconv.quant.policy import Policy
 from vlmconv.text import some
-from vlmconv.writing.atomic import replacing
+from vlmconv.writing.atomic import Output
 
 if TYPE_CHECKING:
     from vlmconv.quant.calibration import Calibration
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 class PreparedPolicy:
     """A policy made ready for one draft."""
 
-    #: Gives the outtype and the contents, keeping the named tensors in a type that they cannot overflow.
-    assign: Callable[[Findings, Collection[str]], tuple[str, Contents]]
+    #: Gives the outtype and the contents, allowing for the overflows that a pass over the weights found.
+    assign: Callable[[Findings, Overflows | None], tuple[str, Contents]]
     #: What else the bytes depend on, by name, for the lock: versions and digests.
     provenance: dict[str, str] = field(default_factory=dict)
     #: The local files that were read, for a build system to watch.
@@ -58,15 +59,15 @@ def prepare_policy(
     """Load or measure the policy's calibration, unless the policy is at fault in a way that shows without it."""
     calibration: Calibration | None = None
 
-    def typed(findings: Findings, overflowed: Collection[str]) -> tuple[str, Contents]:
+    def typed(findings: Findings, overflows: Overflows | None) -> tuple[str, Contents]:
         if calibration and (unseen := _unmeasured(draft, calibration)):
             findings.warn(f"no calibration input reached {some(unseen, 3)}; they are rounded without measurements")
-        return assign(draft, policy, findings, overflowed, calibration, locked_type)
+        return assign(draft, policy, findings, overflows, calibration, locked_type)
 
     if policy == Policy():
         return PreparedPolicy(typed)
     trial = Findings()
-    types = {entry.type for entry in typed(trial, ())[1].entries}
+    types = {entry.type for entry in typed(trial, None)[1].entries}
     if trial.problems:
         return PreparedPolicy(typed)
     provenance = {}
@@ -84,21 +85,18 @@ def prepare_policy(
 def _calibration(
     draft: Draft, source: Path, saved: Path | None, progress: ProgressCallback | None, threads: int | None
 ) -> Calibration:
-    if saved and os.path.exists(saved):
-        try:
-            _load(saved)
-        except FormatError:
-            raise OutputError(f"{saved} exists and is not a calibration; choose another --save-calibration") from None
+    output = Output(saved, flag="--save-calibration", override="delete it first") if saved else None
     if source.is_dir():
         from vlmconv.calibration import calibrate
 
-        if saved:
-            _check_writable(saved)
+        if output:
+            output.check()
+            _check_writable(output.path)
         calibration = calibrate(draft, source, threads=threads, progress=progress)
-    elif not (calibration := _load(source)).suits(draft.tensors):
+    elif not (calibration := _load(source)).suits(draft):
         raise UsageError(f"{source} was measured on other weights; give --calibrate a folder, to measure on these")
-    if saved:
-        with replacing(saved) as temporary:
+    if output:
+        with output.writing() as temporary:
             temporary.write_bytes(calibration.to_bytes())
     return calibration
 

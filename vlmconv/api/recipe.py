@@ -1,20 +1,22 @@
 """The plan of a file, and producing its bytes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from vlmconv.api.policies import PreparedPolicy
-from vlmconv.conversion.provenance import has_provenance
 from vlmconv.errors import PlanError
 from vlmconv.findings import Findings, ProgressCallback
 from vlmconv.mmproj.contents import Contents, Entry
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.metadata import Metadata
+from vlmconv.quant.bounds import Bounds, Overflows
 from vlmconv.sources import Checkpoint
+from vlmconv.tensor import Tensor
 from vlmconv.writing.pieces import Overflowed, worker_count
 from vlmconv.writing.sinks import Digests, emit
 
@@ -50,15 +52,11 @@ class Recipe:
     #: Local files that were read, beyond the checkpoint's and the policy's.
     other_inputs: tuple[Path, ...] = ()
 
-    def plan(self, overflowed: Collection[str] = ()) -> Plan:
+    def plan(self, overflows: Overflows | None = None) -> Plan:
         findings = deepcopy(self.findings)
-        outtype, contents = self.policy.assign(findings, overflowed)
+        outtype, contents = self.policy.assign(findings, overflows)
         if findings.problems:
             raise PlanError(self.label, findings.problems)
-        if outtype == "mixed" and has_provenance(contents.metadata):
-            # No number stands for a mix. Other files keep that of their commonest type, since locks hold their bytes.
-            keys = {key: value for key, value in contents.metadata.items() if key != "general.file_type"}
-            contents = Contents(keys, contents.entries)
         graphs = graphs_of(contents.metadata, {entry.name: entry.tensor for entry in contents.entries})
         return Plan(
             source=self.label,
@@ -84,24 +82,46 @@ class Recipe:
     ) -> tuple[Plan, Digests | None]:
         """Write or hash the planned bytes. Only the weights tell of an overflow, which takes a new plan and pass."""
         workers = worker_count(threads)
-        overflowed: frozenset[str] = frozenset()
+        contents, overflows = Contents(planned.metadata, planned.tensors), Overflows()
+        bounds = Bounds(contents)
+        with self._reading(bounds.norms.values()):
+            bounds.read_norms()
+        if bounds.expects_overflow:
+            measured = bounds.measuring()
+            with self._reading(entry.tensor for entry in measured.entries):
+                emit(measured, None, digest=False, threads=workers, progress=progress and _as_measuring(progress))
+            planned = self.plan(overflows := bounds.overflows())
+            contents = Contents(planned.metadata, planned.tensors)
+        else:
+            contents = bounds.watching()
         while True:
-            if self.checkpoint:
-                self.checkpoint.expect([entry.tensor for entry in planned.tensors])
+            too_large: frozenset[str] = frozenset()
             try:
-                contents = Contents(planned.metadata, planned.tensors)
-                return planned, emit(contents, path, digest=digest, threads=workers, progress=progress)
+                with self._reading(entry.tensor for entry in contents.entries):
+                    digests = emit(contents, path, digest=digest, threads=workers, progress=progress)
             except Overflowed as error:
-                if error.names <= overflowed:
-                    raise PlanError(
-                        self.label, [f"{name} fits no tensor type" for name in sorted(error.names)]
-                    ) from None
-                overflowed |= error.names
-                planned = self.plan(overflowed)
-            finally:
-                if self.checkpoint:
-                    self.checkpoint.expect(())
+                if (too_large := error.names) <= overflows.weights:
+                    raise PlanError(self.label, [f"{name} fits no tensor type" for name in sorted(too_large)]) from None
+            if (found := replace(bounds.overflows(), weights=overflows.weights | too_large)) == overflows:
+                return planned, digests
+            planned = self.plan(overflows := found)
+            contents = Contents(planned.metadata, planned.tensors)
+
+    @contextmanager
+    def _reading(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        """Lets a remote source fetch these ahead."""
+        if self.checkpoint:
+            self.checkpoint.expect(list(tensors))
+        try:
+            yield
+        finally:
+            if self.checkpoint:
+                self.checkpoint.expect(())
 
     def local_inputs(self) -> list[Path]:
         stored = self.checkpoint.local_inputs() if self.checkpoint else []
         return sorted({*stored, *self.policy.inputs, *self.other_inputs})
+
+
+def _as_measuring(progress: ProgressCallback) -> ProgressCallback:
+    return lambda state: progress(replace(state, step="measuring"))

@@ -12,6 +12,7 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.assigning import assign
+from vlmconv.quant.bounds import Overflows
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.policy import Policy
 from vlmconv.running.encoding import Taps
@@ -32,7 +33,7 @@ class Bench:
 
     def write(self, draft: Draft, overflowed: frozenset[str] = frozenset()) -> None:
         small = sum(tensor.size for tensor in draft.tensors.values()) <= _F32_LIMIT
-        _, contents = assign(draft, Policy("f32" if small else "f16"), Findings(), overflowed)
+        _, contents = assign(draft, Policy("f32" if small else "f16"), Findings(), Overflows(overflowed))
         try:
             emit(contents, self._path, digest=False, threads=worker_count(self.threads), progress=None)
         except Overflowed as error:

@@ -19,8 +19,10 @@ from vlmconv.findings import ProgressCallback
 from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.graphs import graphs_of, roles
 from vlmconv.mmproj.types import Role, TensorType
-from vlmconv.quant.calibration import Calibration, Rewrites, fingerprint
+from vlmconv.quant.calibration import Calibration, fingerprints
+from vlmconv.quant.conditioning import Rewrites
 from vlmconv.quant.feedback import Inputs
+from vlmconv.quant.shrinking import unshrunk
 from vlmconv.writing.pieces import worker_count
 from vlmconv.writing.temporary import temporary_folder
 
@@ -47,13 +49,13 @@ def calibrate(
     try:
         for modality, files in media.items():
             with temporary_folder(Path(tempfile.gettempdir())) as scratch:
-                part = _measure(Bench(scratch, threads), Timeline(progress), draft, modality, files)
+                part = _measure(Bench(scratch, threads), Timeline(progress), unshrunk(draft), modality, files)
             rewrites, inputs, errors = rewrites | part.rewrites, {**inputs, **part.inputs}, {**errors, **part.errors}
     except OSError as error:
         raise OutputError(
             f"calibration cannot use {tempfile.gettempdir()}: {error.strerror or error}. Free space, or set TMPDIR"
         ) from error
-    return Calibration(fingerprint(draft.tensors, inputs), rewrites, inputs, errors)
+    return Calibration(tuple(fingerprints(draft, inputs)), rewrites, inputs, errors)
 
 
 def _measure(bench: Bench, timeline: Timeline, draft: Draft, modality: str, files: Sequence[Path]) -> Calibration:
@@ -79,7 +81,7 @@ def _measure(bench: Bench, timeline: Timeline, draft: Draft, modality: str, file
     exact = [first, *bench.run(probes[1:])]
     inputs, trials = _try_all(bench, timeline, survey.readings, rewrites)
     errors = measure_effects(bench, trials, probes, exact, partial(timeline.report, weighing, unit="group"))
-    return Calibration("", rewrites, inputs, errors)
+    return Calibration((), rewrites, inputs, errors)
 
 
 def _probe_count(survey: Survey) -> int:

@@ -11,13 +11,11 @@ from vlmconv.calibration.excerpts import Excerpt
 from vlmconv.calibration.survey import MatrixInputs
 from vlmconv.mmproj.contents import Draft
 from vlmconv.quant import conditioning
-from vlmconv.quant.calibration import Rewrites
-from vlmconv.quant.conditioning import Tensors
+from vlmconv.quant.conditioning import LARGEST_FOLD, Rewrites, Tensors
 from vlmconv.tensor import Floats
 
 #: How far a fold evens out the inputs; for the rest, it evens out the weights.
 _BALANCE = 0.35
-_LARGEST_FOLD = 32
 #: The runtime's own F16 steps move the embeddings by about a tenth of this when sums are merely reordered.
 _TOLERANCE = 0.01
 
@@ -71,7 +69,7 @@ def _proposals(draft: Draft, readings: Mapping[str, MatrixInputs]) -> Iterator[R
             names = conditioning.readers(tensors, norm)
             if names and all(name in readings and readings[name] is readings[names[0]] for name in names):
                 factors = readings[names[0]].rms() ** _BALANCE / _column_rms(tensors, names) ** (1 - _BALANCE)
-                folds[norm] = (factors / np.median(factors)).clip(1 / _LARGEST_FOLD, _LARGEST_FOLD)
+                folds[norm] = (factors / np.median(factors)).clip(1 / LARGEST_FOLD, LARGEST_FOLD)
         yield Rewrites(folds=folds)
 
 

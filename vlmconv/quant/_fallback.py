@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +17,13 @@ def peak(values: NDArray[np.float32]) -> float:
     """The largest magnitude; NaN or infinity if a value is not finite."""
     with np.errstate(invalid="ignore"):
         return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+
+
+def weighted_squares(rows: NDArray[np.float32], weights: NDArray[np.float32]) -> NDArray[np.float64]:
+    """In 32 lanes and in order, which numpy's own sum does not promise."""
+    with np.errstate(all="ignore"):
+        terms = np.pad(rows * rows * weights, ((0, 0), (0, -len(weights) % 32))).reshape(len(rows), -1, 32)
+        return np.asarray(reduce(np.add, reduce(np.add, terms.swapaxes(0, 1)).astype(np.float64).T))
 
 
 def narrow(values: NDArray[np.float32], target: TensorType, importance: NDArray[np.float32]) -> Bytes:

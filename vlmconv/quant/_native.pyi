@@ -17,5 +17,8 @@ def convert(
 def decode(blocks: NDArray[Any], source: int, out: NDArray[Any], level: int, /) -> None:
     """Dequantize a block type into the float32 array `out`."""
 
+def weighted_squares(rows: NDArray[Any], source: int, weights: NDArray[Any], out: NDArray[Any], level: int, /) -> None:
+    """For each row of a float type, the sum of its squares times the float32 `weights`, into the float64 `out`."""
+
 def compare(a: NDArray[Any], a_format: int, b: NDArray[Any], b_format: int, level: int, /) -> tuple[float, float]:
     """The sums of the squares of `a - b` and of `a`."""

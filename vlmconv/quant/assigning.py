@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 
 from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Contents, Draft, Entry
-from vlmconv.mmproj.graphs import graphs_of, roles
+from vlmconv.mmproj.graphs import roles
 from vlmconv.mmproj.metadata import string, u32
 from vlmconv.mmproj.reader import GgufTensor
 from vlmconv.mmproj.rewrites import pad_ffn
 from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
 from vlmconv.quant.auto import auto_type
+from vlmconv.quant.bounds import Overflows
 from vlmconv.quant.budget import fit_budget
 from vlmconv.quant.conditioning import padded_width, plain_ffns
 from vlmconv.quant.feedback import Rounded
 from vlmconv.quant.policy import FILE_TYPES, Policy
+from vlmconv.quant.shrinking import shrunk
 from vlmconv.tensor import Tensor
 from vlmconv.text import quoted, some
 
@@ -36,24 +38,28 @@ def assign(
     draft: Draft,
     policy: Policy,
     findings: Findings,
-    overflowed: Collection[str] = (),
+    overflows: Overflows | None = None,
     calibration: Calibration | None = None,
     locked_type: str | None = None,
 ) -> tuple[str, Contents]:
     """The outtype, with `auto` resolved, and the typed contents.
 
-    `overflowed` names tensors that need a wider type. `locked_type` is what a lock recorded for `auto`.
+    `overflows` is what a pass over the weights found. `locked_type` is what a lock recorded for `auto`.
     """
-    role_of = roles(draft.metadata, draft.tensors)
+    role_of, overflows = roles(draft.metadata, draft.tensors), overflows or Overflows()
     outtype = _outtype(draft, policy, role_of, locked_type, findings)
-    chooser = _Chooser(policy, outtype, role_of, draft.tensors, overflowed, findings)
+    chooser = _Chooser(policy, outtype, role_of, draft.tensors, overflows, findings)
     tensors = calibration.rewrites.apply(draft.tensors) if calibration else dict(draft.tensors)
     for block in plain_ffns(draft.metadata, tensors):
         down = f"{block}.ffn_down.weight"
         if (width := padded_width(tensors[down], chooser.block_size(down))) != tensors[down].shape[1]:
             tensors |= pad_ffn(tensors, block, width)
+    if overflows.shrink:
+        draft = shrunk(Draft(draft.metadata, tensors))
+        tensors = dict(draft.tensors)
+        findings.note("scaled the tower's activations down by a power of two, so that no GPU overflows in F16")
     metadata = {**draft.metadata, "general.file_type": u32(0), "general.quantization_version": u32(2)}
-    if policy.calibrate:  # Sizes are checked before measuring too, with a stand-in for the digest.
+    if policy.calibrate:  # Sizes are checked before measuring too, with a placeholder for the digest.
         metadata["vlmconv.calibration"] = string(calibration.digest if calibration else "0" * 64)
     contents = Contents.of(metadata, [chooser.entry(name, tensor) for name, tensor in tensors.items()])
     if policy.is_budget:
@@ -63,12 +69,6 @@ def assign(
     entries = [_with_encoder(entry, calibration) for entry in contents.entries]
     file_type = outtype if outtype in FILE_TYPES else _commonest(entries)
     metadata["general.file_type"] = u32(FILE_TYPES[file_type])
-    for graph in graphs_of(draft.metadata, draft.tensors):
-        if graph.overflows_f16 and file_type == "f16":
-            findings.warn(
-                f"trained {graph.family} towers can overflow in f16 on CUDA and Vulkan, which sum its products in f16, "
-                "and then give wrong answers. For a GPU choose --outtype bf16"
-            )
     return "mixed" if policy.max_size is not None else outtype, Contents.of(metadata, entries)
 
 
@@ -94,11 +94,12 @@ class _Chooser:
     roles: Mapping[str, Role]
     #: Before padding and calibration.
     originals: Mapping[str, Tensor]
-    overflowed: Collection[str]
+    overflows: Overflows
     findings: Findings
 
     def is_free(self, name: str) -> bool:
-        return self.roles.get(name) is Role.MATRIX and name not in self.overflowed and not self.policy.override(name)
+        settled = name in self.overflows.weights or name in self.overflows.sums or self.policy.override(name)
+        return self.roles.get(name) is Role.MATRIX and not settled
 
     def block_size(self, down: str) -> int:
         """The block that an FFN's width should fill."""
@@ -117,7 +118,10 @@ class _Chooser:
             self._check_override(name, tensor, type_, reason)
         else:
             type_, reason = self._by_role(name, tensor)
-        if name in self.overflowed:
+            if name in self.overflows.sums:
+                type_, reason = BF16, "its sums can exceed f16 on a GPU"
+                self.findings.note("matrices whose sums can exceed f16 on a GPU have a type that is summed in f32")
+        if name in self.overflows.weights:
             type_, reason = F32, "a value is too large for a smaller type"
         if tensor.shape[-1:] != (unpadded := self.originals[name].shape[-1:]) and len(tensor.shape) > 1:
             reason += f"; rows padded from {unpadded[0]}"
@@ -129,8 +133,8 @@ class _Chooser:
                 self.findings.problem(
                     f"--tensor-type {quoted(pattern)} matches no tensor; --dry-run without it lists their names"
                 )
-        if self.overflowed:
-            self.findings.warn(f"kept in f32, because a value would overflow: {some(sorted(self.overflowed))}")
+        if self.overflows.weights:
+            self.findings.warn(f"kept in f32, because a value would overflow: {some(sorted(self.overflows.weights))}")
 
     def _by_role(self, name: str, tensor: Tensor) -> tuple[TensorType, str]:
         original, role, wanted = self.originals[name], self.roles.get(name), TYPES.get(self.outtype, F16)
@@ -157,8 +161,10 @@ class _Chooser:
             problem(f"{flag} matches {name} ({role.value}), on which the runtime aborts as {type_}; narrow it")
         elif not type_.fits(tensor.shape):
             problem(f"{flag} matches {name}, whose rows of {tensor.shape[-1]} are no multiple of {type_.block}")
-        elif name in self.overflowed:
+        elif name in self.overflows.weights:
             problem(f"{flag} matches {name}, which holds a value too large for {type_}; choose bf16 or f32")
+        elif name in self.overflows.sums:
+            self.findings.warn(f"{flag} matches {name}, whose sums can overflow on a GPU; give it bf16 first")
 
 
 def _kept(original: GgufTensor, tensor: Tensor) -> TensorType:

@@ -1,6 +1,9 @@
-"""Exact changes that let block types round better: padding an FFN, reordering it, and moving scale into a norm."""
+"""Exact changes that lower the quantization error: padding an FFN, sorting its units, and SmoothQuant-style scaling."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +17,27 @@ Tensors = Mapping[str, Tensor]
 
 _READERS = {"ln1": ("attn_q", "attn_k", "attn_v", "attn_qkv"), "ln2": ("ffn_up", "ffn_gate")}
 NORMS = tuple(_READERS)
+#: No channel is scaled by more than this, or by less than its inverse.
+LARGEST_FOLD = 32
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    """A new order for the FFN units of some blocks, and SmoothQuant-style factors to fold into some norms."""
+
+    orders: Mapping[str, NDArray[np.int32]] = field(default_factory=dict)
+    folds: Mapping[str, Floats] = field(default_factory=dict)
+
+    def __or__(self, other: Rewrites) -> Rewrites:
+        return Rewrites({**self.orders, **other.orders}, {**self.folds, **other.folds})
+
+    def apply(self, tensors: Tensors) -> dict[str, Tensor]:
+        result = dict(tensors)
+        for norm, factors in self.folds.items():
+            result |= fold(result, norm, factors)
+        for block, order in self.orders.items():
+            result |= reorder_ffn(result, block, order)
+        return result
 
 
 def plain_ffns(metadata: Metadata, tensors: Tensors) -> list[str]:

@@ -69,6 +69,16 @@ def check_range(peak: float, type: TensorType, limit: float | None = None) -> No
         raise Overflow(f"a value of magnitude {peak:.6g} does not fit {type.name}")
 
 
+def weighted_squares(rows: NDArray[Any], dtype: str, weights: Floats) -> NDArray[np.float64]:
+    """For each row, given in the storage form of `dtype`, the sum of its squares times `weights`."""
+    if (path := backend()) == "numpy":
+        return _fallback.weighted_squares(widen(rows, dtype), weights)
+    sums = np.empty(len(rows))
+    source = FORMATS[TYPES[dtype.lower()]]
+    kernels.weighted_squares(np.ascontiguousarray(rows), source, np.ascontiguousarray(weights), sums, LEVELS[path])
+    return sums
+
+
 def compare(a: Bytes, a_type: TensorType, b: Bytes, b_type: TensorType) -> tuple[float, float]:
     """The sums of the squares of `a - b` and of `a`, for as many stored values of any two types."""
     if (path := backend()) != "numpy" and a_type in FORMATS and b_type in FORMATS:

@@ -145,5 +145,7 @@ class Rounded(Tensor):
     def encode(self, first: int, last: int) -> Bytes:
         """The bytes of rows `first` to `last`."""
         width = self.shape[-1]
-        rows = self.floats(first * width, last * width).reshape(-1, width)
+        return self.encode_rows(self.floats(first * width, last * width).reshape(-1, width))
+
+    def encode_rows(self, rows: Floats) -> Bytes:
         return Rounder(self._reads).encode(rows, self._type)

@@ -87,7 +87,6 @@ class Qwen2(Dynamic):
 class Qwen25(Qwen2):
     title = "Qwen2.5-VL, Qwen2.5-Omni"
     required_keys = {"n_wa_pattern": "UINT32"}
-    overflows_f16 = True
 
     def slots(self) -> Iterator[Slot]:
         yield from paired_kernels(self, bias=False)

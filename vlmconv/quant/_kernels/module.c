@@ -77,6 +77,28 @@ static PyObject *call_decode(PyObject *module, PyObject *args) {
     return result;
 }
 
+static PyObject *call_weighted_squares(PyObject *module, PyObject *args) {
+    Py_buffer in, weights, out;
+    int from, level;
+    PyObject *result;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "y*iy*w*i", &in, &from, &weights, &out, &level)) return NULL;
+    const Py_ssize_t count = values_in(&in, from), width = values_in(&weights, F32), rows = out.len / 8;
+    if (count >= 0 && from < Q8_0 && width > 0 && count % width == 0 && count / width == rows) {
+        const Importance importance = {weights.buf, (size_t)width};
+        Py_BEGIN_ALLOW_THREADS
+        weighted_squares(usable(level), in.buf, from, importance, (size_t)rows, out.buf);
+        Py_END_ALLOW_THREADS
+        result = Py_NewRef(Py_None);
+    } else {
+        result = misfit();
+    }
+    PyBuffer_Release(&in);
+    PyBuffer_Release(&weights);
+    PyBuffer_Release(&out);
+    return result;
+}
+
 static PyObject *call_compare(PyObject *module, PyObject *args) {
     Py_buffer a, b;
     int a_format, b_format, level;
@@ -101,6 +123,7 @@ static PyObject *call_compare(PyObject *module, PyObject *args) {
 static PyMethodDef METHODS[] = {
     {"convert", call_convert, METH_VARARGS, NULL},
     {"decode", call_decode, METH_VARARGS, NULL},
+    {"weighted_squares", call_weighted_squares, METH_VARARGS, NULL},
     {"compare", call_compare, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

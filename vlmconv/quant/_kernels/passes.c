@@ -89,3 +89,31 @@ void compare(int level, const uint8_t *a, int a_format, const uint8_t *b, int b_
     sums[0] = sums[1] = 0;
     for (int lane = 0; lane < LANES; lane++) sums[0] += total.gap[lane], sums[1] += total.size[lane];
 }
+
+INLINE void add_weighted_body(int level, const float *tile, const float *weights, size_t count, float *total) {
+    float sums[RUN];
+    memcpy(sums, total, sizeof sums);
+    for (size_t at = 0; at < count; at += RUN)
+        for (size_t lane = 0; lane < RUN; lane++) sums[lane] += tile[at + lane] * tile[at + lane] * weights[at + lane];
+    memcpy(total, sums, sizeof sums);
+}
+
+FOR_EACH_LEVEL(add_weighted, (const float *tile, const float *weights, size_t count, float *total),
+               (tile, weights, count, total))
+
+void weighted_squares(int level, const uint8_t *in, int from, Importance importance, size_t rows, double *sums) {
+    ALIGNED float tile[TILE], last[RUN] = {0};
+    const size_t width = importance.width, whole = width - width % RUN;
+    memcpy(last, importance.weights + whole, 4 * (width - whole));
+    for (size_t row = 0; row < rows; row++, in += bytes_of(from, width)) {
+        float total[RUN] = {0};
+        for (size_t done = 0, size; done < width; done += size) {
+            size = tile_size(width - done);
+            load(level, from, in + bytes_of(from, done), tile, size);
+            add_weighted(level, tile, size < RUN ? last : importance.weights + done, size, total);
+        }
+        double sum = 0;
+        for (int lane = 0; lane < RUN; lane++) sum += total[lane];
+        sums[row] = sum;
+    }
+}
