@@ -16,7 +16,7 @@ def test_the_default_name_and_the_summary(cli, tiny, tmp_path):
     outcome = cli("convert", tiny.save())
     assert outcome.status == 0 and (tmp_path / "mmproj-tiny-bf16.gguf").exists()
     assert "llama-mtmd-cli" in outcome.out and "--mmproj mmproj-tiny-bf16.gguf" in outcome.out
-    assert outcome.err.startswith("warning: ")
+    assert "warning: " in outcome.err and "warning: " not in outcome.out
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_another_size_of_the_processor_is_warned_of(tiny):
 
 def test_all_defaults_share_one_note(tiny):
     del tiny.tower["layer_norm_eps"], tiny.config["downsample_ratio"]
-    (note,) = vlmconv.plan(tiny.save()).notes
+    (note,) = vlmconv.plan(tiny.save(), runtime="plain").notes
     assert "vision_config.layer_norm_eps" in note and "1e-06" in note and "downsample_ratio=0.5" in note
 
 

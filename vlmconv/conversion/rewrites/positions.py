@@ -12,8 +12,8 @@ def positions_into_patch_bias(tensors: dict[str, Tensor], zeros: tuple[int, int]
     """
     table = tensors[_TABLE]
     count, width = table.shape
-    patches, bias = table.slice(1, count), tensors.get(_BIAS, full([width], 0))
-    tensors[_BIAS] = compute(lambda rows, row: rows + row, patches.shape, f"{patches.origin} + bias", patches, bias)
-    token, first = tensors[_CLASS].reshape(width), table.slice(0, 1)
-    tensors[_CLASS] = compute(lambda token, row: token + row, [width], f"{token.origin} + position", token, first)
+    bias, token = tensors.get(_BIAS, full([width], 0)), tensors[_CLASS].reshape(width)
+    origin = f"{table.origin} + bias"
+    tensors[_BIAS] = compute(lambda rows, row: rows[1:] + row, (count - 1, width), origin, table, bias)
+    tensors[_CLASS] = compute(lambda rows, row: rows[0] + row, [width], f"{token.origin} + position", table, token)
     tensors[_TABLE] = full(zeros, 0)
