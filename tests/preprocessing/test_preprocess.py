@@ -1,5 +1,7 @@
 """`preprocess` on files as people have them. Each family's geometry is checked with that family."""
 
+import shutil
+
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
@@ -9,8 +11,11 @@ import vlmconv
 from tests.families import test_gemma4, test_llava, test_qwen, test_smolvlm
 from tests.families.harness import Case, Workbench, image
 from tests.support import edited, process
+from vlmconv.exporting.layout import SUMS, sums_text
 from vlmconv.mmproj.metadata import string, u32
 from vlmconv.preprocessing import steps
+from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
+from vlmconv.verification.resizing import width_first
 
 
 def photo(width=90, height=50, seed=0):
@@ -23,14 +28,14 @@ def pixels(file, picture, **options):
 
 @pytest.fixture(scope="module")
 def llava(tmp_path_factory):
-    return Workbench(Case("crops", test_llava.LLAVA, options={"exact_clip": True}), tmp_path_factory.mktemp("llava"))
+    return Workbench(Case("crops", test_llava.LLAVA), tmp_path_factory.mktemp("llava"))
 
 
 @pytest.fixture(scope="module")
 def padding(tmp_path_factory):
     settings = {"image_processor_type": "LlavaImageProcessor", "do_pad": True}
     tiny = test_llava.LLAVA.but(settings, "preprocessor_config.json")
-    return Workbench(Case("pads", tiny, options={"exact_clip": True}), tmp_path_factory.mktemp("pads"))
+    return Workbench(Case("pads", tiny), tmp_path_factory.mktemp("pads"))
 
 
 def test_the_command(cli, mmproj, tmp_path):
@@ -206,6 +211,45 @@ def test_what_only_the_source_knows(padding):
     assert told.exact and told.offset == (0, -20)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": {"shortest_edge": 61}},
+        {"size": {"shortest_edge": 31}},
+        {"size": {"height": 61, "width": 33}},
+        {"do_center_crop": False},
+        {"do_resize": False},
+        {"size": {"shortest_edge": 50, "longest_edge": 60}},
+        {"image_processor_type": "LlavaImageProcessor", "do_pad": True, "size": {"shortest_edge": 61}},
+    ],
+    ids=str,
+)
+def test_exact_means_the_pixels_of_transformers(llava, settings):
+    """An exported folder's settings reach the geometry without the converter's checks."""
+    import transformers
+
+    stated = {**llava.checkpoint.processor("image").data, **settings}
+    (llava.folder / SUMS).write_text(
+        sums_text({shutil.copy(llava.file(), llava.folder / "mmproj-a.gguf").name: "0" * 64})
+    )
+    (llava.folder / SETTINGS_FILE).write_text(settings_text({}, stated))
+    done = vlmconv.Preprocessor(llava.folder)(picture := photo(93, 50))
+    kind = transformers.LlavaImageProcessorPil if "do_pad" in settings else transformers.CLIPImageProcessorPil
+    with width_first():
+        (expected,) = kind.from_dict(stated)(picture, do_rescale=False, do_normalize=False).pixel_values
+    assert done.exact == np.array_equal(np.asarray(done.image).transpose(2, 0, 1), expected)
+    assert done.exact == ("do_center_crop" not in settings and "longest_edge" not in settings.get("size", ()))
+
+
+@pytest.mark.parametrize("settings", [{"do_center_crop": True}, {"do_pad": True, "pad_size": 99}, {"do_resize": False}])
+def test_a_setting_that_is_not_followed_is_not_exact(mmproj, tmp_path, settings):
+    (tmp_path / SUMS).write_text(sums_text({shutil.copy(mmproj, tmp_path / "mmproj-a.gguf").name: "0" * 64}))
+    assert vlmconv.Preprocessor(tmp_path)(photo(56, 56)).exact
+    (tmp_path / SETTINGS_FILE).write_text(settings_text({}, settings))
+    (left,) = vlmconv.Preprocessor(tmp_path)(photo(56, 56)).remains
+    assert left.explanation.endswith(list(settings)[-1])
+
+
 def test_the_filter_of_the_source(mmproj, tiny):
     tiny.processor["resample"] = 0
     expected = photo(50, 50).resize((56, 56), PIL.Image.Resampling.NEAREST)
@@ -297,6 +341,6 @@ def test_an_unknown_projector_type(mmproj, tmp_path):
 def test_a_warning_ends_with_the_command_if_that_cures_it(llava, tmp_path):
     tiled = Workbench(Case("tiled", test_llava.NEXT), tmp_path)
     for bench, cured in ((llava, True), (tiled, False)):
-        warnings = vlmconv.plan(bench.source, set={"resample": 2}).warnings
+        warnings = vlmconv.plan(bench.source, set={"resample": 2}, accept="all").warnings
         (line,) = (line for line in warnings if "filter" in line)
         assert line.endswith("`vlmconv preprocess FILE IMAGE --output PATH --source SOURCE`") == cured

@@ -5,12 +5,14 @@ import hashlib
 import io
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Lock
 from typing import IO
 from urllib.parse import unquote_to_bytes
+
+import pybase64
 
 from vlmconv.errors import UsageError
 from vlmconv.preprocessing import pictures
@@ -107,6 +109,8 @@ def decoded(text: str) -> bytes:
     try:
         if not header.lower().rstrip().endswith("base64"):
             return unquote_to_bytes(payload)
-        return base64.urlsafe_b64decode((unquote_to_bytes(payload) if "%" in payload else payload.encode()) + b"==")
+        with suppress(ValueError):  # Only clean base64 takes the path that is 40 times as fast.
+            return pybase64.b64decode(payload, validate=True)
+        return base64.urlsafe_b64decode(unquote_to_bytes(payload) + b"==")
     except ValueError:
         raise UsageError("an image's base64 is damaged or cut short; encode the whole file again") from None

@@ -1,10 +1,11 @@
 """From an original to its result: as pixels with their measures, or as a PNG for a request."""
 
-import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import pybase64
 
 from vlmconv.errors import UsageError
 from vlmconv.preprocessing import pictures
@@ -64,7 +65,7 @@ def encoded(geometry: Geometry, original: Original | None) -> tuple[str, ...]:
         picture = prepared(geometry, page)[0].image
         assert picture is not None
         pictures.save_png(picture, png := io.BytesIO())
-        pngs.append(base64.b64encode(png.getbuffer()).decode())
+        pngs.append(pybase64.b64encode_as_string(png.getbuffer()))
     return tuple(pngs)
 
 

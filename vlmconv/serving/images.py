@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -62,8 +63,7 @@ class Images:
             pngs[image] = entry.pngs
         if not any(pngs.values()):
             return None
-        rewriter = Rewriter(lambda image: pngs[image] if isinstance(image, str) else None)
-        return await asyncio.to_thread(lambda: json.dumps(rewriter.request(parsed.value)).encode())
+        return await asyncio.to_thread(_dumped, parsed.value, pngs)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -80,6 +80,20 @@ class Images:
             return None
         distinct = list(dict.fromkeys(image for image in images if isinstance(image, str)))
         return Parsed(value, distinct) if distinct else None
+
+
+def _dumped(value: Mapping[str, Any], pngs: Mapping[str, Sequence[str]]) -> bytes:
+    """Base64 needs no escapes. It is put in afterwards, as scanning it would hold the GIL, and so stall streams."""
+    marker, texts = secrets.token_hex(16), list[str]()
+
+    def placeholders(image: Any) -> list[str]:
+        first = len(texts)
+        texts.extend(pngs[image] if isinstance(image, str) else ())
+        return [f"{marker}{index}{marker}" for index in range(first, len(texts))]
+
+    pieces = json.dumps(Rewriter(placeholders).request(value)).split(marker)
+    pieces[1::2] = (texts[int(index)] for index in pieces[1::2])
+    return "".join(pieces).encode()
 
 
 def _untagged(model: object) -> str:

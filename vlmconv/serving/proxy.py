@@ -4,7 +4,6 @@ Host, Origin and credentials reach the upstream as the client sent them, so its 
 """
 
 import asyncio
-import io
 import logging
 import socket
 import threading
@@ -28,6 +27,7 @@ _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "trailer", 
 _OF_THE_BODY = ("Expect", "Content-Encoding", "Content-Length")
 _REFUSED = (401, 403)
 _CONNECT_SECONDS = 10
+_LARGE_BODY = 2**20
 
 _log = logging.getLogger("vlmconv")
 #: aiohttp's own log quotes the lines of a malformed request, which may hold credentials.
@@ -61,7 +61,7 @@ async def _service(listener: socket.socket, upstream: str, images: Images, max_b
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         auto_decompress=False,
     )
-    app = web.Application(client_max_size=max_body)
+    app = web.Application()
     app.router.add_route("*", "/{path:.*}", _Proxy(session, upstream, images, max_body).handle)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=_silent, shutdown_timeout=0.2)
     async with session:
@@ -96,15 +96,13 @@ class _Proxy:
             return _error(request, 500, f"{type(error).__name__} in vlmconv")
 
     async def _with_images(self, request: web.Request) -> web.StreamResponse:
-        too_large = f"the request is larger than {size_text(self.max_body)}; send smaller images, or raise --max-body"
         try:
-            if (request.content_length or 0) > self.max_body:
-                return _error(request, 413, too_large)
-            body = await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            return _error(request, 413, too_large)
+            body = await _read(request, self.max_body)
         except web.RequestPayloadError:
             return _error(request, 400, "the request's body is not encoded as its headers say")
+        if body is None:
+            fix = "send smaller images, or raise --max-body"
+            return _error(request, 413, f"the request is larger than {size_text(self.max_body)}; {fix}")
         if parsed := await self.images.parsed(body):
             # Nothing is decoded for a client whom the upstream would refuse. Its checks come before its routes.
             for method in ("HEAD", request.method):
@@ -130,7 +128,9 @@ class _Proxy:
         is_as_sent = isinstance(body, aiohttp.StreamReader) and "Content-Encoding" not in request.headers
         if is_as_sent and request.content_length is not None:
             headers["Content-Length"] = str(request.content_length)
-        data = io.BytesIO(body) if isinstance(body, bytes) and len(body) > 2**20 else body
+        data: object = body
+        if isinstance(body, bytes) and len(body) > _LARGE_BODY:
+            headers["Content-Length"], data = str(len(body)), _in_pieces(body)
         return self.session.request(method, self._url(request), headers=headers, data=data, allow_redirects=False)
 
     def _url(self, request: web.Request) -> URL:
@@ -167,6 +167,24 @@ async def _pump(source: _WebSocket, sink: _WebSocket) -> None:
             elif isinstance(message.data, bytes):
                 await sink.send_bytes(message.data)
     await sink.close()
+
+
+async def _read(request: web.Request, most: int) -> bytes | None:
+    """None if it is too large. `request.read` copies a body twice on the way."""
+    chunks, size = [], 0
+    if (request.content_length or 0) > most:
+        return None
+    async for chunk in request.content.iter_any():
+        if (size := size + len(chunk)) > most:
+            return None
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+async def _in_pieces(body: bytes) -> AsyncIterator[memoryview]:
+    """So that other connections get their turn, and the transport need not keep a copy."""
+    for start in range(0, len(body), _LARGE_BODY):
+        yield memoryview(body)[start : start + _LARGE_BODY]
 
 
 async def _relay(request: web.Request, answer: aiohttp.ClientResponse) -> web.StreamResponse:

@@ -1,7 +1,8 @@
-"""`vlmconv.preprocess` at seeded odd sizes and orientations: the runtime's rows for the file that it writes, against
-the model's rows for the original. Without a reference, only what it says of the runtime is checked."""
+"""`vlmconv.preprocess` at seeded odd sizes and orientations: the runtime's embeddings for the file that it writes,
+against the model's for the original. Without a reference, only what it says of the runtime is checked."""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import PIL.ExifTags
@@ -35,23 +36,39 @@ def compare_preprocessed(bench, random):
         with pytest.raises(vlmconv.UsageError, match=r"no vision encoder|llama\.cpp cannot run"):
             vlmconv.preprocess(file.path, PIL.Image.new("RGB", (9, 9)))
         return
-    limits, metadata = LIMITS | dict(bench.case.remains or {}), {k: v.plain() for k, v in file.metadata.items()}
+    limits = LIMITS | dict(bench.case.remains or {})
+    reference = "vision" in bench.references and bench.references["vision"].for_file(_plain(file))
+    for original, image, count, encode in preprocessed(bench, random):
+        names = [remainder.name for remainder in image.remains] or ["exact"]
+        label = f"{original}, {', '.join(names)}"
+        assert not reference or set(names) <= set(limits), f"{label}: cure it, or state it in the case's `remains`"
+        assert (image.original_size, image.tokens) == (original.size, count), label
+        if reference and None not in [limits[name] for name in names]:
+            error = _error(reference, original, encode(), _plain(file), whole=set(names) <= set(LIMITS))
+            assert error < max(limits[name] for name in names), label
+
+
+def preprocessed(bench, random):
+    """Each original with its result, the runtime's count of that, and a function that encodes it.
+
+    The runtime has the flags that `serve` takes for all images.
+    """
+    file = read_mmproj(bench.file("f16"))
     originals = [Image.generate(*size, seed) for seed, size in enumerate(_sizes(bench.case.sides, random))]
     paths = [_stored(image, random, bench.folder / f"photo-{index}.png") for index, image in enumerate(originals)]
     options = {key: value for key, value in bench.case.options.items() if key in SourceOptions.__optional_keys__}
     result = vlmconv.preprocess(file.path, paths, bench.folder / "preprocessed", source=bench.source, **options)
-    flags = dict(flag.split() for flag in result.flags)
+    flags = dict(flag.split() for flag in vlmconv.Preprocessor(file.path, bench.source, **options).flags)
+    assert {flag.split()[0] for flag in result.flags} <= set(flags)
     tokens = tuple(int(flags.get(f"--image-{end}-tokens", 0)) or None for end in ("min", "max"))
-    reference = "vision" in bench.references and bench.references["vision"].for_file(metadata)
     with closing(open_runner(file, flash_attention=True, image_tokens=tokens)) as runner:
         for original, image in zip(originals, result.images, strict=True):
-            names = [remainder.name for remainder in image.remains] or ["exact"]
-            label, delivered = f"{original}, {', '.join(names)}", runner.load(image.output)
-            assert not reference or set(names) <= set(limits), f"{label}: cure it, or state it in the case's `remains`"
-            assert (image.original_size, image.tokens) == (original.size, runner.count(delivered)), label
-            if reference and None not in [limits[name] for name in names]:
-                error = _error(reference, original, runner.encode(delivered), metadata, whole=set(names) <= set(LIMITS))
-                assert error < max(limits[name] for name in names), label
+            delivered = runner.load(image.output)
+            yield original, image, runner.count(delivered), partial(runner.encode, delivered)
+
+
+def _plain(file):
+    return {key: value.plain() for key, value in file.metadata.items()}
 
 
 def _sizes(sides, random):
@@ -67,7 +84,7 @@ def _stored(image, random, path):
 
 
 def _error(reference, original, encoding, metadata, whole):
-    """Over all rows in their order; or, unless `whole`, over those that the reference pairs."""
+    """Over all tokens in their order; or, unless `whole`, over those that the reference pairs."""
     with width_first():
         inputs = reference.preprocess(original)
     actual, expected = encoding.rows, reference.as_in_file(reference.embed(inputs), metadata)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from vlmconv.declaration import Difference
 from vlmconv.families.llama4 import TOKEN_ORDER
 from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, LONGEST_GRID
+from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, TRANSPOSING_BLOCK
 from vlmconv.preprocessing.geometry import Geometry, geometry
 from vlmconv.preprocessing.steps import Filter, Frame, Step
 
@@ -22,7 +22,7 @@ class Llama4(Geometry):
 
     def steps(self, size: Size) -> Sequence[Step]:
         """Where the model's grid is too long for llama.cpp, its rule chooses among those that are not."""
-        canvas = room = self.trained.trained_size(*size, LONGEST_GRID)
+        canvas = room = self.trained.trained_size(*size, self.runtime.longest_grid)
         if not self.trained.flag(FILLS_CANVAS):
             room = [min(max(length, self.trained.image_size), most) for length, most in zip(size, canvas, strict=True)]
         across, down = room[0] / size[0], room[1] / size[1]
@@ -33,6 +33,7 @@ class Llama4(Geometry):
         return [self.resize(fitted), Frame(canvas)]
 
     def remains(self, size: Size) -> Iterator[Difference]:
-        yield TOKEN_ORDER
+        if TRANSPOSING_BLOCK not in self.runtime.workarounds:
+            yield TOKEN_ORDER
         if max(self.trained_size(size)) > self.trained.image_size:
             yield PADDED_OVERVIEW

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from vlmconv.declaration import Difference
 from vlmconv.families.llava import CLASS_TOKEN, SHIFT, TILE_ORDER
 from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.mlp import SHIFT_BLOCK
+from vlmconv.mmproj.graphs.mlp import CLASS_ROW_LAST
 from vlmconv.preprocessing.geometry import Geometry, geometry
 from vlmconv.preprocessing.pieces import other_sizes, padded_to_square, square
 from vlmconv.preprocessing.steps import Frame, Step
@@ -27,7 +27,9 @@ class Llava(Geometry):
 
     @property
     def crops(self) -> bool:
-        return not self.processor.has("size.height") if self.processor.has("size") else self.is_clip
+        if self.processor.has("size"):
+            return not self.processor.has("size.height")
+        return self.is_clip and not self.runtime.stretches
 
     def steps(self, size: Size) -> Sequence[Step]:
         if self.runtime.canvases:
@@ -55,11 +57,11 @@ class Llava(Geometry):
             yield "pad_size"
 
     def remains(self, size: Size) -> Iterator[Difference]:
-        if self.is_clip and SHIFT_BLOCK not in self.runtime.workarounds:
-            yield SHIFT if self.runtime.workarounds else CLASS_TOKEN
+        if self.is_clip and not self.runtime.added_blocks:
+            yield SHIFT if CLASS_ROW_LAST in self.runtime.workarounds else CLASS_TOKEN
         if self.runtime.canvases:
             yield TILE_ORDER
-        elif not self.has_source and size[0] != size[1]:
+        elif not self.has_source and not self.runtime.stretches and size[0] != size[1]:
             taken = "cropped" if self.crops else "stretched"
             explanation = (
                 f"the image was {taken}, as is usual, but the file does not tell if this model pads it instead"
