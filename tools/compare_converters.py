@@ -3,7 +3,8 @@
     python -m tools.compare_converters --llama-cpp PATH/TO/llama.cpp --published FOLDER [--write] [--new | FAMILY ...]
 
 This Python must have that converter's requirements. Each family's result replaces its line in the file of results as
-soon as it is there, and the tables are made from that whole file.
+soon as it is there, and the tables are made from that whole file. A run of all families starts that file again; --new
+resumes one that was stopped. Runs on different families may go side by side.
 """
 
 import argparse
@@ -26,16 +27,19 @@ import vlmconv
 from tools import comparison_tables as tables
 from tools.comparison_tables import Outcome, Rank, Row
 from tools.generated_docs import ROOT, fill_in
-from tools.photographs import Photographs, write_photographs
+from tools.photographs import Inputs, write_photographs
 from tools.published_settings import published_configs, with_published
 from vlmconv.conversion.choosing import converters_of
 from vlmconv.sources import open_checkpoint
 from vlmconv.text import printable, some
+from vlmconv.writing.temporary import taking_turns
 
 #: Below this, two tensors differ only by the type that they are stored in.
 ROUNDING = 1e-3
 THEIRS = "theirs.gguf"
 RESULTS = ROOT / "tools" / "comparison.jsonl"
+#: Worst first.
+_VERDICTS = {"wrong_file": "wrong", "runtime_mismatch": "diverges", "unknown": "undecided", "pass": "right"}
 _PRELOADED = ["torch", "transformers.models.siglip.configuration_siglip", "transformers.models.auto.configuration_auto"]
 _PRELOADED += ["transformers.utils.type_validators", "mistral_common.tokens.tokenizers.mistral"]
 
@@ -69,18 +73,19 @@ def peer_file(peer: Path, source: Path, output: Path) -> str | None:
         return pool.submit(run_peer, peer, arguments).result()
 
 
-def outcome(bench: Any, file: Path, photos: Photographs, modalities: Sequence[str]) -> Outcome:
+def outcome(bench: Any, file: Path, inputs: Inputs, modalities: Sequence[str]) -> Outcome:
+    """`verify`'s status is measured against the unaltered model."""
     try:
         if not {encoder.modality for encoder in vlmconv.inspect(file).encoders} >= set(modalities):
             return Outcome(Rank.DOES_NOT_RUN, "lacks an encoder")
-        answers = [check.correctness.right for check in bench.checks(file)]
-        errors = photos.errors(file) if "vision" in modalities else ()
+        statuses = {check.status for check in bench.checks(file, accept=())}
+        images = inputs.image_errors(file, exported=file.name != THEIRS) if "vision" in modalities else ("", "")
+        audio = inputs.audio_error(file) if "audio" in modalities else ""
     except vlmconv.VlmconvError as error:
         print(f"  {file.name}: {error}", file=sys.stderr)
         return Outcome(Rank.DOES_NOT_RUN, "does not run")
-    if all(answers):
-        return Outcome(Rank.RIGHT, "right", *errors)
-    return Outcome(Rank.NOT_PROVEN, "wrong" if False in answers else "undecided", *errors)
+    verdict = next(words for status, words in _VERDICTS.items() if status in statuses)
+    return Outcome(Rank.RIGHT if statuses == {"pass"} else Rank.NOT_RIGHT, verdict, *images, audio)
 
 
 def differences(ours: Path, theirs: Path) -> str:
@@ -107,20 +112,20 @@ def cases_by_family(scratch: Path) -> dict[str, list[Any]]:
     in_llama_cpp = {family.name for family in vlmconv.models() if family.runs_in_llama_cpp}
     found: dict[str, list[Any]] = {}
     for case in sorted((case for cases in all_cases().values() for case in cases), key=lambda case: case.variant):
-        if not case.options and not isinstance(case, PeerCase):
+        if set(case.options) <= {"accept"} and not isinstance(case, PeerCase):
             folder = Path(tempfile.mkdtemp(dir=scratch))
             _ = write_files(folder, case.write.files) if isinstance(case.write, Tiny) else case.write(folder)
             found.setdefault(converters_of(open_checkpoint(folder))[0].declaration.name, []).append(case)
     return {name: cases for name, cases in found.items() if name in in_llama_cpp}
 
 
-def published_layouts(cases: Sequence[Any], configs: Mapping[Path, Any]) -> list[Layout]:
-    """The layouts, with a published model's settings, of the first case for which there is such a model."""
+def layouts_of(cases: Sequence[Any], configs: Mapping[Path, Any]) -> list[Layout]:
+    """The layouts, with a published model's settings, of the first case that has one; else the first case's own."""
     for case in cases:
         dressed = (with_published(write, configs) for write in (case.write, *case.layouts.values()))
         if layouts := [(case, *found) for found in dressed if found]:
             return layouts
-    return []
+    return [(cases[0], write, tables.GENERATED) for write in (cases[0].write, *cases[0].layouts.values())]
 
 
 def compare(family: str, peer: Path, layouts: Sequence[Layout], scratch: Path, paths: Sequence[Path]) -> Row:
@@ -130,8 +135,8 @@ def compare(family: str, peer: Path, layouts: Sequence[Layout], scratch: Path, p
     tried = []
     for case, write, settings in layouts:
         bench = Workbench(case, tempfile.mkdtemp(dir=scratch), write)
-        photos = Photographs(paths, bench)
-        modalities = [kind for kind in vlmconv.plan(bench.source).projectors if kind in bench.references]
+        photos = Inputs(paths, bench)
+        modalities = [kind for kind in vlmconv.plan(bench.source, accept="all").projectors if kind in bench.references]
         if failure := peer_file(peer, bench.source, bench.folder / THEIRS):
             reason = printable(failure.replace(str(bench.folder), "").split("\n")[0][:90])
             theirs = Outcome(Rank.NO_FILE, f"fails: `{reason}`")
@@ -142,8 +147,8 @@ def compare(family: str, peer: Path, layouts: Sequence[Layout], scratch: Path, p
             break
     theirs, bench, photos, settings = max(tried, key=lambda attempt: attempt[0].rank)
     unlike = differences(bench.file("f16"), bench.folder / THEIRS) if theirs.rank else ""
-    ours = theirs if unlike == "none" else outcome(bench, bench.file("f16"), photos, modalities)
-    return Row(family, settings, "vision" in modalities, ours, theirs, unlike)
+    ours = outcome(bench, bench.file("f16"), photos, modalities)
+    return Row(family, settings, modalities, ours, theirs, unlike)
 
 
 def _arguments() -> argparse.Namespace:
@@ -152,7 +157,7 @@ def _arguments() -> argparse.Namespace:
     configs = "real models' configs, a subfolder each; repeatable"
     parser.add_argument("--published", type=Path, action="append", required=True, help=configs)
     parser.add_argument("--results", type=Path, default=RESULTS, help="default: tools/comparison.jsonl")
-    parser.add_argument("--new", action="store_true", help="skip the families that have a result")
+    parser.add_argument("--new", action="store_true", help="resume: skip the families that have a result")
     parser.add_argument("--write", action="store_true", help="put the tables into docs/comparison.md and README.md")
     parser.add_argument("families", metavar="FAMILY", nargs="*", help="as `vlmconv models` names them (default: all)")
     return parser.parse_args()
@@ -163,27 +168,30 @@ def main() -> None:
     configs, peer = published_configs(args.published), args.llama_cpp.resolve()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        layouts = {name: published_layouts(cases, configs) for name, cases in cases_by_family(scratch).items()}
-        found, photos = sorted(name for name in layouts if layouts[name]), write_photographs(scratch)
+        layouts = {name: layouts_of(cases, configs) for name, cases in cases_by_family(scratch).items()}
+        found, photos = sorted(layouts), write_photographs(scratch)
         if unknown := sorted(set(args.families).difference(found)):
-            raise SystemExit(
-                f"cannot compare {', '.join(unknown)}; there are published settings for {', '.join(found)}"
-            )
-        rows = tables.load(args.results)
-        for name in [name for name in args.families or found if not (args.new and name in rows)]:
-            start = time.monotonic()
+            raise SystemExit(f"cannot compare {', '.join(unknown)}; the families are {', '.join(found)}")
+        if not (args.families or args.new):
+            tables.save(args.results, [])
+        for name in args.families or found:
+            if args.new and name in tables.load(args.results):
+                continue
+            start, row = time.monotonic(), None
             try:
-                rows[name] = compare(name, peer, layouts[name], scratch, photos)
+                row = compare(name, peer, layouts[name], scratch, photos)
+                print(*tables.cells(row), f"{time.monotonic() - start:.0f} s", sep=" | ", flush=True)
             except Exception:  # One family must not cost the run of all the others.
                 traceback.print_exc()
                 failed.append(name)
-                rows.pop(name, None)
-            else:
-                print(*tables.cells(rows[name]), f"{time.monotonic() - start:.0f} s", sep=" | ", flush=True)
-            tables.save(args.results, rows.values())
+            with taking_turns(args.results):
+                others = [other for other in tables.load(args.results).values() if other.family != name]
+                tables.save(args.results, [*others, row] if row else others)
+    rows = tables.load(args.results)
+    failed += [name for name in found if args.write and name not in rows and name not in failed]
     print(summary := tables.summary(rows.values()))
     if failed:
-        raise SystemExit(f"no result for {', '.join(failed)}")
+        raise SystemExit(f"no result for {', '.join(failed)}; go on with --new")
     if args.write:
         fill_in("docs/comparison.md", "tools.compare_converters", tables.details(rows))
         fill_in("README.md", "tools.compare_converters", summary)

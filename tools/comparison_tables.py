@@ -12,14 +12,16 @@ from tools.architectures import taken
 from tools.generated_docs import markdown_table
 from vlmconv.mmproj import upstream
 
-#: Below this relative error, the rows that llama.cpp delivers count as the model's.
+#: Below this relative error, the embeddings that llama.cpp computes count as the model's.
 DELIVERED = 1e-2
+#: For a family of which no published settings were given.
+GENERATED = "(generated)"
 
 
 class Rank(IntEnum):
     NO_FILE = 0
     DOES_NOT_RUN = 1
-    NOT_PROVEN = 2
+    NOT_RIGHT = 2
     RIGHT = 3
 
 
@@ -29,17 +31,18 @@ class Outcome:
 
     rank: int
     verdict: str
-    #: The photographs' worst error as delivered, without and with `preprocess`: a number, or words.
-    delivered: float | str = ""
-    preprocessed: float | str = ""
+    #: Errors, each a number or words: the worse photograph's as it is and through `serve`, and the audio's.
+    image: float | str = ""
+    served: float | str = ""
+    audio: float | str = ""
 
 
 @dataclass(frozen=True)
 class Row:
     family: str
-    #: The published model whose settings were used.
+    #: The published model whose settings were used, or `GENERATED`.
     settings: str
-    sees: bool
+    modalities: Sequence[str]
     ours: Outcome
     theirs: Outcome
     differences: str
@@ -58,42 +61,53 @@ def save(path: Path, rows: Iterable[Row]) -> None:
 def summary(rows: Iterable[Row]) -> str:
     """A family that only vlmconv converts does not count against the other side."""
     judged = [row for row in rows if row.theirs.rank > Rank.NO_FILE]
-    seeing = [row for row in judged if row.sees]
+    seeing, hearing = ([row for row in judged if kind in row.modalities] for kind in ("vision", "audio"))
     listed = upstream.ARCHITECTURES
 
-    def both(among: Sequence[Row], holds: Callable[[Outcome], bool]) -> tuple[str, str]:
-        return str(sum(holds(row.ours) for row in among)), str(sum(holds(row.theirs) for row in among))
+    def line(label: str, among: Sequence[Row], holds: Callable[[Outcome], bool]) -> tuple[str, str, str]:
+        published = [row for row in among if row.settings != GENERATED]
+
+        def counts(count: Callable[[Row], bool]) -> str:
+            return f"{sum(map(count, among))} ({sum(map(count, published))})"
+
+        return label.format(counts(bool)), counts(lambda row: holds(row.ours)), counts(lambda row: holds(row.theirs))
 
     lines = [
         (f"Architectures known, of llama.cpp's {len(listed)}", str(len(taken())), str(len(listed))),
-        (
-            f"Right files, of {len(judged)} families that both convert, with published settings",
-            *both(judged, lambda found: found.rank == Rank.RIGHT),
-        ),
-        (
-            f"The model's rows for ordinary photographs, of the {len(seeing)} that take images",
-            *both(seeing, lambda found: _is_delivered(found.delivered)),
-        ),
-        ("The same after `vlmconv preprocess`", *both(seeing, lambda found: _is_delivered(found.preprocessed))),
+        line("Right files, of {} families that both convert", judged, lambda found: found.rank == Rank.RIGHT),
+        line("The model's embeddings for audio, of {}", hearing, lambda found: _is_delivered(found.audio)),
+        line("The model's embeddings for photographs, of {}", seeing, lambda found: _is_delivered(found.image)),
+        line("The same through `vlmconv serve`", seeing, lambda found: _is_delivered(found.served)),
     ]
-    return markdown_table(("", "vlmconv", "convert_hf_to_gguf.py"), lines)
+    return markdown_table(("Families (those with published settings)", "vlmconv", "convert_hf_to_gguf.py"), lines)
 
 
 def details(rows: Mapping[str, Row]) -> str:
-    header = ("Family", "Settings of", "vlmconv", "llama.cpp's converter", "Differences between the files")
+    header = (
+        "Family",
+        "Settings of",
+        "vlmconv",
+        "With `serve`",
+        "llama.cpp's converter",
+        "Differences between the files",
+    )
     others = dict.fromkeys(f.name for f in vlmconv.models() if f.runs_in_llama_cpp and f.name not in rows)
-    left_out = f"Not compared, for want of published settings or of a reference: {', '.join(others)}."
+    left_out = f"Not compared, for want of a reference: {', '.join(others)}."
     table = markdown_table(header, map(cells, _by_name(rows.values())))
     return f"{table}\n\n{textwrap.fill(left_out, 120, break_on_hyphens=False)}"
 
 
 def cells(row: Row) -> tuple[str, ...]:
-    return row.family, row.settings, _cell(row.ours), _cell(row.theirs), row.differences
+    return row.family, row.settings, _cell(row.ours), error_text(row.ours.served), _cell(row.theirs), row.differences
+
+
+def error_text(error: float | str) -> str:
+    return f"{error:.1e}" if isinstance(error, float) else error
 
 
 def _cell(found: Outcome) -> str:
-    errors = [f"{e:.1e}" if isinstance(e, float) else e for e in (found.delivered, found.preprocessed) if e != ""]
-    return f"{found.verdict}; {' → '.join(dict.fromkeys(errors))}" if errors else found.verdict
+    audio = error_text(found.audio)
+    return "; ".join(filter(None, (found.verdict, error_text(found.image), audio and f"audio {audio}")))
 
 
 def _is_delivered(error: float | str) -> bool:
