@@ -54,4 +54,4 @@ class TestGraniteSpeech(FamilyChecks):
     def test_a_text_model_that_needs_its_adapter_is_warned_of(self, benches):
         source = benches(CASES[0]).source
         assert not vlmconv.plan(source).warnings
-        assert "--lora" in vlmconv.plan(source, set={"has_lora_adapter": True}).warnings[0]
+        assert "LoRA adapter" in vlmconv.plan(source, set={"has_lora_adapter": True}).warnings[0]

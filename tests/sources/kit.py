@@ -82,5 +82,11 @@ def review(checkpoint, roots=ROOTS):
     return findings
 
 
+def review_text(checkpoint):
+    """What an export of the text model would report."""
+    checkpoint.review_text(None, findings := Findings())
+    return findings
+
+
 def in_pieces(tensor, step):
     return np.concatenate([tensor.floats(at, min(at + step, tensor.size)) for at in range(0, tensor.size, step)])

@@ -16,11 +16,13 @@ def randomize(parameters, seed):
         parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 4)
 
 
-def llava():
+def llava(tied=False):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     vision = {"model_type": "clip_vision_model", "num_hidden_layers": 2, "image_size": 8, "patch_size": 4, **sizes}
     text = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 20, **sizes}
-    model = LlavaForConditionalGeneration(LlavaConfig(vision_config=vision, text_config=text))
+    text["tie_word_embeddings"] = tied
+    config = LlavaConfig(vision_config=vision, text_config=text, tie_word_embeddings=tied)
+    model = LlavaForConditionalGeneration(config)
     randomize(model.parameters(), 0)
     return model
 

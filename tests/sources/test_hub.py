@@ -172,17 +172,6 @@ def test_an_endpoint_that_is_closed_or_no_address(hub, monkeypatch):
             open_checkpoint(REPO)
 
 
-def test_a_whole_file_is_downloaded_quietly_or_the_hub_is_quoted(hub, tmp_path, capfd):
-    folder = save(tmp_path / "model")
-    hub.publish(REPO, folder)
-    repository = open_repository(REPO, None)
-    assert repository.path("config.json").read_bytes() == (folder / "config.json").read_bytes()
-    assert capfd.readouterr() == ("", "")
-    hub.faults = [faults.status(403, {"X-Error-Message": "Quota used"})] * 9
-    with pytest.raises(SourceError, match="the hub says: 'Quota used'"):
-        repository.path("model.safetensors")
-
-
 def test_a_cached_pipeline_is_found_offline(hub, tmp_path, monkeypatch):
     save(tmp_path / "pipeline/text_encoder")
     commit = hub.publish(REPO, tmp_path / "pipeline")

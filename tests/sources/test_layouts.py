@@ -253,7 +253,7 @@ def test_a_base_supplies_the_tower_of_a_text_only_save(tmp_path):
     assert_tower(checkpoint)
     findings = review(checkpoint)
     assert any("took 4 tensors" in note for note in findings.notes)
-    assert "width 7" in findings.warnings[0]
+    assert "width 7" in findings.problems[0]
 
 
 def test_a_base_does_not_patch_a_hole_in_a_tower(tmp_path):

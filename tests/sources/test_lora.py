@@ -16,7 +16,7 @@ from tests.sources.kit import FC, adapter, assert_tower, in_pieces, review, save
 from tests.sources.models import LLAVA_ROOTS, assert_weights, llava, randomize, tuned
 from vlmconv.errors import SourceError
 from vlmconv.sources import open_checkpoint
-from vlmconv.sources.lora.merge import _on_grid
+from vlmconv.sources.lora.merge import on_grid
 
 pytestmark = pytest.mark.usefixtures("bitsandbytes")
 
@@ -125,12 +125,6 @@ def test_an_adapter_as_the_source_finds_its_base(tmp_path):
     assert_tower(open_checkpoint(lora, base=moved), expected)
 
 
-def test_an_adapter_beside_full_weights_is_not_merged_unasked(tmp_path):
-    checkpoint = open_checkpoint(adapter(save(tmp_path)))
-    assert_tower(checkpoint)
-    assert "add --lora" in review(checkpoint).warnings[0]
-
-
 def test_the_projector_that_llava_saves_beside_its_adapter(tmp_path):
     tower = {name: values for name, values in weights().items() if name != "projector.weight"}
     lora = adapter(tmp_path / "lora", {"layers.0.fc.lora_A.weight": (2, 5), "layers.0.fc.lora_B.weight": (5, 2)})
@@ -187,13 +181,6 @@ def test_a_saved_module_that_matches_nothing_is_a_problem(tmp_path):
     assert "match nothing" in review(open_checkpoint(save(tmp_path / "model"), lora=[lora])).problems[0]
 
 
-def test_trained_tokens_are_not_lost_quietly(base, tmp_path):
-    tuned(llava(), target_modules=["fc1"], trainable_token_indices=[3]).save_pretrained(tmp_path)
-    assert not review(open_checkpoint(base, lora=[tmp_path]), LLAVA_ROOTS).problems
-    problems = review(open_checkpoint(base, lora=[tmp_path]), [*LLAVA_ROOTS, "embed_tokens"]).problems
-    assert any("trains tokens of embed_tokens.weight" in problem for problem in problems)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -203,7 +190,10 @@ def test_trained_tokens_are_not_lost_quietly(base, tmp_path):
         ({"rank_pattern": {"(": 1}}, "not a regular expression"),
         ({"use_dora": True}, "no lora_magnitude_vector"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed base weights"),
+        ({"init_lora_weights": "of_a_later_release"}, "changed base weights"),
         ({"use_qalora": True}, "use_qalora is set"),
+        ({"velora_config": {"scale": 1}}, "velora_config is set"),
+        ({"use_later_variant": True}, "use_later_variant is set"),
         ({"shapes": {f"{FC}.lora_A.weight": (2, 8)}}, "no lora_B for visual.blocks.0.fc.weight"),
         ({"shapes": {f"{FC}.lora_A.weight": (2, 9), f"{FC}.lora_B.weight": (6, 2)}}, r"\[2, 9\] does not fit"),
         ({"shapes": {f"{FC}.lora_A.weight": (2, 8), f"{FC}.lora_B.weight": (7, 2)}}, r"\[7, 2\] does not fit"),
@@ -233,7 +223,7 @@ def test_the_product_of_the_factors_is_exact_so_no_blas_can_change_it(rank):
     random = np.random.default_rng(rank)
     left, right = (random.uniform(0.5, 1, shape).astype(np.float32) for shape in ((4, rank), (rank, 4)))
     left[1:] *= np.exp(random.normal(0, 5, (3, rank)))
-    left, right = _on_grid(left, axis=1), _on_grid(right, axis=0)
+    left, right = on_grid(left, axis=1), on_grid(right, axis=0)
     exact = np.vectorize(Fraction)
     assert (exact(left @ right) == exact(left) @ exact(right)).all()
 

@@ -8,7 +8,8 @@ import torch
 
 from tests.sources.kit import CONFIG, assert_tower, in_pieces, weights, write_json
 from tests.sources.models import assert_weights, llava
-from vlmconv.errors import MissingExtraError, SourceError, UsageError
+from tests.support import process
+from vlmconv.errors import SourceError, UsageError
 from vlmconv.sources import open_checkpoint
 
 BIN = "pytorch_model.bin"
@@ -46,8 +47,7 @@ def test_a_pickle_runs_no_code(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save(state() | {"extra": Marker()}, tmp_path / BIN)
-    with pytest.raises(SourceError, match="objects other than tensors"):
-        open_checkpoint(tmp_path)
+    assert_tower(open_checkpoint(tmp_path))
     assert not (tmp_path / "ran").exists()
 
 
@@ -59,11 +59,36 @@ def test_a_truncated_pickle(tmp_path, archive):
         open_checkpoint(tmp_path)
 
 
-def test_a_pickle_without_torch_names_the_extra(tmp_path, monkeypatch):
-    torch.save(state(), tmp_path / BIN)
-    monkeypatch.setattr("vlmconv.extras.find_spec", lambda _: None)
-    with pytest.raises(MissingExtraError, match=r"\[torch\]"):
-        open_checkpoint(tmp_path)
+@pytest.mark.parametrize("archive", [True, False])
+def test_a_pickle_gives_every_type_and_layout_without_torch(tmp_path, archive):
+    values = torch.randn(6, 5, 4)
+    held = {
+        "permuted": values.permute(2, 0, 1),
+        "strided": values[1:, 2],
+        "scalar": values[3, 3, 3],
+        "tail": values[4:],
+    }
+    held |= {"parameter": torch.nn.Parameter(values), "bf16": values.bfloat16(), "f16": values.half()}
+    held |= {"f64": values.double(), "fp8": values.to(torch.float8_e4m3fn), "tagged": values.clone()}
+    held["tagged"].note = "as trainers mark a tensor"
+    torch.save(held | {"count": torch.arange(3)}, tmp_path / BIN, _use_new_zipfile_serialization=archive)
+    tensors = open_checkpoint(tmp_path).tensors
+    for name, expected in held.items():
+        np.testing.assert_array_equal(in_pieces(tensors[name], 7), expected.detach().float().numpy().ravel(), name)
+    script = (
+        "import sys, vlmconv.sources as s; s.open_checkpoint(sys.argv[1]).tensors['bf16'].numpy(); print(*sys.modules)"
+    )
+    modules = process("-c", script, tmp_path).out.split()
+    assert "vlmconv.sources.pickles" in modules and "torch" not in modules
+
+
+def test_a_pickles_tensor_may_not_reach_beyond_its_storage(tmp_path):
+    torch.save({"w": torch.zeros(201)}, tmp_path / BIN, _use_new_zipfile_serialization=False)
+    data = (tmp_path / BIN).read_bytes()
+    assert data.count(b"K\xc9\x85") == 1
+    (tmp_path / BIN).write_bytes(data.replace(b"K\xc9\x85", b"K\xca\x85"))
+    with pytest.raises(SourceError, match="'w' does not fit its data"):
+        open_checkpoint(tmp_path).tensors["w"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])

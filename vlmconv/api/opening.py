@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Mapping
 
 from vlmconv.api.options import SourceOptions, locations, settings
 from vlmconv.config import Document
-from vlmconv.conversion.choosing import name_tables
+from vlmconv.conversion.choosing import encoder_roots, name_tables
 from vlmconv.conversion.provenance import LOCAL, read_provenance
 from vlmconv.errors import UsageError
 from vlmconv.mmproj.reader import GgufFile
 from vlmconv.sources import Checkpoint, is_hub_id, open_checkpoint
 from vlmconv.sources import Source as Unopened
-from vlmconv.text import quoted
+from vlmconv.text import printable, quoted
 
 #: A folder or a hub id; or a state dict or a transformers model in memory.
 Source = Unopened | Checkpoint
@@ -27,6 +27,7 @@ def open_source(source: Source, options: SourceOptions, pins: Mapping[str, str] 
         settings=settings(options.get("set")),
         pins=pins,
         identities=_identities,
+        encoder_roots=encoder_roots,
         config=options.get("config"),
         processor=options.get("processor"),
     )
@@ -42,14 +43,20 @@ def open_recorded(file: GgufFile, options: SourceOptions, trust_remote_code: boo
     for name, places in (("source", recorded.model), ("base", recorded.base), ("lora", recorded.lora)):
         if not options.get(name) and not all(map(is_hub_id, locations(places))):
             raise UsageError(f"{file.path} was made with a --{name} that is not on the hub; name it again")
+    given = settings(options.get("set"))
+    if local := [key for key, value in recorded.settings.items() if value == LOCAL and key not in given]:
+        raise UsageError(f"{file.path} was made with a local path in --set {printable(local[0])}; name it again")
     taken: SourceOptions = {
         **options,
         "base": options.get("base") or recorded.base,
         "lora": options.get("lora") or recorded.lora,
-        "set": {**recorded.settings, **settings(options.get("set"))},
+        "set": {**recorded.settings, **given},
     }
-    pins = {name: commit for name, commit in recorded.commits.items() if name != recorded.model}
-    taken["revision"] = options.get("revision") or recorded.commits.get(recorded.model)
+    repository = "/".join(recorded.model.split("/")[:2])  # The model may be a folder in it.
+    pins = {
+        name: commit for name, commit in recorded.commits.items() if name != repository or not options.get("revision")
+    }
+    taken["revision"] = options.get("revision") or recorded.commits.get(repository)
     return open_source(recorded.model, taken, pins)
 
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 
 from vlmconv.config import Config, Document, SettingsLog
-from vlmconv.conversion.converter import AnyConverter
+from vlmconv.conversion.converter import AnyConverter, Job
 from vlmconv.conversion.names import Names
 from vlmconv.declaration import ENCODERS, Model
 from vlmconv.errors import SourceError, UsageError
@@ -12,6 +13,7 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj import upstream
 from vlmconv.registry import classes_of, known_models
 from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.sources.unknown_modules import IGNORED
 from vlmconv.text import nearest, printable, quoted, some
 
 #: In the keys of a config, and in the first parts of tensor names, these tell of an encoder.
@@ -22,6 +24,7 @@ _MULTIMODAL_NAME = re.compile(r"VL|Vision|Audio|Speech|Omni|OCR|Llava|Moondream|
 
 def converters_for(config: Config) -> list[type[AnyConverter]]:
     """One converter for each encoder that the checkpoint has; none if no family takes it."""
+    config.get(IGNORED)  # A setting of every family, which `sources` acts on.
     for models in _candidates(config):
         converters = [cls for model in models for cls in classes_of(model, "convert") if cls.accepts(config)]
         by_encoder = {cls.encoder: cls for cls in converters}  # So a plugin's wins over a built-in one.
@@ -39,6 +42,16 @@ def name_tables(config: Document) -> list[Names]:
     """Those of the model's converters that do not depend on a job."""
     converters = converters_for(Config(config, SettingsLog(Findings())))
     return [cls.names for cls in converters if isinstance(getattr(cls, "names", None), Names)]
+
+
+def encoder_roots(checkpoint: Checkpoint) -> dict[str, str]:
+    """For each first name part that any converter of the model takes, "vision" or "audio"."""
+    roots: dict[str, str] = {}
+    for cls in converters_of(checkpoint):
+        converter = cls(Job(checkpoint, SettingsLog(Findings())))
+        with suppress(SourceError, ArithmeticError, LookupError, ValueError):  # Converting that encoder reports it.
+            roots |= dict.fromkeys(converter.names_in_use.roots, converter.modality())
+    return roots
 
 
 def select(converters: list[type[AnyConverter]], only: str | None) -> list[type[AnyConverter]]:

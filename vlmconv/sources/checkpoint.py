@@ -3,17 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from vlmconv.config import Document
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
+from vlmconv.sources.files import Files
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, quoted
-
-if TYPE_CHECKING:
-    from vlmconv.sources.files import Files
-    from vlmconv.sources.lora import Adapter
 
 ProcessorKind = Literal["image", "audio", "video"]
 
@@ -23,7 +20,7 @@ class Checkpoint(ABC):
 
     #: Names the checkpoint in messages: the path or hub id as given.
     label: str
-    #: A short name for the default output file. Never goes into the file.
+    #: A short name for the default output file: for a `checkpoint-N`, that of its run.
     name: str
 
     @property
@@ -54,7 +51,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def document(self, file: str) -> Document:
-        """Any other JSON file of the checkpoint."""
+        """Any other JSON file, from the first of `folders` that has it."""
 
     @abstractmethod
     def token_id(self, token: str) -> int | None:
@@ -73,9 +70,22 @@ class Checkpoint(ABC):
         return None
 
     @property
-    def places(self) -> tuple["Files", ...]:
+    def places(self) -> tuple[Files, ...]:
         """The folders and repositories in use: the source's, then the base's and the adapters'."""
         return ()
+
+    @property
+    def folders(self) -> tuple[Files, ...]:
+        """Where the fine-tune's tokenizer, template and other files may lie, in order of precedence.
+
+        That is the adapters from the last to the first, the source, and the base. Each is followed by the run's
+        folder above a `checkpoint-N`, or by the other parts of its diffusers pipeline.
+        """
+        return self.places
+
+    def find_file(self, *names: str) -> tuple[Files, str] | None:
+        """The first of `folders` that has any of these files, and the first of them that it has."""
+        return next(((files, name) for files in self.folders for name in names if files.has(name)), None)
 
     @property
     def adapters(self) -> tuple["Adapter", ...]:
@@ -86,6 +96,11 @@ class Checkpoint(ABC):
     def unmerged(self) -> "Checkpoint":
         """This checkpoint before any adapter."""
         return self
+
+    @property
+    def overrides(self) -> Mapping[str, Any]:
+        """What is laid over the files' settings, by dotted key: `--set`, and a trainer's limit on an image's size."""
+        return {}
 
     @property
     def commits(self) -> Mapping[str, str]:
@@ -102,9 +117,47 @@ class Checkpoint(ABC):
         `used` holds their canonical names and `roots` the first name parts of the tower and the projector.
         """
 
+    def review_text(self, used: Collection[str] | None, findings: Findings) -> None:  # noqa: B027
+        """The same for the text model: trained weights that its file would lack are problems.
+
+        `used` holds the canonical names that it takes; None stands for all that are not an encoder's.
+        """
+
     def expect(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
         """Learn that these tensors (see `Tensor.leaves`) are about to be read, in this order.
 
         A remote source then fetches ahead on connections of its own. Each call replaces the last, so `expect(())`
         stops those fetches, fails the reads that wait for them, and frees their memory.
         """
+
+
+class Adapter(ABC):
+    """A LoRA that is merged into a checkpoint."""
+
+    #: Its own tensors and files.
+    checkpoint: Checkpoint
+    label: str
+    #: The contents of `adapter_config.json`.
+    config: Mapping[str, Any]
+    #: For each base tensor's canonical name, the names of the adapter's tensors by kind. The kinds are PEFT's (`A`,
+    #: `B`, `embedding_A`, `embedding_B`, `magnitude_vector`), `bias` for the bias of B, `tokens` for the rows of
+    #: `trainable_token_indices`, and `whole` for a tensor that replaces the base's.
+    changes: dict[str, dict[str, str]]
+
+    @abstractmethod
+    def parts(self, target: str) -> dict[str, Tensor]:
+        """The tensors of `changes[target]`."""
+
+    @abstractmethod
+    def modules(self) -> set[str]: ...
+
+    @abstractmethod
+    def text_modules(self, roots: Collection[str] = ()) -> set[str]:
+        """The modules outside every encoder. `roots` are first name parts that are known to be an encoder's."""
+
+    @abstractmethod
+    def scale(self, factor: Tensor, rank: int | None, parameter: str | None = None) -> float:
+        """What B times A is multiplied by, for the module of `factor` or for that `parameter` of it."""
+
+    def refusal(self, fault: str) -> SourceError:
+        return SourceError(f"{self.label}: adapter_config.json: {fault}")

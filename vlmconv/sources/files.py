@@ -59,6 +59,15 @@ class Files(ABC):
     def parent(self) -> "Files | None":
         return None
 
+    def at_top(self, file: str) -> tuple["Files", str]:
+        """The repository that the file is fetched from, and its path there."""
+        return self, file
+
+    @property
+    def hub_id(self) -> str | None:
+        """`owner/name` or `owner/name/folder`, if it was resolved on the hub or in its cache."""
+        return None
+
     def has(self, file: str) -> bool:
         return file in self.names
 
@@ -73,10 +82,6 @@ class Files(ABC):
     def is_local(self, file: str) -> bool:
         """Whether a look into the file costs next to nothing."""
         return True
-
-    def path(self, file: str) -> Path:
-        """The file on this machine, for a reader that cannot work on byte ranges."""
-        raise self.missing(file)
 
     @property
     def commits(self) -> Mapping[str, str]:
@@ -167,10 +172,6 @@ class Folder(Files):
     def holds(self, entry: str) -> bool:
         return os.path.exists(self.folder / entry)
 
-    def path(self, file: str) -> Path:
-        self.size(file)
-        return self.folder / file
-
     def size(self, file: str) -> int:
         path = self.folder / file
         if not os.path.isfile(path):  # Also keeps a pipe from blocking the run.
@@ -226,6 +227,13 @@ class Subfolder(Files):
     def parent(self) -> Files:
         return self._whole.within(self._prefix[:-1].rpartition("/")[0])
 
+    def at_top(self, file: str) -> tuple[Files, str]:
+        return self._whole.at_top(self._prefix + file)
+
+    @property
+    def hub_id(self) -> str | None:
+        return self._whole.hub_id and f"{self._whole.hub_id}/{self._prefix[:-1]}"
+
     def has(self, file: str) -> bool:
         return file in self.paths
 
@@ -237,9 +245,6 @@ class Subfolder(Files):
 
     def is_local(self, file: str) -> bool:
         return self._whole.is_local(self._prefix + file)
-
-    def path(self, file: str) -> Path:
-        return self._whole.path(self._prefix + file)
 
     @property
     def commits(self) -> Mapping[str, str]:

@@ -7,22 +7,13 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
-import numpy as np
-
 from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files, Range
 from vlmconv.sources.jsonfile import parse_object
-from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
+from vlmconv.sources.stored import STORAGE, StoredTensor
+from vlmconv.tensor import Array, Tensor
 from vlmconv.text import printable, quoted, shape_text
-
-#: How each type is held in numpy. 8-bit floats are held as their bits.
-STORAGE: dict[str, np.dtype[Any]] = {
-    **FLOAT_STORAGE,
-    "F64": np.dtype("<f8"),
-    **{f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
-    **dict.fromkeys(("BOOL", "F8_E4M3", "F8_E5M2", "F8_E8M0"), np.dtype("u1")),
-}
 
 
 class _Entry(NamedTuple):
@@ -33,16 +24,14 @@ class _Entry(NamedTuple):
     shape: list[int]
 
 
-class SafetensorsTensor(Tensor):
+class SafetensorsTensor(StoredTensor):
     def __init__(self, files: Files, file: str, offset: int, entry: _Entry) -> None:
-        super().__init__(entry.shape, entry.dtype, entry.name)
-        self.files = files
-        self._file = file
+        super().__init__(files, file, entry.shape, entry.dtype, entry.name)
         self._offset = offset + entry.start
 
     def byte_range(self, start: int, stop: int) -> Range:
         width = STORAGE[self.dtype].itemsize
-        return self._file, self._offset + start * width, self._offset + stop * width
+        return self.file, self._offset + start * width, self._offset + stop * width
 
     def read(self, start: int, stop: int) -> Array:
         return self.files.read(*self.byte_range(start, stop)).view(STORAGE[self.dtype])

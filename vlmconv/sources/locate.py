@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.sources.address import Address, parse_address
+from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.files import Files, Folder
 from vlmconv.sources.neighbours import text_encoder
 from vlmconv.sources.weight_files import READABLE, sharded_save, weight_files
@@ -20,6 +21,28 @@ _CHECKPOINT_FILES = (".json", *READABLE)
 def is_hub_id(source: Location) -> bool:
     """Whether `source` will be looked for on the hub. A path that exists wins, and a Path object is always a path."""
     return _address(source) is not None
+
+
+def is_known_hub_id(name: str, checkpoint: Checkpoint | None = None) -> bool:
+    """Whether a name is that of a repository which `checkpoint` was read from or the hub's cache has. Asks no server.
+
+    A relative path such as `clients/stage1` is spelt like a hub id, so spelling alone must not make a name public.
+    """
+    if (address := parse_address(name, _CHECKPOINT_FILES)) is None:
+        return False
+    if checkpoint is not None and address.repository in checkpoint.commits:
+        return True
+    from huggingface_hub import constants
+
+    return any(Path(constants.HF_HUB_CACHE, f"models--{address.repository.replace('/', '--')}").glob("snapshots/*"))
+
+
+def names_itself(reference: str, origin: Files) -> bool:
+    """Whether the checkpoint that `origin` names is `origin`."""
+    if not isinstance(origin, Folder):
+        return reference == origin.hub_id
+    paths = (start / os.path.expanduser(reference) for start in (origin.folder, origin.folder.parent, Path()))
+    return bool(reference) and any(os.path.isdir(path) and path.samefile(origin.folder) for path in paths)
 
 
 def locate(source: Location, revision: str | None, pins: Mapping[str, str]) -> tuple[Files, str | None]:

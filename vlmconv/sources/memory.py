@@ -1,6 +1,7 @@
 """A state dict, a transformers model or a PEFT model, presented as the folder that saving it would give."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -8,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from vlmconv.errors import UsageError
+from vlmconv.sources.checkpoint import Adapter
 from vlmconv.sources.discovery import CONFIG, Discovery
 from vlmconv.sources.documents import NESTED, SHARED
 from vlmconv.sources.files import Files
-from vlmconv.sources.lora import Adapter
-from vlmconv.sources.lora.adapter import is_adapter_tensor
+from vlmconv.sources.lora.adapter import Lora, is_adapter_tensor
 from vlmconv.sources.saved import Saved
 from vlmconv.sources.torch_tensor import held_tensors
 from vlmconv.tensor import Bytes
 from vlmconv.text import quoted
+
+_PEFT_WRAPPERS = re.compile(r"(?<=\.)(?:(?:token_adapter\.)?base_layer|original_module)\.")
 
 
 class _HeldFiles(Files):
@@ -24,7 +27,10 @@ class _HeldFiles(Files):
 
     def __init__(self, label: str, documents: Mapping[str, Any]) -> None:
         self.label, self.name = label, "model"
-        self._contents = {file: json.dumps(data, default=_plain).encode() for file, data in documents.items()}
+        self._contents = {
+            file: data if isinstance(data, bytes) else json.dumps(data, default=_plain).encode()
+            for file, data in documents.items()
+        }
 
     @property
     def names(self) -> Collection[str]:
@@ -50,6 +56,8 @@ def hold(source: Any, config: Any, processor: Any) -> tuple[Saved, list[Adapter]
         adapters = _adapters(model)
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
         label, state = f"the {type(model).__name__} in memory", _base_state(model)
+        if hasattr(generation := getattr(model, "generation_config", None), "to_diff_dict"):
+            documents["generation_config.json"] = generation.to_diff_dict()  # type: ignore[union-attr]
         if config is None and hasattr(model, "config"):
             documents[CONFIG] = _settings(model.config, "the model's config")
             documents[CONFIG]["architectures"] = documents[CONFIG].get("architectures") or [type(model).__name__]
@@ -69,9 +77,9 @@ def _base_state(model: Any) -> Mapping[str, Any]:
     state = model.state_dict()
     if getattr(model, "peft_config", None):
         state = {
-            name.replace(".base_layer.", ".").replace(".original_module.", "."): values
+            plain: values
             for name, values in state.items()
-            if not is_adapter_tensor(name)
+            if not is_adapter_tensor(plain := _PEFT_WRAPPERS.sub("", name))
         }
     if not hasattr(model, "save_pretrained") or not find_spec("transformers.core_model_loading"):  # New in version 5.
         return dict(state)
@@ -87,7 +95,7 @@ def _adapters(model: Any) -> list[Adapter]:
 
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     merged = {name for module in model.modules() for name in vars(module).get("merged_adapters", ())}
-    adapters = []
+    adapters: list[Adapter] = []
     for name in active:
         label = f"the adapter {quoted(name)}"
         state = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
@@ -95,7 +103,7 @@ def _adapters(model: Any) -> list[Adapter]:
             state = {key: values for key, values in state.items() if not is_adapter_tensor(key)}
         if state:
             held = Saved(_HeldFiles(label, {}), Discovery(), held_tensors(state, label))
-            adapters.append(Adapter(held, model.peft_config[name].to_dict()))
+            adapters.append(Lora(held, model.peft_config[name].to_dict()))
     return adapters
 
 
@@ -106,9 +114,17 @@ def _processor_documents(processor: Any) -> dict[str, Any]:
     is_nested = any(
         key.endswith(("_processor", "_extractor")) and isinstance(settings[key], Mapping) for key in settings
     )
-    documents = {NESTED if is_nested else SHARED: settings}
-    if hasattr(tokenizer := getattr(processor, "tokenizer", None), "get_vocab"):
-        documents["vocab.json"] = tokenizer.get_vocab()  # type: ignore[union-attr]
+    documents: dict[str, Any] = {NESTED if is_nested else SHARED: settings}
+    tokenizer: Any = getattr(processor, "tokenizer", None)
+    if hasattr(tokenizer, "backend_tokenizer"):
+        documents["tokenizer.json"] = tokenizer.backend_tokenizer.to_str().encode()
+    elif hasattr(tokenizer, "get_vocab"):
+        documents["vocab.json"] = tokenizer.get_vocab()
+    if hasattr(tokenizer, "special_tokens_map"):
+        documents["tokenizer_config.json"] = dict(tokenizer.special_tokens_map)
+    template = getattr(processor, "chat_template", None) or getattr(tokenizer, "chat_template", None)
+    if isinstance(template := template.get("default") if isinstance(template, Mapping) else template, str):
+        documents["chat_template.jinja"] = template.encode()
     return documents
 
 

@@ -1,29 +1,38 @@
-"""Putting the layers together, from the inside out: files, dequantizing, the base, adapters, settings."""
+"""From a source, a base and adapters as the user names them, to the layers of one checkpoint."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from vlmconv.config import Document
-from vlmconv.errors import UsageError
-from vlmconv.findings import Findings
-from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
+from vlmconv.errors import SourceError, UsageError
+from vlmconv.sources.assembled import Assembled
+from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.discovery import discover
 from vlmconv.sources.files import Files
 from vlmconv.sources.filled import Filled
-from vlmconv.sources.holding import Holding, open_folder, with_adapter
-from vlmconv.sources.leftovers import Leftovers
-from vlmconv.sources.locate import Location, follow, locate, no_checkpoint
-from vlmconv.sources.lora import ADAPTER_CONFIG, Adapter, Identity, Merged, open_adapter
-from vlmconv.sources.lora.adapter import adapter_files, is_adapter_tensor, stated_adapter
-from vlmconv.sources.names import TowerNames, root
+from vlmconv.sources.layers import Context, Layers, Undecided
+from vlmconv.sources.locate import Location, follow, locate, names_itself
+from vlmconv.sources.lora.adapter import (
+    ADAPTER_CONFIG,
+    Lora,
+    adapter_files,
+    is_adapter_tensor,
+    open_adapter,
+    stated_adapter,
+)
+from vlmconv.sources.lora.beside import Weights, identify
+from vlmconv.sources.lora.source import Identity
 from vlmconv.sources.quantized import Dequantized
 from vlmconv.sources.saved import Saved
 from vlmconv.sources.settings import apply_settings, check_settings
-from vlmconv.sources.wrapper import Wrapper
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, some
+from vlmconv.sources.unknown_modules import EncoderRoots
+from vlmconv.sources.used_files import open_folder, open_model, with_adapter
+from vlmconv.text import printable
+
+#: How many times the base of an adapter may itself be an adapter.
+_LONGEST_CHAIN = 8
 
 
 class Model(Protocol):
@@ -46,152 +55,117 @@ def open_checkpoint(
     config: object = None,
     processor: object = None,
     identities: Callable[[Document], Identity] = lambda config: lambda name: None,
+    encoder_roots: EncoderRoots = lambda checkpoint: {},
 ) -> Checkpoint:
-    """Open a folder, a file in it, a hub id, a state dict or a model. Reads no weights.
+    """Open a folder, a file in it, a hub id, a state dict or a model. Reads no weights but a few samples.
 
     `settings` maps dotted keys to JSON values. `pins` maps hub ids to the commits to use, as `Checkpoint.commits`
     gave them. `config` and `processor`, dicts or transformers objects, go with a source in memory.
-    `identities` tells, for the model of a config, which of an adapter's names and the base's mean one tensor.
+    `identities` tells, for the model of a config, which of an adapter's names and the base's mean one tensor, and
+    `encoder_roots` which names are those of its encoders.
     """
-    settings, pins = dict(settings or {}), dict(pins or {})
-    check_settings(settings)
+    context = Context(dict(settings or {}), dict(pins or {}), identities, encoder_roots)
+    check_settings(context.settings)
     if isinstance(source, str | os.PathLike):
         if config is not None or processor is not None:
             raise UsageError("`config` and `processor` go with a source in memory. For files, use `base` or settings")
-        saved, holdings = open_folder(*locate(source, revision, pins), has_base=base is not None)
-        adapters = list[Adapter]()
+        saved, used_files, has_unread_text = open_folder(*locate(source, revision, context.pins), base is not None)
+        layers = Layers(
+            context, saved.files, Dequantized(saved), used_files=used_files, has_unread_text=has_unread_text
+        )
     else:
         from vlmconv.sources.memory import hold
 
         if revision is not None:
             raise UsageError("`revision` applies to a hub id, but the source is in memory")
         saved, adapters = hold(source, config, processor)
-        holdings = ()
-    layers = _Layers(saved.files, Dequantized(saved), None, tuple(adapters), settings, pins, identities, holdings)
+        layers = Layers(context, saved.files, Dequantized(saved), adapters=tuple(adapters))
+    named = [locate(each, None, context.pins) for each in ([lora] if isinstance(lora, str | os.PathLike) else lora)]
+    later = [open_adapter(files) for files, _ in named]
+    layers = _with_own_layers(layers, saved, None if base is None else locate(base, None, context.pins), later, 0)
+    for (files, chosen), adapter in zip(named, later, strict=True):
+        layers = _with_adapter(layers, adapter, files, chosen)
+    return Assembled(layers)
+
+
+def _with_adapter(layers: Layers, adapter: Adapter, files: Files, chosen: str | None = None) -> Layers:
+    if files.place == layers.files.place and any(each.checkpoint.places[0] is layers.files for each in layers.adapters):
+        return layers  # The source's own adapter, named again with --lora.
+    used_files = with_adapter(layers.used_files, files, chosen)
+    return replace(layers, adapters=(*layers.adapters, adapter), used_files=used_files)
+
+
+def _with_own_layers(
+    layers: Layers, saved: Saved, base: tuple[Files, str | None] | None, later: Sequence[Adapter], depth: int
+) -> Layers:
+    """Adds the base, and the adapter that the source is, holds or has beside it. `later` adapters go on top."""
+    files, context = layers.files, layers.context
+    is_within = any(map(is_adapter_tensor, saved.tensors))
+    if files.has(ADAPTER_CONFIG) and not saved.tensors:
+        adapter = open_adapter(files)
+        model = _open_base(context, *(base or (_named_base(adapter, files, context), None)), [adapter, *later], depth)
+        # Whatever configs were saved with the adapter are those that it was trained with.
+        return replace(_with_adapter(layers, adapter, files), main=Filled(layers.main, model))
     if base is not None:
-        layers = replace(layers, base=_model(*locate(base, None, pins)))
-    if saved.files.has(ADAPTER_CONFIG):
-        layers = _with_own_adapter(layers, saved)
-    elif (stated := stated_adapter(saved.config().data)) and any(map(is_adapter_tensor, saved.tensors)):
-        layers = replace(layers, adapters=(Adapter(saved, stated, within_model=True), *layers.adapters))
-    for each in [lora] if isinstance(lora, str | os.PathLike) else lora:
-        layers = layers.with_adapter(*locate(each, None, pins))
-    return _Opened(layers)
+        layers = replace(layers, base=_open_base(context, *base, later, depth))
+    if is_within:
+        stated = files.json(ADAPTER_CONFIG) if files.has(ADAPTER_CONFIG) else stated_adapter(saved.config().data)
+        own = () if stated is None else (Lora(saved, stated, within_model=True),)
+        return replace(layers, adapters=(*own, *layers.adapters))
+    is_named = any(each.checkpoint.places[0].place == files.place for each in later)
+    is_passed_over = any(folder.is_chosen for folder in layers.used_files)
+    if files.has(ADAPTER_CONFIG) and adapter_files(files) and not is_named and not is_passed_over:
+        return _with_adapter_beside(layers, later)
+    return layers
 
 
-@dataclass(frozen=True)
-class _Layers:
-    files: Files
-    main: Checkpoint
-    base: Checkpoint | None
-    adapters: tuple[Adapter, ...]
-    settings: Mapping[str, Any]
-    pins: Mapping[str, str]
-    identities: Callable[[Document], Identity]
-    #: The folders of the source and of the adapters.
-    holdings: tuple[Holding, ...] = ()
-    #: The source holds an adapter beside full weights, which may or may not include it.
-    has_idle_adapter: bool = False
-
-    def with_adapter(self, files: Files, chosen: str | None = None) -> "_Layers":
-        adapters = (*self.adapters, open_adapter(files))
-        return replace(self, adapters=adapters, holdings=with_adapter(self.holdings, files, chosen))
+def _open_base(context: Context, files: Files, chosen: str | None, later: Sequence[Adapter], depth: int) -> Checkpoint:
+    """With the base's own adapter merged in, if it has one."""
+    if depth > _LONGEST_CHAIN:
+        raise SourceError(
+            f"the bases of the adapters lead in a circle at {printable(files.label)}. Name one with --base"
+        )
+    saved = Saved(files, discover(files, chosen))
+    if chosen or not (files.has(ADAPTER_CONFIG) or stated_adapter(saved.config().data)):
+        return open_model(files, saved)
+    layers = _with_own_layers(Layers(context, files, Dequantized(saved)), saved, None, later, depth + 1)
+    return Assembled(replace(layers, used_files=()))
 
 
-def _model(files: Files, chosen: str | None = None) -> Checkpoint:
-    model = Dequantized(Saved(files, discover(files, chosen)))
-    if not model.config().found and not model.processor("image").found and not model.tensors:
-        raise no_checkpoint(files)
-    return model
+def _named_base(adapter: Adapter, files: Files, context: Context) -> Files:
+    name, revision = (adapter.config.get(key) for key in ("base_model_name_or_path", "revision"))
+    what = f"{files.where(ADAPTER_CONFIG)}: base_model_name_or_path"
+    return follow(str(name or ""), files, what, str(revision) if revision else None, context.pins)
 
 
-def _with_own_adapter(layers: _Layers, saved: Saved) -> _Layers:
-    """The source is an adapter, or a model that was saved with one in it or beside it."""
-    if any(map(is_adapter_tensor, saved.tensors)):
-        return replace(layers, adapters=(Adapter(saved, layers.files.json(ADAPTER_CONFIG), within_model=True),))
-    if saved.tensors:
-        return replace(layers, has_idle_adapter=True)
-    layers = layers.with_adapter(layers.files)
-    model = layers.base
-    if model is None:
-        name, revision = (layers.adapters[0].config.get(key) for key in ("base_model_name_or_path", "revision"))
-        what = f"{layers.files.where(ADAPTER_CONFIG)}: base_model_name_or_path"
-        model = _model(follow(str(name or ""), layers.files, what, str(revision) if revision else None, layers.pins))
-    # Whatever configs were saved with the adapter are those that it was trained with.
-    return replace(layers, main=Filled(layers.main, model), base=None)
-
-
-class _Opened(Wrapper):
-    def __init__(self, layers: _Layers) -> None:
-        stack = layers.main if layers.base is None else Filled(layers.main, layers.base)
-        self._versions = [stack]
-        for adapter in layers.adapters:
-            stack = Merged(stack, adapter, layers.identities(apply_settings(stack.config(), layers.settings)))
-            self._versions += [stack, adapter.checkpoint]
-        super().__init__(stack)
-        self._layers = layers
-
-    @property
-    def tensors(self) -> Mapping[str, Tensor]:
-        if not self.inner.tensors:
-            raise no_checkpoint(self._layers.files)
-        return self.inner.tensors
-
-    @property
-    def base(self) -> Checkpoint | None:
-        return self._layers.base
-
-    @property
-    def adapters(self) -> tuple[Adapter, ...]:
-        return self._layers.adapters
-
-    @property
-    def unmerged(self) -> Checkpoint:
-        return self._versions[0]
-
-    def config(self) -> Document:
-        document = self.inner.config()
-        if not document.found and not self.inner.tensors:
-            raise no_checkpoint(self._layers.files)
-        return apply_settings(document, self._layers.settings)
-
-    def processor(self, kind: ProcessorKind) -> Document:
-        return apply_settings(self.inner.processor(kind), self._layers.settings)
-
-    def with_tower(self, source: str) -> Checkpoint:
-        layers = self._layers
-        if layers.base is not None:
-            return self
-        files = follow(source, layers.files, f"the tower of {printable(self.label)}", None, layers.pins)
-        return _Opened(replace(layers, base=_model(files)))
-
-    def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
-        self.inner.review(used, roots, findings)
-        label = printable(self.label)
-        if self.inner.tensors:
-            self._review_folders(used, roots, findings)
-        if unmerged := [name for name in self.inner.tensors if is_adapter_tensor(name) and root(name) in roots]:
-            findings.problem(
-                f"{label} holds LoRA tensors ({some(unmerged, 2)}) but no {ADAPTER_CONFIG}, which has their scale. "
-                "Merge them with peft first"
+def _with_adapter_beside(layers: Layers, later: Sequence[Adapter]) -> Layers:
+    """An adapter beside full weights is merged if they are its base, and left out if they already hold it."""
+    files, context, label = layers.files, layers.context, printable(layers.files.label)
+    left_out = replace(layers, used_files=with_adapter(layers.used_files, files, None))
+    adapter = None
+    try:
+        adapter = open_adapter(files)
+        if apply_settings(layers.main.config(), context.settings).data.get("has_lora_adapter") is True:
+            # Granite Speech's own. A LoRA that is trained on the same modules takes its place in transformers.
+            if not any(each.modules() >= adapter.modules() for each in later):
+                return _with_adapter(layers, adapter, files)
+            return replace(
+                left_out, notes=(f"the adapter of {label} was trained further, and only that one is merged",)
             )
-
-    def _review_folders(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
-        layers, label = self._layers, printable(self.label)
-        own, holdings = layers.main.tensors, list(layers.holdings)
-        stands_in = layers.base is not None and not any(name in own for name in used if root(name) in roots)
-        if layers.has_idle_adapter and all(
-            each.checkpoint.places[0].place != layers.files.place for each in self.adapters
-        ):
-            findings.warn(
-                f"{label} holds an adapter beside full weights, and the weights were taken as they are. "
-                f"If it is not yet merged into them, add --lora {label}"
-            )
-            if not stands_in:  # It cannot have been merged into a tower that the folder lacks.
-                idle = [*adapter_files(layers.files), "adapter_model.bin"]
-                holdings[0] = replace(holdings[0], taken=[*holdings[0].taken, *idle])
-        tower = TowerNames(used, roots, self.unmerged.tensors)
-        versions, places = [version.tensors for version in self._versions], [files.place for files in self.places]
-        for holding in holdings:
-            lacks_tower = stands_in and holding.files is layers.files and not holding.is_adapter
-            Leftovers(holding, tower, versions, places, stands_in=lacks_tower).review(findings)
+        if layers.base is None and names_itself(str(adapter.config.get("base_model_name_or_path") or ""), files):
+            return _with_adapter(layers, adapter, files)
+        base = layers.base or open_model(_named_base(adapter, files, context))
+        weights = identify(layers.filled(), context.merged(base, adapter))
+        reason = f"they equal neither its base, {printable(base.label)}, nor the merge"
+    except SourceError as error:
+        weights, reason = Weights.OTHER, f"they cannot be compared with its base ({str(error).partition('. ')[0]})"
+    if weights is Weights.BASE and adapter:
+        return _with_adapter(layers, adapter, files)
+    if weights is Weights.MERGED:
+        return replace(left_out, notes=(f"the weights of {label} already hold the adapter that lies beside them",))
+    file = next((folder.taken[0] for folder in layers.used_files if folder.taken), "model.safetensors")
+    problem = (
+        f"{label} holds an adapter beside full weights, and {reason}. If it is not yet merged into them, add "
+        f"--lora {label}; if it is, name {files.where(file)} in place of the folder"
+    )
+    return replace(left_out, undecided=Undecided(adapter, problem))

@@ -5,27 +5,25 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from vlmconv.config import Document
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
+from vlmconv.sources.comparing import first_without_copy
 from vlmconv.sources.discovery import Discovery
 from vlmconv.sources.documents import Documents
 from vlmconv.sources.files import Files
-from vlmconv.sources.header import SafetensorsTensor
 from vlmconv.sources.mlx import is_mlx_config, mlx_refusal, refuse_mlx_kernel
 from vlmconv.sources.names import BUFFERS, canonical, root, sounds_like_encoder
-from vlmconv.sources.neighbours import neighbours
+from vlmconv.sources.neighbours import neighbours, run_name
+from vlmconv.sources.stored import StoredTensor
 from vlmconv.sources.table import Table
 from vlmconv.sources.tokenizer import Vocabulary
 from vlmconv.sources.weight_files import ungathered
 from vlmconv.tensor import Tensor
 from vlmconv.text import printable, quoted, some
 
-_COMPARED = 1 << 18
 _MATRIX = re.compile(r"\.(?:patch_embedding|patch_embed\.proj|qkv|[qkv]_proj|fc[12])\.weight$")
 
 
@@ -33,7 +31,7 @@ class Saved(Checkpoint):
     """Tensors keep their stored type here, packed integers included; `Dequantized` turns them into floats."""
 
     def __init__(self, files: Files, found: Discovery, stored: Mapping[str, Tensor] | None = None) -> None:
-        self.label, self.name = files.label, files.name
+        self.label, self.name = files.label, run_name(files)
         self.files = files
         self._found = found
         self._stored = stored or found.weights or {}
@@ -69,7 +67,8 @@ class Saved(Checkpoint):
         return own
 
     def document(self, file: str) -> Document:
-        return self._documents.get(file)
+        documents = (each._documents.get(file) for each in (self, *self._neighbours))
+        return next((document for document in documents if document.found), self._documents.get(file))
 
     def token_id(self, token: str) -> int | None:
         ids = (each._vocabulary.find(token) for each in (self, *self._neighbours))
@@ -78,6 +77,10 @@ class Saved(Checkpoint):
     @property
     def places(self) -> tuple[Files, ...]:
         return (self.files,)
+
+    @property
+    def folders(self) -> tuple[Files, ...]:
+        return tuple(each.files for each in (self, *self._neighbours))
 
     @property
     def commits(self) -> Mapping[str, str]:
@@ -91,7 +94,7 @@ class Saved(Checkpoint):
             leaf.byte_range(start, stop)
             for tensor in tensors
             for leaf, start, stop in tensor.leaves()
-            if isinstance(leaf, SafetensorsTensor) and leaf.files is self.files
+            if isinstance(leaf, StoredTensor) and leaf.files is self.files
         )
 
     def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
@@ -112,16 +115,17 @@ class Saved(Checkpoint):
             findings.problem(ungathered(f"{self.files.where(weights.shards[0])} holds no tensors"))
         if weights.stale:
             findings.warn(f"the index of {label} is stale; took the tensors that the shards really hold")
-        unlisted = [name for name in weights.unlisted() if root(canonical(name)) in roots]
+        wanted = roots or set(map(root, used))
+        unlisted = [name for name in weights.unlisted() if root(canonical(name)) in wanted]
         if unlisted := [name for name in unlisted if name.rpartition(".")[2] not in BUFFERS]:
             findings.problem(f"the index of {label} is stale: it omits {some(unlisted)}. Convert a copy without it")
         if rival := self._found.rival:
             theirs = by_canonical_name(rival, self.label)
             shared = (name for name in sorted(used) if name in theirs and name in self.tensors)
-            if name := next((name for name in shared if not _equal(self.tensors[name], theirs[name])), None):
+            if other := first_without_copy([(self.tensors[name], [theirs[name]]) for name in shared]):
                 findings.problem(
                     f"{label} holds two sets of weights, {printable(weights.shards[0])} and "
-                    f"{some(rival.shards, 1)}, which disagree on {printable(name)}. "
+                    f"{some(rival.shards, 1)}, which disagree on {printable(canonical(other.origin))}. "
                     "Name a file of the right one in place of the folder"
                 )
 
@@ -161,10 +165,3 @@ def by_canonical_name(
         return tensor
 
     return Table(first, find)
-
-
-def _equal(one: Tensor, other: Tensor) -> bool:
-    pieces = ((start, min(start + _COMPARED, one.size)) for start in range(0, one.size, _COMPARED))
-    return one.shape == other.shape and all(
-        np.array_equal(one.floats(*piece), other.floats(*piece), equal_nan=True) for piece in pieces
-    )

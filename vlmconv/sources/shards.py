@@ -123,6 +123,16 @@ class Shards(Mapping[str, Tensor]):
         self.stale, self._homes = homes != index, homes
 
 
+def peek(files: Files, file: str) -> Mapping[str, Tensor | None]:
+    """The tensors of any weight file by stored name, with None where the values are out of reach."""
+    if file.endswith((".safetensors", ".sft")):
+        header = SafetensorsHeader(files, file)
+        return {} if any(key.startswith("vlmconv") for key in header.metadata) else header  # A saved calibration.
+    from vlmconv.sources.pickles import peek_pickle
+
+    return peek_pickle(files, file)
+
+
 def _is_mlx(opened: object) -> bool:
     return isinstance(opened, SafetensorsHeader) and opened.metadata.get("format") == "mlx"
 

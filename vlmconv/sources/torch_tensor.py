@@ -6,20 +6,10 @@ from typing import Any
 import numpy as np
 
 from vlmconv.errors import SourceError
-from vlmconv.sources.header import STORAGE
+from vlmconv.sources.stored import STORAGE, TYPE_NAMES
 from vlmconv.sources.table import Table
 from vlmconv.tensor import Array, Tensor
 from vlmconv.text import printable, quoted
-
-_TYPES = {
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e8m0fnu": "F8_E8M0",
-    "bool": "BOOL",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-}
 
 
 class HeldTensor(Tensor):
@@ -27,7 +17,7 @@ class HeldTensor(Tensor):
 
     def __init__(self, name: str, values: Any) -> None:
         dtype = str(values.dtype).removeprefix("torch.")
-        super().__init__(values.shape, _TYPES.get(dtype, dtype), name)
+        super().__init__(values.shape, TYPE_NAMES.get(dtype, dtype), name)
         self._values = values
 
     def read(self, start: int, stop: int) -> Array:

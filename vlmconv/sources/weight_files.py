@@ -16,7 +16,7 @@ _WEIGHTS = (*READABLE, *_EXPORTS, ".distcp", ".npz", ".npy", ".pkl", ".sft", ".p
 #: A trainer's state, and parts of published models that no mmproj holds.
 _IRRELEVANT = re.compile(
     r"(?:^|/)(?:optimizer|optim[-_.]|scheduler|lr_scheduler|rng_state|random_states|scaler|sampler|training_args"
-    r"|trainer_state|(?:dataloader|extra)_state|dl_state_dict|tokenizer|value_head|spk_dict)[^/]*$"
+    r"|trainer_state|(?:dataloader|extra)_state|dl_state_dict|tokenizer|value_head|spk_dict|readout|joint_head)[^/]*$"
     r"|(?:^|/)(?:\.|optimizer(?:_[0-9]+)?/|[0-9]+_Dense/|assets/token2wav/|assets/Vocos)"
 )
 #: The same model in another form, or at another step of its training.
@@ -44,9 +44,13 @@ class UnknownFormatError(SourceError):
     """Whatever its suffix, the file is neither safetensors nor PyTorch's nor numpy's."""
 
 
-def weight_files(files: Files) -> list[str]:
-    """The files at any depth that may hold weights of a tower, those at the top first."""
-    found = (path for path in files.paths if path.lower().endswith(_WEIGHTS) and not is_irrelevant(path))
+def weight_files(files: Files, *, with_state: bool = False) -> list[str]:
+    """The files at any depth that may hold weights, those at the top first. `with_state` adds a trainer's state."""
+    found = (
+        path
+        for path in files.paths
+        if path.lower().endswith(_WEIGHTS) and "/." not in f"/{path}" and (with_state or not is_irrelevant(path))
+    )
     return sorted(found, key=lambda path: (path.count("/"), natural_key(path)))
 
 
@@ -54,9 +58,13 @@ def is_irrelevant(path: str) -> bool:
     return bool(_IRRELEVANT.search(path))
 
 
+def is_export(path: str) -> bool:
+    return path.lower().endswith(_EXPORTS)
+
+
 def is_other_save(path: str) -> bool:
-    """Whether the file adds nothing to a folder that has the tower in its own weights."""
-    return path.lower().endswith(_EXPORTS) or bool(_OTHER_SAVE.search(path) or sharded_save([path]))
+    """Whether it is named like the same model in another format, or at another step of its training."""
+    return is_export(path) or bool(_OTHER_SAVE.search(path) or sharded_save([path]))
 
 
 def sharded_save(paths: Sequence[str]) -> str | None:

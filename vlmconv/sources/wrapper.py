@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from vlmconv.config import Document
 from vlmconv.findings import Findings
@@ -43,6 +44,14 @@ class Wrapper(Checkpoint):
         return tuple(files for part in self._parts for files in part.places)
 
     @property
+    def folders(self) -> tuple[Files, ...]:
+        return tuple(files for part in self._parts for files in part.folders)
+
+    @property
+    def overrides(self) -> Mapping[str, Any]:
+        return self.inner.overrides
+
+    @property
     def commits(self) -> Mapping[str, str]:
         return {repository: commit for part in self._parts for repository, commit in part.commits.items()}
 
@@ -51,6 +60,9 @@ class Wrapper(Checkpoint):
 
     def review(self, used: Collection[str], roots: Collection[str], findings: Findings) -> None:
         self.inner.review(used, roots, findings)
+
+    def review_text(self, used: Collection[str] | None, findings: Findings) -> None:
+        self.inner.review_text(used, findings)
 
     def expect(self, tensors: Iterable[Tensor]) -> None:
         listed = list(tensors)

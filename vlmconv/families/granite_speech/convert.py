@@ -10,6 +10,7 @@ from vlmconv.families.shared.towers.conformer import as_matrix
 from vlmconv.families.shared.towers.qformer import QFORMER_LAYER
 from vlmconv.mmproj.graphs import granite_speech as graph
 from vlmconv.registry import register
+from vlmconv.sources.lora import EXPORT_ADVICE
 from vlmconv.tensor import Tensor
 
 ENCODER_DEFAULTS = {
@@ -69,11 +70,8 @@ class GraniteSpeech(Converter[Audio]):
         joined = sorted(set(tower.integers("cat_hidden_layers"))) if tower.get("cat_hidden_layers") else []
         if blocks // 2 in joined and blocks > 1:
             tower.refuse("cat_hidden_layers", f"llama.cpp takes layer {blocks // 2} before its CTC branch is added")
-        if config.flag("has_lora_adapter"):
-            self.findings.warn(
-                "the text model understands sound only with its LoRA adapter; convert that with llama.cpp's "
-                "convert_lora_to_gguf.py, and run with --lora"
-            )
+        if config.flag("has_lora_adapter") and not self.job.checkpoint.adapters:
+            self.findings.warn(f"the text model understands audio only with the model's LoRA adapter. {EXPORT_ADVICE}")
         return Audio(
             width=width,
             heads=heads,

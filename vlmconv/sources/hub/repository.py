@@ -5,28 +5,26 @@ import re
 import threading
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from inspect import signature
+from functools import partial
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_url, try_to_load_from_cache
 
 from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources import limits
+from vlmconv.sources.downloads import fetch_once
 from vlmconv.sources.files import Files, Folder, Range
-from vlmconv.sources.hub import session
 from vlmconv.sources.hub.readahead import ReadAhead
-from vlmconv.sources.hub.transfer import Client, UnreachableError, server_words
+from vlmconv.sources.hub.transfer import Client, UnreachableError
 from vlmconv.sources.jsonfile import parse_json, parse_object
 from vlmconv.tensor import Bytes
 from vlmconv.text import printable, quoted
 
 _COMMIT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _MOST_PAGES = 200
-_DOWNLOAD_ERRORS: session.Errors = (OSError, ValueError, *session.FAILED)
 #: The cache can only be asked for a file, and every checkpoint has one of these.
 _LANDMARKS = (
     "config.json",
@@ -98,25 +96,9 @@ class Repository(Files):
             return folder.read(file.rpartition("/")[2], start, stop)
         return self._ahead.read(file, start, stop)
 
-    def path(self, file: str) -> Path:
-        from tqdm import tqdm
-
-        class Silent(tqdm):  # type: ignore[type-arg]
-            def __init__(self, *args: object, **options: object) -> None:
-                super().__init__(disable=True)
-
-        self.size(file)
-        # Early releases draw their own bar, on a terminal.
-        quiet: Any = {"tqdm_class": Silent} if "tqdm_class" in signature(hf_hub_download).parameters else {}
-        try:
-            return Path(hf_hub_download(self.label, file, revision=self.commit, **quiet))
-        except _DOWNLOAD_ERRORS as error:
-            responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-            said = next((server_words(each.headers) for each in responses if each is not None), "")
-            raise SourceError(
-                f"cannot download {self.where(file)} ({type(error).__name__}){said}. "
-                f"`hf download {self.label} {printable(file)}` shows why"
-            ) from None
+    @property
+    def hub_id(self) -> str:
+        return self.label
 
     @property
     def commits(self) -> Mapping[str, str]:
@@ -132,7 +114,8 @@ class Repository(Files):
 
     def _fetch(self, file: str, start: int, stop: int, cancel: threading.Event) -> Bytes:
         url = f"{constants.ENDPOINT}/{self.label}/resolve/{self.commit}/{quote(file)}"
-        return self._client.range(url, self.where(file), start, stop, self.size(file), cancel)
+        fetch = partial(self._client.range, url, self.where(file), size=self.size(file), cancel=cancel)
+        return fetch_once((self.label, self.commit, file), start, stop, fetch)
 
     def _cache(self, file: str) -> Folder | None:
         """The folder that holds a whole copy of the file."""

@@ -2,19 +2,24 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from vlmconv.errors import SourceError
-from vlmconv.sources.checkpoint import Checkpoint
+from vlmconv.sources import limits
+from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.discovery import PROJECTOR_ONLY, Discovery
 from vlmconv.sources.files import Files
+from vlmconv.sources.lora.options import check_options
 from vlmconv.sources.names import canonical, root, sounds_like_encoder
 from vlmconv.sources.saved import Saved
-from vlmconv.sources.shards import Shards
+from vlmconv.sources.shards import Shards, peek
 from vlmconv.sources.table import Table
-from vlmconv.sources.weight_files import sharded_save, weight_files
+from vlmconv.sources.text_model import TABLE_NAMES
+from vlmconv.sources.weight_files import READABLE, is_irrelevant, sharded_save, weight_files
 from vlmconv.tensor import FLOAT_STORAGE, Tensor
 from vlmconv.text import printable, quoted
 
@@ -28,33 +33,21 @@ _FACTOR = re.compile(
     r"(?P<module>.+?)\.lora_(?P<kind>A|B|embedding_A|embedding_B|magnitude_vector)"
     r"(?:\.(?!weight$|bias$)[^.]+)?(?:\.(?P<leaf>weight|bias))?"
 )
-_SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
+_TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_(?P<kind>delta|original)(?:\.[^.]+)?")
+_SAVED_COPY = re.compile(r"\.modules_to_save\.(?:[^.]+\.)?")
 
-#: Options under which the trained layer is not the base plus B times A.
-_UNMERGEABLE = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "fan_in_fan_out",
-    "kasa_config",
-    "layer_replication",
-    "use_bdlora",
-    "use_qalora",
-)
-#: Initializations that subtract from the base weights, which the adapter then expects to find.
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_WRAPPED = re.compile(r"\.(?:original_module|modules_to_save)\.")
 _PEFT_DEFAULT = 8
 
 
 def is_adapter_tensor(name: str) -> bool:
-    return (".lora_" in name and bool(_FACTOR.fullmatch(name))) or ".modules_to_save." in name
+    return (
+        (".lora_" in name and bool(_FACTOR.fullmatch(name))) or ".modules_to_save." in name or ".token_adapter." in name
+    )
 
 
-class Adapter:
-    """`changes` maps a base tensor's canonical name to the adapter's tensors for it, by kind.
-
-    The kinds are PEFT's (`A`, `B`, `embedding_A`, `embedding_B`, `magnitude_vector`), `bias` for the bias of B,
-    and `whole` for a tensor that replaces the base's.
-    """
+class Lora(Adapter):
+    """`within_model` is for a checkpoint that holds the base's tensors too."""
 
     def __init__(self, checkpoint: Checkpoint, config: Mapping[str, Any], *, within_model: bool = False) -> None:
         self.checkpoint = checkpoint
@@ -62,11 +55,11 @@ class Adapter:
         self.config = config
         if (kind := config.get("peft_type", "LORA")) != "LORA":
             raise self.refusal(f"peft_type is {quoted(kind)}, but only LoRA can be merged. Merge it with peft first")
-        self.changes: dict[str, dict[str, str]] = defaultdict(dict)
+        self.changes = defaultdict(dict)
         for name in checkpoint.tensors:
             if not within_model or is_adapter_tensor(name):
-                target, kind = _target(name)
-                if (other := self.changes[target].setdefault(kind, name)) != name:
+                target, kind = target_of(name)
+                if kind != "original" and (other := self.changes[target].setdefault(kind, name)) != name:
                     raise SourceError(f"{self.label} holds two adapters: {quoted(other)} and {quoted(name)}")
         self.changes = dict(self.changes)
 
@@ -81,13 +74,12 @@ class Adapter:
         return set(map(_module, self.changes))
 
     def text_modules(self, roots: Collection[str] = ()) -> set[str]:
-        """The modules outside every encoder. `roots` are first name parts that are known to be an encoder's."""
         return {module for module in self.modules() if root(module) not in roots and not sounds_like_encoder(module)}
 
-    def scale(self, factor: Tensor, rank: int | None) -> float:
-        """What B times A is multiplied by, for the module that `factor` belongs to and whose rank is `rank`."""
-        self._check_mergeable()
-        module = re.sub(r"^base_model\.model\.|\.lora_.*", "", factor.origin)
+    def scale(self, factor: Tensor, rank: int | None, parameter: str | None = None) -> float:
+        check_options(self)
+        module = re.sub(r"^base_model\.model\.|(?:\.base_layer)*\.lora_.*", "", factor.origin)
+        module += f".{parameter}" if parameter else ""
         stated, alpha = (
             self._for_module("rank_pattern", "r", module),
             self._for_module("alpha_pattern", "lora_alpha", module),
@@ -95,19 +87,6 @@ class Adapter:
         if stated <= 0 or rank not in (None, stated):
             raise self.refusal(f"the rank is {stated:g} for {printable(module)}, but its tensors have rank {rank}")
         return alpha / math.sqrt(stated) if self.config.get("use_rslora") else alpha / stated
-
-    def refusal(self, fault: str) -> SourceError:
-        return SourceError(f"{self.label}: {ADAPTER_CONFIG}: {fault}")
-
-    def _check_mergeable(self) -> None:
-        for key in _UNMERGEABLE:
-            if self.config.get(key):
-                raise self.refusal(f"{key} is set, so the adapter is not a plain sum. Merge it with peft first")
-        if str(start := self.config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
-            raise self.refusal(
-                f"init_lora_weights is {quoted(start)}, so the adapter belongs to changed base weights. "
-                "Merge it with peft first"
-            )
 
     def _for_module(self, patterns_key: str, key: str, module: str) -> float:
         """The first pattern that matches the end of the module's name decides, as in PEFT."""
@@ -136,31 +115,53 @@ def open_adapter(files: Files) -> Adapter:
         sharded = sharded_save(weight_files(files))
         raise SourceError(f"{label} has no {_WEIGHTS[0]}, only {sharded}") if sharded else files.missing(_WEIGHTS[0])
     shards = Shards(files, taken)
-    # A dump of all other parameters repeats the modules that PEFT saved whole, and their untrained originals.
-    saved = {_target(canonical(name)) for name in shards.open(taken[0])}
-    repeats = {
+    # A dump of all parameters repeats the modules that PEFT saved whole, and their untrained originals.
+    saved = {target_of(canonical(name)) for name in shards.open(taken[0]) if not _WRAPPED.search(name)}
+    names = (
         name
-        for file in taken[1:]
-        for name in shards.open(file)
-        if ".original_module." in name or (".modules_to_save." in name and _target(canonical(name)) in saved)
-    }
-    stored = Table(dict.fromkeys(name for name in shards if name not in repeats), shards.__getitem__)
-    return Adapter(Saved(files, Discovery(weights=shards), stored), config)
+        for name in shards
+        if ".original_module." not in name and not (_WRAPPED.search(name) and target_of(canonical(name)) in saved)
+    )
+    return Lora(Saved(files, Discovery(weights=shards), Table(dict.fromkeys(names), shards.__getitem__)), config)
 
 
 def adapter_files(files: Files) -> list[str]:
     """The adapter's own weights, then those that were trained beside it."""
     beside = [file for file in _BESIDE if files.has(file)] or [file for file in [PROJECTOR_ONLY] if files.has(file)]
-    return next(([file, *beside] for file in _WEIGHTS if files.has(file)), [])
+    named = next(([file, *beside] for file in _WEIGHTS if files.has(file)), [])
+    return named and [*named, *_table_files(files, named)]
+
+
+def _table_files(files: Files, taken: Sequence[str]) -> list[str]:
+    """Files that hold nothing but a token table or an output head, of which the adapter's folder has no other."""
+    unread = files.within("")  # A look into a file does not make it an input.
+    others = (
+        file
+        for file in sorted(files.names)
+        if file.endswith(READABLE) and file not in taken and not file.startswith("adapter_") and not is_irrelevant(file)
+    )
+    held: dict[str, set[str]] = {}
+    for file in islice(others, limits.UNUSED_FILES):
+        with suppress(SourceError):  # The review of unused files reports it.
+            held[file] = set(map(canonical, peek(unread, file)))
+    if found := [file for file, names in held.items() if names and names <= TABLE_NAMES]:
+        own = {
+            target
+            for file in taken
+            for target, kind in map(target_of, map(canonical, peek(unread, file)))
+            if kind == "whole"
+        }
+        counts = Counter(name for names in (own, *held.values()) for name in names)
+        return [file for file in found if all(counts[name] == 1 for name in held[file])]
+    return []
 
 
 def stated_adapter(config: Mapping[str, Any]) -> dict[str, Any] | None:
     """The settings of the LoRA that OpenGVLab's code puts inside a model. Its alpha is always twice the rank."""
-    tower, text = (config.get(key) for key in ("use_backbone_lora", "use_llm_lora"))
-    if type(tower) is not int or tower < 1:
+    tower, text = (rank if type(rank := config.get(key)) is int else 0 for key in ("use_backbone_lora", "use_llm_lora"))
+    if tower < 1 and text < 1:
         return None
-    rank = text if type(text) is int else 0
-    patterns = {"rank_pattern": {r"language_model\..*": rank}, "alpha_pattern": {r"language_model\..*": 2 * rank}}
+    patterns = {"rank_pattern": {r"language_model\..*": text}, "alpha_pattern": {r"language_model\..*": 2 * text}}
     return {"r": tower, "lora_alpha": 2 * tower, **patterns}
 
 
@@ -168,7 +169,10 @@ def _module(name: str) -> str:
     return name.removesuffix(".weight").removesuffix(".bias")
 
 
-def _target(name: str) -> tuple[str, str]:
+def target_of(name: str) -> tuple[str, str]:
+    """The base tensor that an adapter's tensor changes, and its kind."""
+    if match := _TOKENS.fullmatch(name):
+        return f"{match['module']}.weight", "tokens" if match["kind"] == "delta" else "original"
     if match := _FACTOR.fullmatch(name):
         if match["leaf"] == "bias":
             return f"{match['module']}.bias", "bias"

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.sources.header import STORAGE
+from vlmconv.sources.history import Grid
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, raw
+from vlmconv.sources.stored import STORAGE
 from vlmconv.tensor import Array
 from vlmconv.text import quoted
 
@@ -44,7 +45,9 @@ def four_bit(layer: Layer) -> Unpacked:
 
         return rows
 
-    return layer.weight(f"bitsandbytes {kind.upper()}", shape, [packed, table, absmax, *nested], load)
+    return layer.weight(
+        Grid(f"bitsandbytes {kind.upper()}", 4, False, block), shape, [packed, table, absmax, *nested], load
+    )
 
 
 def eight_bit(layer: Layer) -> Unpacked:
@@ -57,7 +60,7 @@ def eight_bit(layer: Layer) -> Unpacked:
         codes, scales = raw(weight), absmax.numpy()[:, None]
         return lambda first, last: codes[first:last] * scales[first:last] * np.float32(1 / 127)
 
-    return layer.weight("bitsandbytes int8", weight.shape, [weight, absmax], load)
+    return layer.weight(Grid("bitsandbytes int8", 8, True, weight.shape[1]), weight.shape, [weight, absmax], load)
 
 
 def _state(layer: Layer, part: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from vlmconv.sources.history import Grid
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, group_order, raw, unpack, words_for
 from vlmconv.tensor import Array
 from vlmconv.text import quoted
@@ -47,7 +48,9 @@ def _awq(layer: Layer) -> Unpacked:
 
         return rows
 
-    return layer.weight("AWQ", (outputs, inputs), [packed, scales, zeros], load)
+    return layer.weight(
+        Grid("AWQ", 4, True, inputs // scales.shape[0]), (outputs, inputs), [packed, scales, zeros], load
+    )
 
 
 def _gptq(layer: Layer) -> Unpacked:
@@ -82,7 +85,8 @@ def _gptq(layer: Layer) -> Unpacked:
 
         return rows
 
-    return layer.weight(f"GPTQ {bits}-bit", (outputs, inputs), [packed, scales, zeros, *order], load)
+    grid = Grid(f"GPTQ {bits}-bit", bits, True, inputs // scales.shape[0])
+    return layer.weight(grid, (outputs, inputs), [packed, scales, zeros, *order], load)
 
 
 def _even_groups(layer: Layer, inputs: int, groups: int) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.derived import PreparedCache, RowwiseTensor
+from vlmconv.sources.history import DequantizedTensor, Grid
 from vlmconv.sources.jsonfile import parse_object
 from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
 from vlmconv.text import printable, shape_text
@@ -26,19 +27,19 @@ class UnsupportedSchemeError(SourceError):
         self.scheme = scheme
 
 
-class Unpacked(RowwiseTensor[Rows]):
+class Unpacked(RowwiseTensor[Rows], DequantizedTensor):
     """`load` reads the packed parts, at most a quarter of the weight's size in F32, and returns their decoder."""
 
     def __init__(
         self,
-        scheme: str,
+        grid: Grid,
         shape: Sequence[int],
         parts: Sequence[Tensor],
         load: Callable[[], Rows],
         recent: PreparedCache,
     ) -> None:
         super().__init__(shape, parts[0].origin, parts, recent)
-        self.scheme = scheme
+        self.grid, self.scheme = grid, grid.scheme
         self._load = load
 
     def prepare(self) -> Rows:
@@ -78,8 +79,8 @@ class Layer:
         text = raw(tensor).tobytes() if tensor.size <= _LARGEST_JSON else b"{}"
         return parse_object(text, f"tensor {printable(tensor.origin)}", limits.CONFIG)
 
-    def weight(self, scheme: str, shape: Sequence[int], parts: Sequence[Tensor], load: Callable[[], Rows]) -> Unpacked:
-        return Unpacked(scheme, shape, parts, load, self.recent)
+    def weight(self, grid: Grid, shape: Sequence[int], parts: Sequence[Tensor], load: Callable[[], Rows]) -> Unpacked:
+        return Unpacked(grid, shape, parts, load, self.recent)
 
     def refusal(self, fault: str) -> SourceError:
         return SourceError(f"{printable(self.label)}: {printable(self.name)} {fault}")

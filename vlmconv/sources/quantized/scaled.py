@@ -1,11 +1,13 @@
 """FP8 and compressed-tensors: codes times a scale for the tensor, for each row, for each group or for each block."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from vlmconv.sources.history import Grid
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, group_order, raw, unpack, words_for
 from vlmconv.tensor import Array, Floats, Tensor, widen
 from vlmconv.text import quoted, shape_text
@@ -54,7 +56,7 @@ def unpacked(layer: Layer) -> Unpacked:
 
     widened = f"codes stored as {weight.dtype}, with their scales" if weight.dtype in FLOATS else "FP8"
     scheme = "compressed-tensors int8" if weight.dtype == "I8" else widened
-    return _scaled(layer, scheme, weight.shape, [weight, *zeros], scale, load)
+    return _scaled(layer, Grid(scheme, 8, weight.dtype == "I8"), weight.shape, [weight, *zeros], scale, load)
 
 
 def holds_codes(layer: Layer) -> bool:
@@ -118,12 +120,13 @@ def packed(layer: Layer) -> Unpacked:
             zero = signed(zero.T, outputs).T
         return lambda first, last: signed(codes[first:last], inputs), zero
 
-    return _scaled(layer, f"compressed-tensors int{bits}", (outputs, inputs), [words, *zeros], scale, load)
+    levels = Grid(f"compressed-tensors int{bits}", bits, True)
+    return _scaled(layer, levels, (outputs, inputs), [words, *zeros], scale, load)
 
 
 def _scaled(
     layer: Layer,
-    scheme: str,
+    levels: Grid,
     shape: tuple[int, ...],
     parts: list[Tensor],
     scale: Tensor,
@@ -148,7 +151,7 @@ def _scaled(
 
         return rows
 
-    return layer.weight(scheme, shape, [*parts, scale, *order], load)
+    return layer.weight(replace(levels, group=width), shape, [*parts, scale, *order], load)
 
 
 def _scale(layer: Layer, shape: tuple[int, ...]) -> Tensor:

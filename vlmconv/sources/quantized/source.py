@@ -11,6 +11,7 @@ from vlmconv.errors import SourceError
 from vlmconv.findings import Findings
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.derived import PreparedCache
+from vlmconv.sources.history import DequantizedTensor, Grid
 from vlmconv.sources.quantized import bitsandbytes, grouped, scaled
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Unpacked, UnsupportedSchemeError
 from vlmconv.sources.quantized.parts import FOREIGN, KNOWN, plain_names, quantized_layers
@@ -39,7 +40,7 @@ class Dequantized(Wrapper):
         for scheme, count in sorted(Counter(self._schemes[name] for name in used if name in self._schemes).items()):
             findings.warn(
                 f"dequantized {counted(count, 'tensor')} of {printable(self.label)} from {scheme}. What that "
-                "quantization lost is lost in the mmproj too; the unquantized model gives a better file"
+                "quantization lost stays lost; the unquantized model gives a better file"
             )
         if idle := self._idle_scales.intersection(used):
             findings.warn(
@@ -92,9 +93,10 @@ class Dequantized(Wrapper):
         return found or {}
 
 
-class _Cast(Tensor):
+class _Cast(DequantizedTensor):
     def __init__(self, stored: Tensor) -> None:
         super().__init__(stored.shape, "F32", stored.origin, [stored])
+        self.grid = Grid("FP8", 8, False) if stored.dtype in scaled.FP8 else None
 
     def read(self, start: int, stop: int) -> Array:
         stored = self.inputs[0]

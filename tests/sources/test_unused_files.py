@@ -11,7 +11,7 @@ from tests.sources.kit import CONFIG, adapter, assert_tower, review, save, save_
 from vlmconv.errors import SourceError
 from vlmconv.sources import limits, open_checkpoint
 from vlmconv.sources.files import Folder
-from vlmconv.sources.peeking import peek
+from vlmconv.sources.shards import peek
 
 TEXT = {name: values for name, values in weights(2).items() if name.startswith(("layers", "embed"))}
 TRAINED = {name: values for name, values in weights(1).items() if name not in TEXT}
@@ -61,6 +61,9 @@ LOST = {
     "projector.pt": {"linear.weight": TRAINED["projector.weight"]},
     "scales.safetensors": {"visual.blocks.0.fc.weight_scale": np.ones(1, np.float32)},
     "second/adapter_model.safetensors": weights(3, {"visual.blocks.0.fc.lora_A.weight": (2, 8)}),
+    "sampler.pt": TRAINED,
+    "merged_projector/weights.safetensors": {"projector.weight": TRAINED["projector.weight"]},
+    "extra.pt": weights(0, {"gate.weight": (6, 6)}),
     "parts/damaged.safetensors": JUNK,
     "vision.bin": JUNK,
     "pointer.pt": b"version https://git-lfs.github.com/spec/v1\n",
@@ -83,7 +86,10 @@ def test_what_trainers_and_publishers_leave_beside_a_model_is_harmless(opened):
     for path in (*state, *exports, "original/consolidated.00.pth", "spk_dict.pt", "value_head.safetensors"):
         put(folder, path, JUNK)
     for path in ("checkpoint-5/model.safetensors", "merged/model.safetensors", "last-checkpoint/vit.pt"):
-        put(folder, path, TRAINED)
+        put(folder, path, weights(1) if "merged" in path else TRAINED)
+    for step in ("checkpoint-5", "last-checkpoint"):
+        write_json(folder / step / "trainer_state.json", {})
+    torch.save({"state": {name: {"exp_avg": v} for name, v in as_torch(TRAINED).items()}}, folder / "optimizer.bin")
     put(folder, "text.safetensors", TEXT)
     put(folder, "copy.pt", weights())
     put(
@@ -102,7 +108,7 @@ def test_what_trainers_and_publishers_leave_beside_a_model_is_harmless(opened):
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize("small", [0, limits.MIB])
 def test_a_second_set_of_weights_must_be_a_copy(tmp_path, hub, monkeypatch, path, remote, small):
-    monkeypatch.setattr("vlmconv.sources.leftovers._SMALL_FILE", small)
+    monkeypatch.setattr("vlmconv.sources.unused_files._SMALL_FILE", small)
     folder = save_sharded(tmp_path / "model")
     source = "someone/model" if remote else str(folder)
     for seed in (0, 1):
@@ -145,9 +151,9 @@ def test_folders_that_are_in_use_are_no_leftovers(tmp_path):
 
 
 def test_files_beyond_the_limit_are_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "LEFTOVERS", 1)
+    monkeypatch.setattr(limits, "UNUSED_FILES", 1)
     put(put(save(tmp_path), "a.safetensors", TEXT), "b.safetensors", TRAINED)
-    assert "1 more weight file" in review(open_checkpoint(tmp_path)).warnings[0]
+    assert "1 more weight file" in review(open_checkpoint(tmp_path)).problems[0]
 
 
 OTHER_FORMS = {
@@ -193,10 +199,39 @@ def test_a_base_never_stands_in_for_a_tower_with_more_or_fewer_prefixes(tmp_path
     assert "two candidate towers" in problem
 
 
-def test_an_idle_adapter_is_not_in_a_tower_that_the_base_supplies(tmp_path):
-    folder, base = adapter(save(tmp_path / "out", TEXT)), save(tmp_path / "base")
-    assert "add --lora" in review(open_checkpoint(folder, base=base)).problems[0]
-    assert not review(open_checkpoint(folder, base=base, lora=[folder])).problems
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_second_copy_is_compared_in_full_and_on_the_hub_in_each_matrix(tmp_path, hub, monkeypatch, remote):
+    monkeypatch.setattr("vlmconv.sources.unused_files._SMALL_FILE", 0)
+    tower = weights(shapes={f"visual.blocks.{number}.qkv.weight": (384, 128) for number in range(6)})
+    folder, name = save(tmp_path / "model", tower), "visual.blocks.2.qkv.weight"
+    for rows in (slice(0), slice(128, 256), slice(256, 384), *([] if remote else [slice(77, 78)])):
+        trained = tower[name].copy()
+        trained[rows] *= 1.01
+        hub.publish("someone/model", put(folder, "second.pt", tower | {name: trained}))
+        hub.requests.clear()
+        assert len(review(open_checkpoint("someone/model" if remote else folder)).problems) == bool(rows.stop)
+        assert sum(request.sent for request in hub.requests) < 384 * 128 * 4 * 2
+
+
+def test_a_part_of_the_tower_under_names_like_the_text_models(tmp_path):
+    tower = weights(shapes={"visual.encoder.layers.0.fc.weight": (6, 8)})
+    folder = save(tmp_path / "model", tower | TEXT)
+    assert not review(open_checkpoint(put(folder, "a.pt", weights(1, {"layers.0.fc.weight": (5, 5)})))).problems
+    assert (
+        "a.pt" in review(open_checkpoint(put(folder, "a.pt", weights(1, {"layers.0.fc.weight": (6, 8)})))).problems[0]
+    )
+    (folder / "a.pt").unlink()
+    lora = adapter(tmp_path / "lora", {"layers.0.fc.lora_A.weight": (2, 8), "layers.0.fc.lora_B.weight": (6, 2)})
+    assert "match nothing" in review(open_checkpoint(folder, lora=[lora])).problems[0]
+
+
+def test_full_weights_in_an_adapters_folder_must_be_its_base_or_its_merge(tmp_path):
+    base, lora = save(tmp_path / "base"), adapter(tmp_path / "lora")
+    merged = {
+        name: tensor.numpy().astype(np.float16) for name, tensor in open_checkpoint(base, lora=[lora]).tensors.items()
+    }
+    for tensors, count in ((weights(), 0), (merged, 0), (weights(1), 1)):
+        assert len(review(open_checkpoint(base, lora=[put(lora, "model.safetensors", tensors)])).problems) == count
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
@@ -257,5 +292,5 @@ def test_a_look_into_a_pickle_gives_its_values_and_runs_none_of_its_code(tmp_pat
     assert list(held) == ["a", "b.c", "strided", "whole.0.weight"]
     np.testing.assert_array_equal(held["a"].numpy(), values[2:].float())
     np.testing.assert_array_equal(held["b.c"].numpy(), values.float())
-    assert held["strided"] is None
+    np.testing.assert_array_equal(held["strided"].numpy(), values.T.float())
     assert not (tmp_path / "ran").exists()

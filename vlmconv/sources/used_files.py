@@ -1,20 +1,22 @@
 """What a conversion takes from the folder of a source or of an adapter."""
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.discovery import CONFIG, PROJECTOR_ONLY, Discovery, discover
 from vlmconv.sources.files import Files
 from vlmconv.sources.filled import has_encoder
+from vlmconv.sources.locate import no_checkpoint
 from vlmconv.sources.lora.adapter import ADAPTER_CONFIG, adapter_files
 from vlmconv.sources.names import sounds_like_encoder
+from vlmconv.sources.quantized import Dequantized
 from vlmconv.sources.saved import Saved
 from vlmconv.sources.weight_files import READABLE
 
 
 @dataclass(frozen=True)
-class Holding:
+class UsedFiles:
     files: Files
     #: The weight files that are read.
     taken: Sequence[str]
@@ -27,19 +29,22 @@ class Holding:
     outranked: Collection[str] = ()
 
 
-def open_folder(files: Files, chosen: str | None, has_base: bool) -> tuple[Saved, tuple[Holding, ...]]:
-    """The source. A single file among others that have nothing to do with it has no holding."""
-    found = discover(files, chosen)
+def open_folder(files: Files, chosen: str | None, has_base: bool) -> tuple[Saved, tuple[UsedFiles, ...], bool]:
+    """The source, its folder's used files, and whether its text weights are passed over for being MLX's.
+
+    A single file among others that have nothing to do with it has no folder.
+    """
+    found, is_mlx = discover(files, chosen), False
     saved = Saved(files, found)
     if found.is_loose and files.has(ADAPTER_CONFIG) and adapter_files(files) and not _is_whole_model(saved):
         found = Discovery(found.config_file)
         saved = Saved(files, found)
-    elif has_base and saved.is_mlx_text_model():  # Its embeddings, too, must come from the base.
+    elif is_mlx := has_base and saved.is_mlx_text_model():  # Its embeddings, too, must come from the base.
         saved = Saved(files, Discovery(found.config_file))
     if _is_weights(chosen) and not files.has(CONFIG) and not files.has(ADAPTER_CONFIG):
-        return saved, ()
+        return saved, (), is_mlx
     config = saved.config()
-    holding = Holding(
+    folder = UsedFiles(
         files,
         found.taken,
         _is_weights(chosen),
@@ -47,14 +52,21 @@ def open_folder(files: Files, chosen: str | None, has_base: bool) -> tuple[Saved
         # LLaVA's own checkpoints keep a projector file beside the full weights.
         outranked=[PROJECTOR_ONLY] if "mm_vision_tower" in config.data else [],
     )
-    return saved, (holding,)
+    return saved, (folder,), is_mlx
 
 
-def with_adapter(holdings: Sequence[Holding], files: Files, chosen: str | None) -> tuple[Holding, ...]:
-    """A folder that is both the source and an adapter stays one holding."""
-    by_place = {holding.files.place: holding for holding in holdings}
-    merged = [name for name in files.names if re.match(r"(pytorch_)?model[-.]", name)]  # Most likely its own merge.
-    own = by_place.get(files.place, Holding(files, [], _is_weights(chosen), outranked=merged))
+def open_model(files: Files, saved: Saved | None = None) -> Checkpoint:
+    """A base, as it is stored."""
+    model = Dequantized(saved or Saved(files, discover(files)))
+    if not model.config().found and not model.processor("image").found and not model.tensors:
+        raise no_checkpoint(files)
+    return model
+
+
+def with_adapter(folders: Sequence[UsedFiles], files: Files, chosen: str | None) -> tuple[UsedFiles, ...]:
+    """A folder that is both the source and an adapter stays one entry."""
+    by_place = {folder.files.place: folder for folder in folders}
+    own = by_place.get(files.place, UsedFiles(files, [], _is_weights(chosen)))
     taken = [*own.taken, *adapter_files(files)]
     by_place[files.place] = replace(own, taken=taken, is_adapter=own.is_adapter or not own.taken)
     return tuple(by_place.values())

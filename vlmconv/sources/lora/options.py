@@ -1,0 +1,35 @@
+"""Which settings of `adapter_config.json` leave an adapter a plain sum."""
+
+from vlmconv.sources.checkpoint import Adapter
+from vlmconv.text import printable, quoted
+
+_APPLIED = (
+    "r lora_alpha rank_pattern alpha_pattern use_rslora use_dora lora_bias bias modules_to_save "
+    "trainable_token_indices ensure_weight_tying init_lora_weights"
+)
+#: These choose modules, which the tensors show, or matter only while training, or only with another option.
+_HARMLESS = (
+    "peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode runtime_config "
+    "target_modules exclude_modules target_parameters layers_to_transform layers_pattern modules_to_tie "
+    "target_modules_to_tie lora_dropout megatron_config megatron_core qalora_group_size "
+    "eva_config corda_config astra_config lora_ga_config loftq_config "
+    # Of PEFT before 0.3, of ms-swift, and of Unsloth.
+    "merge_weights lora_dtype lorap_lr_ratio lorap_emb_lr swift_type unsloth_fixed unsloth_version"
+)
+_KNOWN = frozenset(f"{_APPLIED} {_HARMLESS}".split())
+#: Initializations that leave the base weights as they are. PiSSA, OLoRA, CorDA, LoftQ, LoRA-GA and Astra do not.
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def check_options(adapter: Adapter) -> None:
+    """PEFT adds variants often, so any other that is set is refused."""
+    for key, value in adapter.config.items():
+        if value and key not in _KNOWN:
+            raise adapter.refusal(
+                f"{printable(key)} is set, so the adapter may not be a plain sum of B times A. Merge it with peft first"
+            )
+    if str(start := adapter.config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
+        raise adapter.refusal(
+            f"init_lora_weights is {quoted(start)}, so the adapter may belong to changed base weights. "
+            "Merge it with peft first"
+        )
