@@ -2,8 +2,14 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import vlmconv
+from tests.families.harness.checkpoints import write_files
+from tests.families.test_smolvlm import SMOLVLM
+from tests.quant.hard_rows import noise
+from tests.quant.helpers import by_name
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.auto import stated_type
 
 BF16, F16, F32 = ({"dtype": name} for name in ("bfloat16", "float16", "float32"))
@@ -61,3 +67,20 @@ def test_a_type_that_was_asked_for_is_no_precedent_and_its_spelling_no_drift(cli
     assert cli("check").status == 0
     manifest.write_text('[targets.a]\nsource = "tiny"\n')
     assert vlmconv.lock().targets[0].path.name == "mmproj-a-bf16.gguf"
+
+
+def test_an_update_that_bf16_would_round_away_is_kept(tmp_path):
+    base, folder = SMOLVLM(tmp_path / "base"), tmp_path / "adapter"
+    module = "model.vision_model.encoder.layers.0.self_attn.q_proj"
+    name, before = "v.blk.0.attn_q.weight", by_name(vlmconv.plan(base))
+    weights = before[name].tensor.numpy()
+    down, up = noise(4, weights.shape[1]), noise(len(weights), 4)
+    up *= 2e-3 * np.linalg.norm(weights) / np.linalg.norm(up @ down)
+    write_files(folder, {"adapter_config.json": {"peft_type": "LORA", "r": 4, "lora_alpha": 4}})
+    factors = {f"base_model.model.{module}.lora_{part}.weight": each for part, each in (("A", down), ("B", up))}
+    safetensors.numpy.save_file(factors, folder / "adapter_model.safetensors")
+    result = vlmconv.convert(base, tmp_path, lora=folder)
+    stored = read_mmproj(result.path).tensors
+    assert np.linalg.norm(stored[name].numpy() - weights - up @ down) < 0.15 * np.linalg.norm(up @ down)
+    assert [each for each in stored if stored[each].type != before[each].type] == [name]
+    assert by_name(vlmconv.plan(base, lora=folder, outtype="bf16"))[name].type.name == "bf16"

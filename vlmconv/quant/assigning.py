@@ -22,6 +22,7 @@ from vlmconv.quant.conditioning import padded_width, plain_ffns
 from vlmconv.quant.feedback import Rounded
 from vlmconv.quant.policy import FILE_TYPES, Policy
 from vlmconv.quant.shrinking import shrunk
+from vlmconv.sources import is_adapted
 from vlmconv.tensor import Tensor
 from vlmconv.text import quoted, some
 
@@ -118,8 +119,11 @@ class _Chooser:
             self._check_override(name, tensor, type_, reason)
         else:
             type_, reason = self._by_role(name, tensor)
+            if self._keeps_update(name):
+                type_, reason = F16, "changed by an adapter, whose update bf16 would round away"
+                self.findings.note("matrices that an adapter changed are f16, since bf16 would round its update away")
             if name in self.overflows.sums:
-                type_, reason = BF16, "its sums can exceed f16 on a GPU"
+                type_, reason = F32 if self._keeps_update(name) else BF16, "its sums can exceed f16 on a GPU"
                 self.findings.note("matrices whose sums can exceed f16 on a GPU have a type that is summed in f32")
         if name in self.overflows.weights:
             type_, reason = F32, "a value is too large for a smaller type"
@@ -135,6 +139,12 @@ class _Chooser:
                 )
         if self.overflows.weights:
             self.findings.warn(f"kept in f32, because a value would overflow: {some(sorted(self.overflows.weights))}")
+
+    def _keeps_update(self, name: str) -> bool:
+        """Whether `auto` would round a matrix to bf16, whose step is larger than most updates."""
+        original = self.originals[name]
+        rounds = self.policy.outtype == "auto" and self.outtype == "bf16" and original.dtype != "BF16"
+        return rounds and self.roles.get(name) is Role.MATRIX and is_adapted(original)
 
     def _by_role(self, name: str, tensor: Tensor) -> tuple[TensorType, str]:
         original, role, wanted = self.originals[name], self.roles.get(name), TYPES.get(self.outtype, F16)
