@@ -1,9 +1,10 @@
 """The plan of a file, and producing its bytes."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -15,7 +16,7 @@ from vlmconv.mmproj.contents import Contents, Entry
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.metadata import Metadata
 from vlmconv.quant.bounds import Bounds, Overflows
-from vlmconv.sources import Checkpoint
+from vlmconv.sources import Checkpoint, keep_downloads
 from vlmconv.tensor import Tensor
 from vlmconv.writing.pieces import Overflowed, worker_count
 from vlmconv.writing.sinks import Digests, emit
@@ -80,32 +81,33 @@ class Recipe:
         threads: int | None = None,
         progress: ProgressCallback | None = None,
     ) -> tuple[Plan, Digests | None]:
-        """Write or hash the planned bytes. Only the weights tell of an overflow, which takes a new plan and pass."""
-        workers = worker_count(threads)
-        contents, overflows = Contents(planned.metadata, planned.tensors), Overflows()
-        bounds = Bounds(contents)
-        with self._reading(bounds.norms.values()):
-            bounds.read_norms()
-        if bounds.expects_overflow:
-            measured = bounds.measuring()
-            with self._reading(entry.tensor for entry in measured.entries):
-                emit(measured, None, digest=False, threads=workers, progress=progress and _as_measuring(progress))
-            planned = self.plan(overflows := bounds.overflows())
-            contents = Contents(planned.metadata, planned.tensors)
-        else:
-            contents = bounds.watching()
-        while True:
-            too_large: frozenset[str] = frozenset()
-            try:
-                with self._reading(entry.tensor for entry in contents.entries):
-                    digests = emit(contents, path, digest=digest, threads=workers, progress=progress)
-            except Overflowed as error:
-                if (too_large := error.names) <= overflows.weights:
-                    raise PlanError(self.label, [f"{name} fits no tensor type" for name in sorted(too_large)]) from None
-            if (found := replace(bounds.overflows(), weights=overflows.weights | too_large)) == overflows:
-                return planned, digests
-            planned = self.plan(overflows := found)
-            contents = Contents(planned.metadata, planned.tensors)
+        """Write or hash the planned bytes. Only the weights tell of an overflow, so the plan may change."""
+        write = partial(emit, threads=worker_count(threads))
+        bounds, overflows = Bounds(Contents(planned.metadata, planned.tensors)), Overflows()
+        with keep_downloads(path and path.parent) if bounds.expects_overflow else nullcontext():
+            with self._reading(bounds.norms.values()):
+                bounds.read_norms()
+            if bounds.expects_overflow:
+                measured = bounds.measuring()
+                with self._reading(entry.tensor for entry in measured.entries):
+                    write(measured, None, digest=False, progress=progress and _as_measuring(progress))
+                planned = self.plan(overflows := bounds.overflows())
+                contents = Contents(planned.metadata, planned.tensors)
+            else:
+                contents = bounds.watching()
+            while True:
+                too_large: frozenset[str] = frozenset()
+                try:
+                    with self._reading(entry.tensor for entry in contents.entries):
+                        digests = write(contents, path, digest=digest, progress=progress)
+                except Overflowed as error:
+                    if (too_large := error.names) <= overflows.weights:
+                        problems = [f"{name} fits no tensor type" for name in sorted(too_large)]
+                        raise PlanError(self.label, problems) from None
+                if (found := replace(bounds.overflows(), weights=overflows.weights | too_large)) == overflows:
+                    return planned, digests
+                planned = self.plan(overflows := found)
+                contents = Contents(planned.metadata, planned.tensors)
 
     @contextmanager
     def _reading(self, tensors: Iterable[Tensor]) -> Iterator[None]:
