@@ -93,11 +93,11 @@ def _calibration(
             output.check()
             _check_writable(output.path)
         calibration = calibrate(draft, source, threads=threads, progress=progress)
-    elif not (calibration := _load(source)).suits(draft):
-        raise UsageError(f"{source} was measured on other weights; give --calibrate a folder, to measure on these")
+    else:
+        calibration = _load(source, draft)
     if output:
         with output.writing() as temporary:
-            temporary.write_bytes(calibration.to_bytes())
+            temporary.write_bytes((calibration.saved or calibration).to_bytes())
     return calibration
 
 
@@ -108,10 +108,13 @@ def _check_writable(path: Path) -> None:
         raise OutputError(f"cannot write {path}; choose another --save-calibration")
 
 
-def _load(path: Path) -> Calibration:
+def _load(path: Path, draft: Draft) -> Calibration:
     from vlmconv.quant.calibration import Calibration
+    from vlmconv.quant.calibration_transfer import transferred
 
-    return Calibration.load(path)
+    if not (calibration := transferred(Calibration.load(path), draft)):
+        raise UsageError(f"{path} was measured on other weights; give --calibrate a folder, to measure on these")
+    return calibration
 
 
 def _unmeasured(draft: Draft, calibration: Calibration) -> list[str]:

@@ -38,20 +38,22 @@ class Calibration:
     errors: Mapping[str, Mapping[TensorType, float]]
     #: Format 1 has no checksum. A loaded file keeps its format, since locks and mmproj files hold its digest.
     format: int = 2
+    #: The calibration as it was saved, if this one was transferred to another form of the tower.
+    saved: Calibration | None = None
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.to_bytes()).hexdigest()
+        return hashlib.sha256((self.saved or self).to_bytes()).hexdigest()
 
     def suits(self, draft: Draft) -> bool:
         """Whether this was measured on these weights."""
-        tensors = draft.tensors
+        return self.fits(draft.tensors) and any(each in self.fingerprints for each in fingerprints(draft, self.inputs))
+
+    def fits(self, tensors: Tensors) -> bool:
         widths = {name: len(inputs.rms) for name, inputs in self.inputs.items()}
         widths |= {f"{block}.ffn_down.weight": len(order) for block, order in self.rewrites.orders.items()}
         widths |= {f"{norm}.weight": len(factors) for norm, factors in self.rewrites.folds.items()}
-        if not all(name in tensors and tensors[name].shape[-1:] == (width,) for name, width in widths.items()):
-            return False
-        return any(each in self.fingerprints for each in fingerprints(draft, self.inputs))
+        return all(name in tensors and tensors[name].shape[-1:] == (width,) for name, width in widths.items())
 
     def to_bytes(self) -> bytes:
         """A safetensors file, with all that is not an array as JSON in its metadata."""
@@ -97,12 +99,12 @@ class Calibration:
 
 def fingerprints(draft: Draft, names: Collection[str]) -> Iterator[str]:
     """A shrunk F16 file has lost the last bits of its smallest weights, so it matches only in that form."""
-    yield _fingerprint((plain := unshrunk(draft)).tensors, names)
+    yield fingerprint((plain := unshrunk(draft)).tensors, names)
     if (other := shrunk(plain)) is not plain:
-        yield _fingerprint(other.tensors, names)
+        yield fingerprint(other.tensors, names)
 
 
-def _fingerprint(tensors: Tensors, names: Iterable[str]) -> str:
+def fingerprint(tensors: Tensors, names: Iterable[str]) -> str:
     """Tells models apart by the first row of each matrix. In F16, so that a checkpoint and its F16 file agree."""
     digest = hashlib.sha256()
     for name in sorted(names):

@@ -1,0 +1,70 @@
+"""A calibration applies to every form of its tower, and to no other weights.
+
+`released/` holds what those commits saved for the LLaVA fixture, from two passes over one generated image.
+"""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vlmconv
+from tests.encoders.files import write_sound
+from tests.families.harness import audio
+from tests.families.test_glm_asr import GLM
+from tests.families.test_llava import LLAVA
+from tests.families.test_omni import OMNI25
+from tests.quant.helpers import error
+
+RELEASED = sorted(Path(__file__).with_name("released").iterdir())
+each_released = pytest.mark.parametrize("saved", RELEASED, ids=lambda path: path.stem)
+
+
+@pytest.fixture(scope="module")
+def llava(tmp_path_factory):
+    return LLAVA(tmp_path_factory.mktemp("llava"))
+
+
+def assert_applies(saved, source, folder, media=(), **options):
+    exact = vlmconv.convert(source, folder / "f16.gguf", outtype="f16", **options).path
+    plain = vlmconv.quantize(exact, folder / "plain.gguf", outtype="q4_1").path
+    tuned = vlmconv.convert(source, folder / "tuned.gguf", outtype="q4_1", calibrate=saved, **options)
+    assert tuned.plan.metadata["vlmconv.calibration"].value == hashlib.sha256(saved.read_bytes()).hexdigest()
+    assert not any("no calibration input" in warning for warning in tuned.plan.warnings)
+    assert error(tuned.path, exact, *media) < 0.95 * error(plain, exact, *media)
+    vlmconv.quantize(exact, calibrate=saved, dry_run=True)
+
+
+@each_released
+@pytest.mark.parametrize("exact_clip", [True, False])
+def test_a_released_calibration_applies_with_and_without_added_blocks(saved, exact_clip, llava, tmp_path):
+    assert_applies(saved, llava, tmp_path, exact_clip=exact_clip)
+
+
+@each_released
+def test_it_is_refused_for_other_weights(saved, tmp_path):
+    other = replace(LLAVA, values={**LLAVA.values, r"1\.mlp\.fc2\.weight": np.negative})(tmp_path)
+    with pytest.raises(vlmconv.UsageError, match="other weights"):
+        vlmconv.plan(other, outtype="q4_1", calibrate=saved)
+
+
+@pytest.mark.parametrize(("array", "byte"), [("rms", 3), ("fold", 3), ("order", 0)])
+def test_gross_damage_shows_without_a_checksum(array, byte, llava, tmp_path):
+    data = bytearray(RELEASED[0].read_bytes())
+    length = int.from_bytes(data[:8], "little")
+    entry = next(entry for name, entry in json.loads(data[8 : 8 + length]).items() if name.startswith(array))
+    data[8 + length + entry["data_offsets"][0] + byte] ^= 32
+    (tmp_path / "damaged").write_bytes(data)
+    with pytest.raises(vlmconv.FormatError, match="is damaged"):
+        vlmconv.plan(llava, outtype="q4_1", calibrate=tmp_path / "damaged")
+
+
+@pytest.mark.parametrize("write", [GLM, OMNI25.write], ids=["glm-asr", "qwen2.5-omni"])
+def test_one_of_the_plain_tower_applies_to_wider_heads(write, tmp_path, brief):
+    source, saved, options = write(tmp_path / "model"), tmp_path / "saved", {"only": "audio", "accept": "all"}
+    write_sound(tmp_path / "sound.wav", audio(4).samples * (20000 / 32767))
+    vlmconv.plan(source, outtype="q4_1", calibrate=tmp_path, save_calibration=saved, runtime="plain", **options)
+    assert_applies(saved, source, tmp_path, [audio(3, seed=4)], **options)
