@@ -49,6 +49,8 @@ class Tensor(ABC):
         self.inputs = tuple(inputs)
         #: False if reading a part costs as much as reading all of it.
         self.streams: bool = streams and all(tensor.streams for tensor in inputs)
+        #: Reading a part of one run of this many elements costs as much as reading the run.
+        self.grain = 1
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Array:
@@ -104,6 +106,25 @@ class Tensor(ABC):
             raise self.misfit(f"it must split into {parts} equal parts")
         step = self.shape[0] // parts
         return [self.slice(part * step, (part + 1) * step) for part in range(parts)]
+
+    def unstack(self) -> list[Tensor]:
+        """The entries of the first axis, without that axis."""
+        rest = self.shape[1:]
+        return [_Window(self, index * prod(rest), rest, self.origin) for index in range(self.shape[0])]
+
+    def take(self, indices: Array) -> Tensor:
+        """These entries of the first axis, in this order and in the stored type."""
+        if not self.shape or not indices.size or indices.max() >= self.shape[0]:
+            raise self.misfit("other rows are needed")
+        return self if np.array_equal(indices, np.arange(self.shape[0])) else _Taken(self, indices)
+
+    def take_last(self, indices: Array) -> Tensor:
+        """The same along the last axis."""
+        return self if np.array_equal(indices, np.arange(self.shape[-1])) else _Columns(self, indices)
+
+    def transposed(self, first: int, last: int) -> Tensor:
+        """Columns `first` to `last` of a matrix as rows, in the stored type. Each read takes the whole matrix."""
+        return _Transposed(self, first, last)
 
     def map_rows(self, function: Callable[[Floats], ArrayLike], label: str, width: int | None = None) -> Tensor:
         """Apply `function` to batches of rows, shaped (rows, old width); it returns (rows, `width`)."""
@@ -164,6 +185,14 @@ def concat(parts: Sequence[Tensor], origin: str | None = None) -> Tensor:
         if not part.shape or part.shape[1:] != parts[0].shape[1:]:
             raise part.misfit(f"it must join {printable(parts[0].origin)} {shape_text(parts[0].shape)}")
     return _Joined(parts, origin or ", ".join(part.origin for part in parts))
+
+
+def stack(parts: Sequence[Tensor]) -> Tensor:
+    """Join along a new first axis, in the stored type if all have the same. Streams."""
+    for part in parts:
+        if part.shape != parts[0].shape:
+            raise part.misfit(f"it must join {printable(parts[0].origin)} {shape_text(parts[0].shape)}")
+    return _Stacked(parts)
 
 
 class _Window(Tensor):
@@ -228,3 +257,76 @@ class _Joined(Tensor):
                 pieces.append(part.floats(low, high))
             offset += part.size
         return np.concatenate(pieces)
+
+
+class _Stacked(Tensor):
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "F32"
+        super().__init__((len(parts), *parts[0].shape), dtype, parts[0].origin, parts)
+        self.grain = parts[0].grain
+
+    def read(self, start: int, stop: int) -> Array:
+        size, pieces = self.inputs[0].size, []
+        for index in range(start // size, -(-stop // size)):
+            part = self.inputs[index]
+            read = part.read if part.dtype == self.dtype else part.floats
+            pieces.append(read(max(start - index * size, 0), min(stop - index * size, size)))
+        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, FLOAT_STORAGE[self.dtype]), *pieces])
+
+
+class _Rowwise(Tensor):
+    """Moves values without changing them, in whole runs of `width`."""
+
+    def __init__(self, shape: Shape, width: int, base: Tensor) -> None:
+        super().__init__(shape, base.dtype, base.origin, [base])
+        self._width = width
+
+    @abstractmethod
+    def _rows(self, first: int, last: int) -> Array: ...
+
+    def read(self, start: int, stop: int) -> Array:
+        if start >= stop:
+            return np.empty(0, FLOAT_STORAGE[self.dtype])
+        first, last = start // self._width, -(-stop // self._width)
+        return self._rows(first, last).reshape(-1)[start - first * self._width : stop - first * self._width]
+
+
+class _Taken(_Rowwise):
+    def __init__(self, base: Tensor, indices: Array) -> None:
+        super().__init__((len(indices), *base.shape[1:]), prod(base.shape[1:]), base)
+        self._indices = indices.astype(np.int32)
+
+    def _rows(self, first: int, last: int) -> Array:
+        """Reads each run of neighbours once, and nothing between the runs."""
+        needed, order = np.unique(self._indices[first:last], return_inverse=True)
+        runs = np.split(needed, np.flatnonzero(np.diff(needed) > 1) + 1)
+        parts = [self.inputs[0].read(int(run[0]) * self._width, (int(run[-1]) + 1) * self._width) for run in runs]
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(-1, self._width).take(order, axis=0)
+
+
+class _Columns(_Rowwise):
+    def __init__(self, base: Tensor, indices: Array) -> None:
+        super().__init__((*base.shape[:-1], len(indices)), len(indices), base)
+        self._indices = indices
+
+    def _rows(self, first: int, last: int) -> Array:
+        old = self.inputs[0].shape[-1]
+        return self.inputs[0].read(first * old, last * old).reshape(-1, old).take(self._indices, axis=1)
+
+
+class _Transposed(_Rowwise):
+    #: Stored rows that are turned at once: few enough to stay in the CPU's cache.
+    _BAND = 128
+
+    def __init__(self, base: Tensor, first: int, last: int) -> None:
+        super().__init__((last - first, base.shape[0]), base.shape[0], base)
+        self._first = first
+        self.grain = self.size
+
+    def _rows(self, first: int, last: int) -> Array:
+        height, old = self.inputs[0].shape
+        rows = np.empty((last - first, height), FLOAT_STORAGE[self.dtype])
+        for top in range(0, height, self._BAND):
+            band = self.inputs[0].read(top * old, min(top + self._BAND, height) * old).reshape(-1, old)
+            rows[:, top : top + self._BAND] = band[:, self._first + first : self._first + last].T
+        return rows

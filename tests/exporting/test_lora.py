@@ -8,12 +8,12 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 from tests.exporting.text_models import KINDS, InternLM2, Model, runtime_logits, torch_logits, with_lora, write_gguf
-from vlmconv.exporting.architectures import ARCHITECTURES
 from vlmconv.exporting.lora import lora_contents
 from vlmconv.exporting.text_model import read_text_model
 from vlmconv.findings import Findings
 from vlmconv.sources.files import Folder
 from vlmconv.sources.lora import open_adapter
+from vlmconv.text_models.choosing import converters
 from vlmconv.writing.sinks import emit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
@@ -62,10 +62,15 @@ def test_logits_match_peft(tmp_path, name):
 
 
 def test_every_listed_module_is_tested():
-    untested = {(name, module) for name, known in ARCHITECTURES.items() for module in known.modules}
+    untested = {(each.architecture, module) for each in converters() for module in each.lora_targets}
     for name, kind in KINDS.items():
         model = InternLM2(Model(kind)) if name == "InternLM2" else Model(kind)
-        untested -= {(kind.architecture, re.sub(r".*layers\.\d+\.", "", module)) for module in all_modules(model)}
+        sources = [re.sub(r".*(?=layers\.)", "", module) + ".weight" for module in all_modules(model)]
+        tables = [each.names for each in converters() if each.architecture == kind.architecture]
+        targets = [
+            target for names in tables for match in map(names.match, sources) if match for target in match.targets
+        ]
+        untested -= {(kind.architecture, re.sub(r"blk\.\d+\.|\.weight", "", target)) for target in targets}
     assert not untested
 
 
@@ -94,18 +99,25 @@ def test_two_adapters_add_up(tmp_path):
         ("Llama", True, {"target_modules": ["lm_head"]}, "one table"),
         ("Llama", True, {"target_modules": ["embed_tokens"]}, "one table"),
         ("Gemma 4", False, {"target_modules": ["per_layer_model_projection"]}, "not known to apply"),
-        ("Qwen3 MoE", False, {"target_modules": [], "target_parameters": ["down_proj", "gate_up_proj"]}, "with peft"),
-        ("Llama", False, {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [3]}}, "with peft"),
+        ("Qwen3 MoE", False, {"target_modules": [], "target_parameters": ["down_proj", "gate_up_proj"]}, "cannot hold"),
+        (
+            "Llama",
+            False,
+            {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [3]}},
+            "cannot hold",
+        ),
     ],
 )
 def test_what_the_file_cannot_hold_is_refused(tmp_path, name, tied, settings, cause):
     model, base = prepared(tmp_path, name, tied=tied)
     with_lora(model, tmp_path / "adapter", **settings)
     problems = write_lora(base, tmp_path / "adapter")
-    assert cause in problems and "--llama-cpp" in problems
+    assert cause in problems and "without --text-model" in problems
 
 
-@pytest.mark.parametrize(("other", "cause"), [("Mistral", "shape [48, 48] is not"), ("Qwen3 MoE", "--llama-cpp")])
+@pytest.mark.parametrize(
+    ("other", "cause"), [("Mistral", "shape [48, 48] is not"), ("Qwen3 MoE", "without --text-model")]
+)
 def test_another_model_is_refused(tmp_path, other, cause):
     with_lora(Model(KINDS["Llama"]), tmp_path / "adapter", target_modules=["q_proj", "up_proj"])
     assert cause in write_lora(prepared(tmp_path, other)[1], tmp_path / "adapter")

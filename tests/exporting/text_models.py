@@ -83,6 +83,14 @@ KINDS = {
         "qwen35moe", "qwen3_5_moe_text", _HYBRID | _MOE | {"shared_expert_intermediate_size": SHARED_INNER},
         _HYBRID_KEYS | _MOE_KEYS | {"expert_shared_feed_forward_length": SHARED_INNER},
     ),
+    "GLM-4.1V": Kind(
+        "glm4", "glm4v_text", {"rope_parameters": {**_ROPE, "mrope_section": [1, 1, 0], "partial_rotary_factor": 0.5}},
+        {"rope.dimension_sections": [1, 1, 0, 0], "rope.dimension_count": HEAD // 2},
+    ),
+    "LFM2": Kind(
+        "lfm2", "lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "norm_eps": EPS},
+        {"attention.head_count_kv": [0, KEY_HEADS], "shortconv.l_cache": 3},
+    ),
     "Gemma 3": Kind(
         "gemma3", "gemma3_text",
         {"layer_types": ["full_attention"] * 2, "query_pre_attn_scalar": HEAD,
@@ -228,8 +236,10 @@ def _reordered(architecture, name, values):
     part = name.split(".")[2] if name.startswith("blk.") else ""
     if architecture in ("llama", "mistral3", "internlm2") and part in ("attn_q", "attn_k"):
         return values.unflatten(0, (HEADS if part == "attn_q" else KEY_HEADS, 2, -1)).transpose(1, 2).flatten(0, 2)
+    if architecture == "glm4" and part in ("attn_q", "attn_k"):
+        return values.unflatten(0, (-1, HEAD))[:, [0, 2, 1, 3, 4, 5, 6, 7]].flatten(0, 1)
     if not architecture.startswith("qwen35"):
-        return values
+        return values.squeeze(1) if name.endswith("shortconv.conv.weight") else values
     if part in ("attn_qkv", "ssm_conv1d"):
         return torch.cat([values[: 2 * GROUPS * STATE], dealt(values[2 * GROUPS * STATE :])]).squeeze(1)
     if part in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt", "ssm_a"):
@@ -237,8 +247,8 @@ def _reordered(architecture, name, values):
     return dealt(values.T).T if part == "ssm_out" else values.squeeze(0)
 
 
-def runtime_logits(path, lora=None):
-    """libllama's logits for PROMPT, with no 16-bit step on the way."""
+def runtime_logits(path, lora=None, prompt=PROMPT):
+    """libllama's logits for the prompt, with no 16-bit step on the way."""
     llama_cpp.llama_backend_init()
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
     assert model, "libllama does not load the model"
@@ -252,13 +262,14 @@ def runtime_logits(path, lora=None):
         assert adapter, "libllama does not load the LoRA"
         adapters, scales = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(adapter), (ctypes.c_float * 1)(1)
         llama_cpp.llama_set_adapters_lora(context, adapters, 1, scales)
-    batch = llama_cpp.llama_batch_init(len(PROMPT), 0, 1)
-    batch.n_tokens = len(PROMPT)
-    for index, token in enumerate(PROMPT):
+    batch = llama_cpp.llama_batch_init(len(prompt), 0, 1)
+    batch.n_tokens = len(prompt)
+    for index, token in enumerate(prompt):
         batch.token[index], batch.pos[index], batch.logits[index] = token, index, True
         batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
     assert llama_cpp.llama_decode(context, batch) == 0
-    logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(PROMPT), VOCABULARY)).copy()
+    tokens = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+    logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(prompt), tokens)).copy()
     llama_cpp.llama_batch_free(batch)
     llama_cpp.llama_free(context)
     llama_cpp.llama_model_free(model)

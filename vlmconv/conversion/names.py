@@ -13,7 +13,7 @@ from vlmconv.tensor import Tensor
 _SUFFIXES = (".weight", ".bias")
 
 
-#: From a tensor and the encoder's `Vision` or `Audio` to the tensor to write.
+#: From a tensor and the converter's hparams to the tensor to write.
 Transform = Callable[[Tensor, Any], Tensor]
 
 

@@ -1,15 +1,13 @@
 """The text modules of PEFT adapters as one llama.cpp LoRA GGUF. Reads no weights of the checkpoint's text model."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import gguf
 import numpy as np
 
+from vlmconv.conversion.names import Transform
 from vlmconv.errors import SourceError
-from vlmconv.exporting.architectures import ARCHITECTURES, STACKED, Layout, Share, as_stored
 from vlmconv.exporting.text_model import TextModel
 from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Contents, Entry
@@ -17,25 +15,27 @@ from vlmconv.mmproj.metadata import Metadata, f32, string, u32
 from vlmconv.mmproj.reader import GgufTensor
 from vlmconv.mmproj.types import F32
 from vlmconv.sources.lora import Adapter
-from vlmconv.tensor import Array, Tensor, compute, concat
+from vlmconv.tensor import Array, ShapeError, Tensor, compute, concat
 from vlmconv.text import printable, quoted, shape_text, some
+from vlmconv.text_models.choosing import converters, text_name
+from vlmconv.text_models.converter import TextConverter
+from vlmconv.text_models.hparams import HEADS, KV_HEADS, Hparams
+from vlmconv.text_models.imatrix import JOINED
+from vlmconv.text_models.tables import OnColumns
 
-MERGE_INSTEAD = "Use --llama-cpp DIR in place of --text-model, which merges the adapter into the text model"
+MERGE_INSTEAD = "Export without --text-model, which merges the adapter into the text model"
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
-_IN_BLOCK = re.compile(r"layers\.([0-9]{1,4})\.(.+)")
-_TABLES = ("embed_tokens", "tok_embeddings", "lm_head", "output")
 _COMPARED_ROWS = 1024
 
 
 @dataclass(frozen=True)
 class _Update:
-    """`scale * up @ down`, cut down to `share`, is added to a GGUF matrix from `first_row` on."""
+    """`scale * up @ down` is added to a GGUF matrix from `first_row` on."""
 
     down: Tensor
     up: Tensor
     scale: float
-    share: Share
     first_row: int = 0
 
     @property
@@ -53,13 +53,14 @@ def lora_contents(
     """`changes` are adapters, each with the canonical name of a text tensor that it changes."""
     if not changes:
         return None
-    if model.architecture not in ARCHITECTURES or "prism.hadamard.version" in model.files[0].metadata:
+    known = [each for each in converters() if each.architecture == model.architecture]
+    if not known or "prism.hadamard.version" in model.files[0].metadata:
         findings.problem(
             f"a LoRA GGUF is untested for a text model like {model.path}, whose architecture is "
             f"{quoted(model.architecture)}. {MERGE_INSTEAD}"
         )
         return None
-    placer = _Placer(model)
+    placer = _Placer(model, known)
     refused = defaultdict(list)
     for adapter, target in changes:
         try:
@@ -88,57 +89,62 @@ def lora_contents(
 
 
 class _Placer:
-    def __init__(self, model: TextModel) -> None:
+    """Puts a LoRA's factors through the transforms that the converter's table has for the matrix."""
+
+    def __init__(self, model: TextModel, known: Sequence[type[TextConverter]]) -> None:
         self.updates: dict[str, list[_Update]] = defaultdict(list)
-        self._model = model
-        (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == model.architecture)
-        self._names = gguf.get_tensor_name_map(known, min(model.number("block_count"), len(model.tensors)))
+        self._model, self._known = model, known
+        prefix, metadata = f"{model.architecture}.", model.files[0].metadata
+        self._hparams = Hparams(
+            {key.removeprefix(prefix): metadata[key].value for key in metadata if key.startswith(prefix)}
+        )
+        self._hparams.setdefault(KV_HEADS, self._hparams.get(HEADS))
 
     def place(self, adapter: Adapter, target: str) -> None:
-        if target.endswith((".experts.weight", ".trainable_tokens_delta")):
-            raise _Refusal(
-                "a LoRA GGUF cannot hold an update of stacked experts or of single tokens. Merge the adapter with "
-                "peft, and export the result with --llama-cpp DIR"
-            )
         parts = adapter.parts(target)
+        if ".experts." in target or any("token" in kind for kind in parts):
+            raise _Refusal(f"a LoRA GGUF cannot hold an update of experts or of single tokens. {MERGE_INSTEAD}")
         if adapter.config.get("use_dora") or "magnitude_vector" in parts:
             raise _Refusal(f"a LoRA GGUF cannot hold DoRA's magnitudes. {MERGE_INSTEAD}")
         saved = parts.pop("whole", None)
         if "bias" in parts or (saved and ".base_layer." not in saved.origin) or not parts:
             raise _Refusal(f"a LoRA GGUF cannot hold a bias, or a module that was saved whole. {MERGE_INSTEAD}")
-        module = target.removesuffix(".weight").removeprefix("text_model.").removeprefix("llm.model.")
-        layout = self._layout(module)
-        name = self._names.get_name(f"model.{module}") or self._names.get_name(module) or ""
-        if module in _TABLES and _HEAD not in self._model.tensors:
+        transforms = self._transforms(text_name(target))
+        if not transforms.keys().isdisjoint((_EMBEDDING, _HEAD)) and _HEAD not in self._model.tensors:
             raise _Refusal(
                 f"{self._model.path} has one table for input and output, which takes no LoRA. {MERGE_INSTEAD}"
             )
-        if saved and not _is_copy(saved, self._model.tensors.get(f"{name}.weight")):
+        if saved and not _is_copy(saved, self._model.tensors.get(next(iter(transforms)))):
             raise _Refusal(f"it was saved with weights that differ from those of {self._model.path}. {MERGE_INSTEAD}")
-        down, up, scale = _pair(adapter, target, parts)
-        try:
-            shares = layout(self._model, up.shape[0], down.shape[1])
-        except ValueError:
-            raise self._misfit("the rows do not divide into the heads of") from None
-        for share in shares:
-            matrix = f"blk.{module.split('.')[1]}.{share.matrix}" if share.matrix else name
-            self._add(matrix, _Update(down, up, scale, share))
+        update = _Update(*_pair(adapter, target, parts))
+        for matrix, transform in transforms.items():
+            self._add(matrix.removesuffix(".weight"), self._reordered(update, transform) if transform else update)
 
-    def _layout(self, module: str) -> Layout:
-        if module in _TABLES:
-            return as_stored
-        in_block = _IN_BLOCK.fullmatch(module)
-        if in_block and (layout := ARCHITECTURES[self._model.architecture].modules.get(in_block[2])):
-            return layout
+    def _transforms(self, name: str) -> Mapping[str, Transform | None]:
+        """By GGUF name."""
+        for converter in self._known:
+            if (match := converter.names.match(name)) is not None:
+                block = match.numbers.get("block")
+                allowed = {_EMBEDDING, _HEAD, *(f"blk.{block}.{module}.weight" for module in converter.lora_targets)}
+                if allowed.issuperset(match.targets):
+                    return match.transforms
         raise _Refusal(f"llama.cpp is not known to apply a LoRA there in {self._model.architecture}. {MERGE_INSTEAD}")
 
+    def _reordered(self, update: _Update, transform: Transform) -> _Update:
+        try:
+            if isinstance(transform, OnColumns):
+                return replace(update, down=transform(update.down, self._hparams))
+            return replace(update, up=transform(update.up, self._hparams))
+        except (ShapeError, KeyError, TypeError):  # The last two: a key of the file is absent, or of another kind.
+            raise self._misfit("the rows do not divide into the heads of") from None
+
     def _add(self, matrix: str, update: _Update) -> None:
-        rows = update.up.shape[0] if update.share.rows is None else len(update.share.rows)
+        rows = update.up.shape[0]
         block, _, kind = matrix.rpartition(".")
-        stack, following = STACKED.get(kind, ("", None))
+        whole, following = JOINED.get(kind, ("", None))
         if tensor := self._model.tensors.get(f"{matrix}.weight"):
             fits = _shape(tensor)[0] == rows
-        elif tensor := self._model.tensors.get(f"{block}.{stack}.weight"):
+        elif tensor := self._model.tensors.get(f"{block}.{whole}.weight"):
             first_row = 0 if following is None else _shape(tensor)[0] - (following + 1) * rows
             update, fits = replace(update, first_row=first_row), 0 <= first_row <= _shape(tensor)[0] - rows
         elif not np.any(update.up.numpy()):  # Never trained, as the keys of a layer that shares another's.
@@ -170,20 +176,15 @@ def _factors(name: str, updates: Sequence[_Update], rows: int, alpha: int) -> tu
     def joined_up(*factors: Array) -> Array:
         joined, column = np.zeros((rows, rank), np.float32), 0
         for update, factor in zip(updates, factors, strict=True):
-            chosen = factor if update.share.rows is None else factor[update.share.rows]
-            place = np.s_[update.first_row : update.first_row + len(chosen), column : column + update.rank]
-            joined[place] = chosen * np.float32(update.scale * rank / alpha)
+            place = np.s_[update.first_row : update.first_row + len(factor), column : column + update.rank]
+            joined[place] = factor * np.float32(update.scale * rank / alpha)
             column += update.rank
         return joined
 
     up = compute(joined_up, (rows, rank), updates[0].up.origin, *(update.up for update in updates))
-    down = concat([_with_columns(update.down, update.share.columns) for update in updates])
+    down = concat([update.down for update in updates])
     # For the token table, llama.cpp looks rows up in A and multiplies them by B.
     return (up, down.permute(1, 0)) if name == _EMBEDDING else (down, up)
-
-
-def _with_columns(factor: Tensor, columns: Array | None) -> Tensor:
-    return factor if columns is None else factor.map_rows(lambda rows: rows[:, columns], "reordered")
 
 
 def _shape(tensor: GgufTensor) -> tuple[int, int]:

@@ -1,8 +1,9 @@
-"""What an mmproj is to hold, before and after each tensor has a type, and how that is laid out in bytes."""
+"""What a GGUF is to hold, before and after each tensor has a type, and how that is laid out in bytes."""
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from vlmconv.mmproj.metadata import CODES, Kind, Metadata, Value
 from vlmconv.mmproj.reader import ALIGNMENT, MAGIC, aligned
@@ -11,6 +12,9 @@ from vlmconv.tensor import Bytes, Shape, Tensor
 from vlmconv.text import natural_key
 
 _VERSION = 3
+_LENGTH = struct.Struct("<Q")
+#: Encoded at once.
+_STRINGS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,10 @@ class Contents:
 
     def header(self) -> bytes:
         """All that precedes the tensor data. Each tensor follows in turn, padded with zeros to 32 bytes."""
+        return self._header
+
+    @cached_property
+    def _header(self) -> bytes:
         parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(self.entries), len(self.metadata))]
         for key, value in self.metadata.items():
             parts += [_string(key), _value(value)]
@@ -85,9 +93,20 @@ def _string(text: str) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
+def _strings(texts: Sequence[str]) -> bytes:
+    """As `_string` of each, without a step of Python for each: a vocabulary has up to a million."""
+    try:
+        encoded = list(map(str.encode, texts))
+    except UnicodeEncodeError:
+        return b"".join(map(_string, texts))
+    parts = encoded * 2
+    parts[::2], parts[1::2] = map(_LENGTH.pack, map(len, encoded)), encoded
+    return b"".join(parts)
+
+
 def _value(value: Value) -> bytes:
     items = value.value if value.is_array else (value.value,)
     kind = struct.pack("<IIQ", Kind.ARRAY, value.kind, len(items)) if value.is_array else struct.pack("<I", value.kind)
     if value.kind is Kind.STRING:
-        return kind + b"".join(map(_string, items))
+        return kind + b"".join(_strings(items[at : at + _STRINGS]) for at in range(0, len(items), _STRINGS))
     return kind + struct.pack(f"<{len(items)}{CODES[value.kind]}", *items)

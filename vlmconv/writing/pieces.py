@@ -83,7 +83,8 @@ def _pieces(contents: Contents, values: int) -> Iterator[Piece]:
     for entry in contents.entries:
         width = entry.shape[-1]
         rows, row_bytes = entry.tensor.size // width, entry.type.nbytes((width,))
-        step = max(values // width, 1) if entry.tensor.streams else rows
+        grain = max(entry.tensor.grain // width, 1)
+        step = max(values // width // grain, 1) * grain if entry.tensor.streams else rows
         for first in range(0, rows, step):
             yield Piece(entry, first, min(first + step, rows), offset + first * row_bytes)
         offset += aligned(entry.nbytes)

@@ -32,11 +32,20 @@ class _Sink(Protocol):
 
 
 def emit(
-    contents: Contents, path: Path | None, *, digest: bool, threads: int, progress: ProgressCallback | None
+    contents: Contents,
+    path: Path | None,
+    *,
+    digest: bool,
+    threads: int,
+    progress: ProgressCallback | None,
+    each_tensor: bool = True,
 ) -> Digests | None:
-    """Produce the file's bytes once: write them to `path`, if given, and hash them, if asked."""
+    """Produce the file's bytes once: write them to `path`, if given, and hash them, if asked.
+
+    The digests of `each_tensor` take as long again as the file's.
+    """
     header, size = contents.header(), contents.size
-    hasher = _Hasher(header) if digest else None
+    hasher = _Hasher(header, each_tensor) if digest else None
 
     def report(done: int) -> None:
         if progress:
@@ -91,7 +100,8 @@ class _File:
 
 
 class _Hasher:
-    def __init__(self, header: bytes) -> None:
+    def __init__(self, header: bytes, each_tensor: bool) -> None:
+        self._each_tensor = each_tensor
         self._file = hashlib.sha256(header)
         self._position = len(header)
         self._tensors: dict[str, hashlib._Hash] = {}
@@ -100,7 +110,8 @@ class _Hasher:
         self._file.update(bytes(piece.offset - self._position))
         self._file.update(data.data)
         self._position = piece.offset + data.size
-        self._tensors.setdefault(piece.entry.name, hashlib.sha256()).update(data.data)
+        if self._each_tensor:
+            self._tensors.setdefault(piece.entry.name, hashlib.sha256()).update(data.data)
 
     def digests(self, size: int) -> Digests:
         self._file.update(bytes(size - self._position))

@@ -1,0 +1,72 @@
+"""Finds the text model in a checkpoint's config and tensor names, and the converter for it."""
+
+import re
+
+from vlmconv.config import Config, SettingsLog
+from vlmconv.discovery import import_all
+from vlmconv.errors import PlanError
+from vlmconv.findings import Findings
+from vlmconv.sources import Checkpoint
+from vlmconv.sources.discovery import MISTRAL_CONFIG
+from vlmconv.text import printable, quoted
+from vlmconv.text_models.converter import CONVERTERS, TextConverter
+
+#: What canonical names keep of the modules that some models put around their text model.
+_WRAPPER = re.compile(r"(?:text_model|llm|lfm|mm_streams_embeddings\.embedding_module(?=\.tok_))\.(?:model\.)?")
+_SECTIONS = ("text_config", "llm_config", "language_config", "")
+
+
+def converters() -> list[type[TextConverter]]:
+    import_all(__name__.rpartition(".")[0])
+    return CONVERTERS
+
+
+def text_name(name: str) -> str:
+    """A canonical name as the tables have it."""
+    wrapper = _WRAPPER.match(name)
+    return name[wrapper.end() :] if wrapper else name
+
+
+def architecture_of(checkpoint: Checkpoint) -> str | None:
+    """The `general.architecture` that vlmconv writes for this text model, if it writes it."""
+    chosen = _chosen(*_configs(checkpoint, SettingsLog(Findings())))
+    return chosen.architecture if chosen else None
+
+
+def architectures_for(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """All that a GGUF of this text model may have, whoever wrote it. Empty if the model is not known."""
+    model, text = _configs(checkpoint, SettingsLog(Findings()))
+    if (model_type := _model_type(model, text)) in ("minicpmv", "minicpmo"):
+        return ()
+    return tuple(sorted({each.architecture for each in converters() if model_type in each.model_types}))
+
+
+def choose(checkpoint: Checkpoint, reading: SettingsLog) -> TextConverter:
+    model, text = _configs(checkpoint, reading)
+    if chosen := _chosen(model, text):
+        return chosen(checkpoint, model, text)
+    known = ", ".join(sorted({each.architecture for each in converters() if not each.lora_only}))
+    problem = (
+        f"vlmconv does not write a text model of type {quoted(_model_type(model, text))}, only {known}. Add "
+        "--llama-cpp DIR to use the converter in a clone of llama.cpp, or --no-text-model for the mmproj alone"
+    )
+    raise PlanError(printable(checkpoint.label), [problem])
+
+
+def _chosen(model: Config, text: Config) -> type[TextConverter] | None:
+    fitting = (each for each in converters() if _model_type(model, text) in each.model_types and not each.lora_only)
+    return next((each for each in fitting if each.accepts(model, text)), None)
+
+
+def _configs(checkpoint: Checkpoint, reading: SettingsLog) -> tuple[Config, Config]:
+    model = Config(checkpoint.config(), reading).section("thinker_config", "")
+    return model, model.section(*_SECTIONS)
+
+
+def _model_type(model: Config, text: Config) -> str:
+    if text.document.file == MISTRAL_CONFIG:
+        return "mistral"
+    stated = text.get("model_type")
+    if stated is None and text.prefix != model.prefix:  # The whole model's class then chooses, and LLaVA's takes Llama.
+        stated = model.get("model_type")
+    return str(stated).removesuffix("_text")
