@@ -58,8 +58,6 @@ class Graph(EncoderHeader):
     swaps_ffn: ClassVar[bool] = False
     #: Zero rows and columns added to a block's FFN leave the result as it is.
     pads_ffn: ClassVar[bool] = True
-    #: Trained models have activations that overflow where a GPU sums the products of F16 weights in F16.
-    overflows_f16: ClassVar[bool] = False
     #: False for the types that only `vlmconv.load_encoder` runs.
     in_llama_cpp: ClassVar[bool] = True
     #: The encoder is a model's video tower, which `--only video` writes.

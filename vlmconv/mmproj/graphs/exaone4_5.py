@@ -16,7 +16,6 @@ class Exaone45(Qwen25):
     placeholders = ("<vision><|image_pad|></vision>", "<vision><|video_pad|></vision>")
     default_cells = None
     fallbacks = {"n_wa_pattern": "lets every block attend to the whole image"}
-    overflows_f16 = False
 
     @property
     def key_heads(self) -> int:

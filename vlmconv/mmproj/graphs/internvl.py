@@ -20,7 +20,6 @@ class InternVL(Shuffled):
     title = "InternVL, Intern-S1"
     optional_keys = {"preproc_min_tiles": "UINT32", "preproc_max_tiles": "UINT32"}
     fallbacks = {"preproc_max_tiles": "cuts an image into up to 12 tiles, whatever the model's limit"}
-    overflows_f16 = True
     markers = ("<img>", "</img>")
     placeholders = ("<IMG_CONTEXT>",)
 
