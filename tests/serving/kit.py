@@ -1,4 +1,4 @@
-"""A mock upstream and a plain client, both from the standard library, and images to send."""
+"""A mock upstream and a plain client, both from the standard library, images to send, and a text model."""
 
 import base64
 import http.client
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import gguf
+import numpy as np
 import PIL.Image
 
 from vlmconv.running.media import Image
@@ -101,3 +103,36 @@ def encoded(picture, kind, **options):
 def chat(*urls, text="What is this?", **more):
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}], **more}
+
+
+def write_text_model(path, width):
+    """A random Llama of one block, which reads bytes and answers in letters."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer, random = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
+    writer.add_context_length(4096)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(width)
+    writer.add_block_count(1)
+    writer.add_head_count(width // 32)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL] * 3 + [gguf.TokenType.BYTE] * 256)
+    writer.add_chat_template(
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}{% endfor %}:"
+    )
+    matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    heights = {f"blk.0.{name}": width for name in matrices} | dict.fromkeys(("token_embd", "output"), len(tokens))
+    for name, height in heights.items():
+        values = random.normal(0, width**-0.5, (height, width)).astype(np.float32)
+        if name == "output":
+            values[: 3 + ord("a")] = values[4 + ord("z") :] = 0
+        writer.add_tensor(f"{name}.weight", values)
+    for name in ("blk.0.attn_norm", "blk.0.ffn_norm", "output_norm"):
+        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -20,8 +20,9 @@ import transformers
 from transformers.image_utils import load_image
 
 import vlmconv
-from tests.answering.pairs import PAIRS
-from tests.serving.kit import CHAT, call, chat, encoded, sideways_jpeg
+from tests.families.harness import Case, Workbench
+from tests.families.test_gemma3 import GEMMA3
+from tests.serving.kit import CHAT, call, chat, encoded, sideways_jpeg, write_text_model
 from tests.support import ROOT, located
 from tests.thorough import thorough
 from vlmconv.exporting.layout import SUMS, sums_text
@@ -33,10 +34,12 @@ FLAGS = ["--threads", "1", "--offline", "--no-warmup", "--parallel", "1", "--tem
 
 @pytest.fixture(scope="module")
 def gemma3(tmp_path_factory):
-    pair = PAIRS["rows that see each other"].write(folder := tmp_path_factory.mktemp("gemma3"))
-    pair.mmproj = pair.mmproj.rename(folder / "mmproj-tiny.gguf")
-    (folder / SUMS).write_text(sums_text({pair.mmproj.name: "0" * 64, pair.text_model.name: "0" * 64}))
-    return pair
+    """A random Gemma 3 tower, which llama.cpp letterboxes, beside a random text model."""
+    bench = Workbench(Case("gemma3", GEMMA3), folder := tmp_path_factory.mktemp("gemma3"))
+    mmproj = bench.file().rename(folder / "mmproj-tiny.gguf")
+    text_model = write_text_model(folder / "tiny.gguf", GEMMA3.files["config.json"]["text_config"]["hidden_size"])
+    (folder / SUMS).write_text(sums_text({mmproj.name: "0" * 64, text_model.name: "0" * 64}))
+    return SimpleNamespace(source=bench.source, mmproj=mmproj, text_model=text_model)
 
 
 def test_a_sideways_jpeg_gives_the_logits_of_the_processors_pixels(b9222, gemma3):
