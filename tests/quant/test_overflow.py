@@ -15,12 +15,13 @@ from tests.families.test_qwen import QWEN25
 from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.hard_rows import importance, noise
 from tests.quant.helpers import UNSEEN, by_name, error
+from vlmconv.api import recipe
 from vlmconv.mmproj.contents import Contents, Draft
 from vlmconv.mmproj.kernels import LEVELS
 from vlmconv.mmproj.reader import GgufTensor, read_mmproj
 from vlmconv.mmproj.types import BF16, TYPES
 from vlmconv.quant import shrinking
-from vlmconv.quant.encoding import encode, weighted_squares
+from vlmconv.quant.encoding import encode, multiply, weighted_squares
 from vlmconv.running.encoding import Taps
 from vlmconv.running.libmtmd import Mtmd
 from vlmconv.tensor import FLOAT_STORAGE, widen
@@ -128,6 +129,13 @@ def test_other_towers_are_read_once(wide_f16, tmp_path, monkeypatch):
     assert set(reads.values()) == {1}
 
 
+@pytest.mark.parametrize("tower", ["qwen ffn"], indirect=True)
+def test_a_tower_whose_last_block_tells_is_written_once(tower, tmp_path, monkeypatch):
+    written = []
+    monkeypatch.setattr(recipe, "emit", lambda *args, **more: written.append(emit(*args, **more)))
+    assert shrinking.KEY in vlmconv.convert(tower[1], tmp_path, outtype="q8_0").plan.metadata and len(written) == 1
+
+
 @pytest.mark.parametrize("tower", ["siglip"], indirect=True)
 def test_a_type_that_was_asked_for_stays_with_a_warning(tower, tmp_path):
     plan = vlmconv.convert(tower[1], tmp_path, tensor_type={"ffn_down.w": "f16"}).plan
@@ -148,11 +156,14 @@ def test_one_calibration_suits_the_checkpoint_and_its_shrunk_file(tower, picture
 
 @pytest.mark.parametrize("dtype", FLOAT_STORAGE)
 @pytest.mark.parametrize("width", [1, 37, 1024, 1100])
-def test_every_kernel_measures_rows_alike(dtype, width, monkeypatch):
+def test_every_kernel_measures_and_scales_rows_alike(dtype, width, monkeypatch):
     rows = encode(noise(5, width), "F32", TYPES[dtype.lower()]).view(FLOAT_STORAGE[dtype]).reshape(5, width)
     results = set()
     for kernel in LEVELS:
         monkeypatch.setenv("VLMCONV_KERNEL", kernel)
         results.add(tuple(weighted_squares(rows, dtype, importance(width))))
+        for target in {"F32", dtype} - {"F16"}:
+            scaled = widen(multiply(rows.reshape(-1), dtype, 1 / 16, target), target)
+            np.testing.assert_array_equal(scaled * 16, widen(rows, dtype).reshape(-1))
     assert len(results) == 1
     assert results.pop() == pytest.approx(np.square(widen(rows, dtype), dtype=float) @ importance(width), rel=1e-5)

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -82,32 +81,28 @@ class Recipe:
         progress: ProgressCallback | None = None,
     ) -> tuple[Plan, Digests | None]:
         """Write or hash the planned bytes. Only the weights tell of an overflow, so the plan may change."""
-        write = partial(emit, threads=worker_count(threads))
-        bounds, overflows = Bounds(Contents(planned.metadata, planned.tensors)), Overflows()
-        with keep_downloads(path and path.parent) if bounds.expects_overflow else nullcontext():
+        workers, overflows = worker_count(threads), Overflows()
+        last_block = Bounds.of_last_block(_contents(planned))
+        with keep_downloads(path and path.parent) if last_block else nullcontext():
+            if last_block:
+                with self._reading(last_block.tensors):
+                    overflows = last_block.measure()
+                planned = self.plan(overflows) if overflows != Overflows() else planned
+            bounds = Bounds(_contents(planned))
             with self._reading(bounds.norms.values()):
-                bounds.read_norms()
-            if bounds.expects_overflow:
-                measured = bounds.measuring()
-                with self._reading(entry.tensor for entry in measured.entries):
-                    write(measured, None, digest=False, progress=progress and _as_measuring(progress))
-                planned = self.plan(overflows := bounds.overflows())
-                contents = Contents(planned.metadata, planned.tensors)
-            else:
                 contents = bounds.watching()
             while True:
                 too_large: frozenset[str] = frozenset()
                 try:
                     with self._reading(entry.tensor for entry in contents.entries):
-                        digests = write(contents, path, digest=digest, progress=progress)
+                        digests = emit(contents, path, digest=digest, threads=workers, progress=progress)
                 except Overflowed as error:
                     if (too_large := error.names) <= overflows.weights:
                         problems = [f"{name} fits no tensor type" for name in sorted(too_large)]
                         raise PlanError(self.label, problems) from None
-                if (found := replace(bounds.overflows(), weights=overflows.weights | too_large)) == overflows:
+                if (found := overflows | bounds.overflows() | Overflows(too_large)) == overflows:
                     return planned, digests
-                planned = self.plan(overflows := found)
-                contents = Contents(planned.metadata, planned.tensors)
+                contents = _contents(planned := self.plan(overflows := found))
 
     @contextmanager
     def _reading(self, tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -125,5 +120,5 @@ class Recipe:
         return sorted({*stored, *self.policy.inputs, *self.other_inputs})
 
 
-def _as_measuring(progress: ProgressCallback) -> ProgressCallback:
-    return lambda state: progress(replace(state, step="measuring"))
+def _contents(plan: Plan) -> Contents:
+    return Contents(plan.metadata, plan.tensors)

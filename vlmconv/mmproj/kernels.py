@@ -5,11 +5,11 @@ import os
 from vlmconv.mmproj.types import TYPES
 
 try:
-    from vlmconv.quant._native import BEST_LEVEL, compare, convert, decode, weighted_squares
+    from vlmconv.quant._native import BEST_LEVEL, compare, convert, decode, multiply, weighted_squares
 except ImportError:
     BEST_LEVEL = -1
 
-__all__ = ["FORMATS", "LEVELS", "backend", "compare", "convert", "decode", "weighted_squares"]
+__all__ = ["FORMATS", "LEVELS", "backend", "compare", "convert", "decode", "multiply", "weighted_squares"]
 
 #: How the kernels number the tensor types and the instruction sets.
 FORMATS = {type_: index for index, type_ in enumerate(TYPES.values())}

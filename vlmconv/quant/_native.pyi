@@ -17,6 +17,9 @@ def convert(
 def decode(blocks: NDArray[Any], source: int, out: NDArray[Any], level: int, /) -> None:
     """Dequantize a block type into the float32 array `out`."""
 
+def multiply(values: NDArray[Any], source: int, factor: float, out: NDArray[Any], target: int, level: int, /) -> None:
+    """From a float type into F32 or BF16, whatever the values."""
+
 def weighted_squares(rows: NDArray[Any], source: int, weights: NDArray[Any], out: NDArray[Any], level: int, /) -> None:
     """For each row of a float type, the sum of its squares times the float32 `weights`, into the float64 `out`."""
 

@@ -5,8 +5,10 @@ length, so the weights bound the output of a matrix that reads it, for every inp
 such bounded values. The sum of their bounds is a proof, but a loose one; the root of the sum of their squares is an
 estimate, which trained layers with massive activations reach to within a factor of three.
 
-The weights are measured as the writer reads them, so a tower that is safe is read once.
+The weights are measured as the writer reads them, so a file is written again only if that finds something new.
 """
+
+from __future__ import annotations
 
 import re
 import threading
@@ -19,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.mmproj.contents import Contents, Draft, Entry
-from vlmconv.mmproj.graphs import roles
+from vlmconv.mmproj.graphs import graphs_of, roles
 from vlmconv.mmproj.types import BF16, F32, Role
 from vlmconv.quant.encoding import encode, weighted_squares
 from vlmconv.quant.feedback import Rounded
@@ -29,6 +31,7 @@ from vlmconv.tensor import Array, Bytes, Floats, Tensor, constant, widen
 Doubles = NDArray[np.float64]
 
 _F16_MAX = 65504
+_PIECE = 1 << 20  # values
 _MATRIX = re.compile(r"(.*\.blk\.\d+)\.(attn_(?:q|k|v|qkv|out)|ffn_(?:up|gate|down))\.weight")
 #: The norm that each matrix reads, and the matrices whose product the other two read.
 _NORMS = {"attn_q": "ln1", "attn_k": "ln1", "attn_v": "ln1", "attn_qkv": "ln1", "ffn_up": "ln2", "ffn_gate": "ln2"}
@@ -46,6 +49,9 @@ class Overflows:
     #: Whether to shrink the tower; see `shrinking`.
     shrink: bool = False
 
+    def __or__(self, other: Overflows) -> Overflows:
+        return Overflows(self.weights | other.weights, self.sums | other.sums, self.shrink or other.shrink)
+
 
 class _Peak(NamedTuple):
     """The largest magnitude in a matrix product."""
@@ -55,13 +61,14 @@ class _Peak(NamedTuple):
 
 
 class Bounds:
-    """Call `read_norms`, let the writer produce `measuring` or `watching`, and then ask for the `overflows`."""
+    """Of the matrices whose names start with `prefix`. Write the contents that are `watching`, or `measure` them."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, prefix: str = "") -> None:
         self._contents = contents
         self._tensors = tensors = {entry.name: entry.tensor for entry in contents.entries}
         role_of = roles(contents.metadata, tensors)
-        narrow = (e.name for e in contents.entries if e.type not in (F32, BF16) and role_of.get(e.name) is Role.MATRIX)
+        chosen = (entry for entry in contents.entries if entry.name.startswith(prefix))
+        narrow = (e.name for e in chosen if e.type not in (F32, BF16) and role_of.get(e.name) is Role.MATRIX)
         #: Layers, such as `v.blk.0.ffn_down`, that are summed in F16, each with those that read a norm and feed it.
         self._layers = {name.removesuffix(".weight"): chain for name in narrow if (chain := _chain(name, tensors))}
         self._readers = {layer: _norm_of(layer) for chain in self._layers.values() for layer in chain}
@@ -71,26 +78,37 @@ class Bounds:
         self._sizes: dict[str, Doubles] = {}
         self._lock = threading.Lock()
 
+    @classmethod
+    def of_last_block(cls, contents: Contents) -> Bounds | None:
+        """For a type of tower that is known to overflow. Its last block usually tells, which saves writing twice."""
+        draft = Draft(contents.metadata, {entry.name: entry.tensor for entry in contents.entries})
+        if not shrink_factors(draft):
+            return None
+        bounds = cls(contents, f"v.blk.{graphs_of(draft.metadata, draft.tensors)[0].blocks - 1}.")
+        return bounds if bounds._layers else None
+
     @property
-    def expects_overflow(self) -> bool:
-        """Whether trained towers of this type overflow, so that it pays to measure before writing."""
-        return bool(self._factors)
+    def tensors(self) -> list[Tensor]:
+        """All that `measure` reads, in that order."""
+        return [*self.norms.values(), *(entry.tensor for entry in self._measured())]
 
     @property
     def norms(self) -> dict[str, Tensor]:
         names = {f"{norm}.{part}" for norm in self._readers.values() for part in ("weight", "bias")}
         return {name: tensor for name, tensor in self._tensors.items() if name in names}
 
-    def read_norms(self) -> None:
-        self._norms = {name: tensor.numpy() for name, tensor in self.norms.items()}
-
-    def measuring(self) -> Contents:
-        """The tensors to measure, which encode to nothing."""
-        entries = (replace(entry, encoder=partial(self._skim, entry)) for entry in self._measured())
-        return Contents(self._contents.metadata, tuple(entries))
+    def measure(self) -> Overflows:
+        self._read_norms()
+        for entry in self._measured():
+            rows = entry.tensor.size // entry.shape[-1]
+            step = max(_PIECE // entry.shape[-1], 1) if entry.tensor.streams else rows
+            for first in range(0, rows, step):
+                self._measure(entry, first, min(first + step, rows))
+        return self.overflows()
 
     def watching(self) -> Contents:
-        """The same contents, which are measured as they are encoded."""
+        """The same contents, which are measured as they are encoded. This reads the `norms`."""
+        self._read_norms()
         entries = {entry.name: entry for entry in self._contents.entries}
         for name, values in self._norms.items():  # So that none is fetched twice.
             entries[name] = replace(entries[name], tensor=constant(values, entries[name].origin))
@@ -110,9 +128,8 @@ class Bounds:
         names |= {f"{layer}.{part}" for layer in self._readers for part in ("weight", "bias")}
         return (entry for entry in self._contents.entries if entry.name in names)
 
-    def _skim(self, entry: Entry, first: int, last: int) -> Bytes:
-        self._measure(entry, first, last)
-        return np.empty(0, np.uint8)
+    def _read_norms(self) -> None:
+        self._norms = {name: tensor.numpy() for name, tensor in self.norms.items()}
 
     def _encode(self, entry: Entry, first: int, last: int) -> Bytes:
         rows = self._measure(entry, first, last)

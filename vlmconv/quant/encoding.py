@@ -69,6 +69,18 @@ def check_range(peak: float, type: TensorType, limit: float | None = None) -> No
         raise Overflow(f"a value of magnitude {peak:.6g} does not fit {type.name}")
 
 
+def multiply(values: NDArray[Any], dtype: str, factor: float, target: str) -> NDArray[Any]:
+    """Flat values times `factor`, from the storage form of `dtype` to that of `target`, which is F32 or BF16."""
+    source, type_ = TYPES[dtype.lower()], TYPES[target.lower()]
+    if (path := backend()) == "numpy":
+        with np.errstate(all="ignore"):
+            products = widen(values, dtype) * np.float32(factor)
+        return _fallback.narrow(products, type_, products[:0]).view(FLOAT_STORAGE[target])
+    out = np.empty(values.size, FLOAT_STORAGE[target])
+    kernels.multiply(np.ascontiguousarray(values), FORMATS[source], factor, out, FORMATS[type_], LEVELS[path])
+    return out
+
+
 def weighted_squares(rows: NDArray[Any], dtype: str, weights: Floats) -> NDArray[np.float64]:
     """For each row, given in the storage form of `dtype`, the sum of its squares times `weights`."""
     if (path := backend()) == "numpy":

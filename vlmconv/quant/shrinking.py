@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.metadata import Metadata, f32, u32
+from vlmconv.quant.encoding import multiply
+from vlmconv.tensor import Array, Tensor
 
 #: What the activations of a shrunk file are divided by.
 KEY = "vlmconv.vision.shrunk_by"
@@ -85,6 +87,18 @@ def _scaled(draft: Draft, metadata: Metadata, shrink: _Shrink, factor: float) ->
     if shrink.stream:
         metadata = {**metadata, _EPSILON: f32(metadata[_EPSILON].value * factor**2)}
     tensors = {
-        name: tensor.scale(changed[name]) if name in changed else tensor for name, tensor in draft.tensors.items()
+        name: _Scaled(tensor, changed[name]) if name in changed else tensor for name, tensor in draft.tensors.items()
     }
     return replace(draft, metadata=metadata, tensors=tensors)
+
+
+class _Scaled(Tensor):
+    """Times a power of two. BF16 holds that exactly, and is quicker to pass on than F32."""
+
+    def __init__(self, base: Tensor, factor: float) -> None:
+        super().__init__(base.shape, "BF16" if base.dtype == "BF16" else "F32", f"{base.origin} * {factor:g}", [base])
+        self._factor = factor
+
+    def read(self, start: int, stop: int) -> Array:
+        base = self.inputs[0]
+        return multiply(base.read(start, stop), base.dtype, self._factor, self.dtype)

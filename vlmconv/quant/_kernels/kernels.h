@@ -104,6 +104,7 @@ void unpack(int format, const uint8_t *in, float *tile, size_t count);
 float convert(int level, const uint8_t *in, int from, uint8_t *out, int to, size_t count, Importance importance);
 void decode(int level, const uint8_t *in, int from, float *out, size_t count);
 void weighted_squares(int level, const uint8_t *in, int from, Importance importance, size_t rows, double *sums);
+void multiply(int level, const uint8_t *in, int from, float factor, uint8_t *out, int to, size_t count);
 void compare(int level, const uint8_t *a, int a_format, const uint8_t *b, int b_format, size_t count, double sums[2]);
 
 #endif

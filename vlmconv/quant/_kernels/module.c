@@ -77,6 +77,27 @@ static PyObject *call_decode(PyObject *module, PyObject *args) {
     return result;
 }
 
+static PyObject *call_multiply(PyObject *module, PyObject *args) {
+    Py_buffer in, out;
+    int from, to, level;
+    float factor;
+    PyObject *result;
+    (void)module;
+    if (!PyArg_ParseTuple(args, "y*ifw*ii", &in, &from, &factor, &out, &to, &level)) return NULL;
+    const Py_ssize_t count = values_in(&in, from);
+    if (count >= 0 && from < Q8_0 && (to == F32 || to == BF16) && values_in(&out, to) == count) {
+        Py_BEGIN_ALLOW_THREADS
+        multiply(usable(level), in.buf, from, factor, out.buf, to, (size_t)count);
+        Py_END_ALLOW_THREADS
+        result = Py_NewRef(Py_None);
+    } else {
+        result = misfit();
+    }
+    PyBuffer_Release(&in);
+    PyBuffer_Release(&out);
+    return result;
+}
+
 static PyObject *call_weighted_squares(PyObject *module, PyObject *args) {
     Py_buffer in, weights, out;
     int from, level;
@@ -123,6 +144,7 @@ static PyObject *call_compare(PyObject *module, PyObject *args) {
 static PyMethodDef METHODS[] = {
     {"convert", call_convert, METH_VARARGS, NULL},
     {"decode", call_decode, METH_VARARGS, NULL},
+    {"multiply", call_multiply, METH_VARARGS, NULL},
     {"weighted_squares", call_weighted_squares, METH_VARARGS, NULL},
     {"compare", call_compare, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -57,6 +57,16 @@ void decode(int level, const uint8_t *in, int from, float *out, size_t count) {
     else widen(level, from, in, out, count);
 }
 
+void multiply(int level, const uint8_t *in, int from, float factor, uint8_t *out, int to, size_t count) {
+    ALIGNED float tile[TILE];
+    for (size_t done = 0, size; done < count; done += size) {
+        size = tile_size(count - done);
+        load(level, from, in + bytes_of(from, done), tile, size);
+        for (size_t i = 0; i < size; i++) tile[i] *= factor;
+        store(level, to, tile, NULL, out + bytes_of(to, done), size);
+    }
+}
+
 /* Sums in lanes, which need no order among them. In double, where no square of a float overflows or vanishes. */
 enum { LANES = 16 };
 typedef struct {
