@@ -1,22 +1,25 @@
 """The `general.*` keys that the front matter of a model card gives."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import yaml
 from gguf import Metadata as Names
 
-from vlmconv.conversion.authorship import authorship, overlaid, work
-from vlmconv.conversion.provenance import latest_first
+from vlmconv.conversion.authorship import HUB_ID, authorship, overlaid, work
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.metadata import Value
-from vlmconv.sources import Checkpoint, limits
+from vlmconv.privacy import is_private
+from vlmconv.sources import Checkpoint, is_known_hub_id, limits
 from vlmconv.sources.files import Files
 
 _CARD = "README.md"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
+_REFERENCE_TAG = re.compile(r"(?:base_)?(?P<kind>model|dataset):(?:\w{2,}:)?(?P<name>.*)", re.DOTALL)
 #: Each key with the card's fields for it. These describe one work, so an adapter does not inherit them from its base.
 _OWN = {
     "name": ("model_name", "name"),
@@ -32,13 +35,17 @@ def card_metadata(checkpoint: Checkpoint, findings: Findings) -> dict[str, Value
     """From the cards of the adapters, the source and its base; of two that have a field, the first wins."""
     values = authorship(None, _from_name(checkpoint.name), findings)
     own, *bases = checkpoint.unmerged.places
-    for files in reversed(latest_first(checkpoint)):
+    adapters = [files for adapter in checkpoint.adapters for files in adapter.checkpoint.places]
+    for files in dict.fromkeys([*reversed(bases), own, *adapters]):
         try:
             card = {**_read(files), **({"base_model": list(files.commits)} if files in bases else {})}
-            values = overlaid(values, authorship(None, _from_card(card, files is own), findings))
+            if files not in (adapters or [own]):
+                card["datasets"] = []  # What a base was trained on is not what the fine-tune was.
+            fields = _from_card(card, files is own, partial(_is_on_hub, checkpoint, files))
+            values = overlaid(values, authorship(None, fields, findings))
         except SourceError as error:
             findings.warn(f"the metadata of a model card was left out: {error}")
-        except (yaml.YAMLError, RecursionError, UsageError):
+        except (yaml.YAMLError, ValueError, OverflowError, RecursionError, UsageError):
             findings.warn(f"the front matter of {files.where(_CARD)} is not valid YAML, so its metadata was left out")
     return values
 
@@ -61,23 +68,41 @@ def _from_name(name: str) -> dict[str, object]:
     return {f"general.{key}": part for key, part in parts.items()}
 
 
-def _from_card(card: Mapping[str, Any], is_own: bool) -> dict[str, object]:
-    def texts(*fields: str) -> list[str]:
+def _from_card(card: Mapping[str, Any], is_own: bool, is_on_hub: Callable[[str, str], bool]) -> dict[str, object]:
+    """Trainers write their own folders into a card, so a model or a dataset is named only if it is on the hub."""
+
+    def stated(*fields: str) -> list[str]:
         values = (card.get(field) for field in fields)
         items = (item for value in values for item in (value if isinstance(value, list) else [value]))
         return list(dict.fromkeys(item for item in items if isinstance(item, str) and item not in ("", "null", "~")))
 
+    def texts(*fields: str) -> list[str]:
+        return [text for text in stated(*fields) if not is_private(text)]
+
+    def is_fit(tag: str) -> bool:
+        if reference := _REFERENCE_TAG.fullmatch(tag):
+            return is_on_hub(reference["kind"], reference["name"])
+        return not is_private(tag)
+
     found: dict[str, object] = {
         **{key: next(iter(texts(*fields)), None) for key, fields in (_OWN if is_own else {}).items()},
         **{key: " AND ".join(texts(*fields)) for key, fields in _LICENCE.items()},
-        "tags": [tag for tag in texts("tags", "pipeline_tag") if not _is_path(tag.rpartition(":")[2])],
+        "tags": list(filter(is_fit, stated("tags", "pipeline_tag"))),
         "languages": texts("language", "languages"),
-        "base_models": [work(name) for name in texts("base_model") if not _is_path(name)],
-        "datasets": [work(name, is_dataset=True) for name in texts("datasets") if not _is_path(name)],
+        "base_models": [work(name) for name in stated("base_model") if is_on_hub("model", name)],
+        "datasets": [work(name, is_dataset=True) for name in stated("datasets") if is_on_hub("dataset", name)],
     }
     return {f"general.{key}": value for key, value in found.items() if value}
 
 
-def _is_path(text: str) -> bool:
-    """PEFT writes the base's folder on the trainer's machine into the card, which is nothing to publish."""
-    return "://" not in text and bool(re.match(r"[.~]|/(?!/)|.*\\|[^/]+/.*/", text))
+def _is_on_hub(checkpoint: Checkpoint, card: Files, kind: str, name: str) -> bool:
+    """The hub checks the models that its own cards name. A local card has only what is in use or in the cache."""
+    if not HUB_ID.fullmatch(name):
+        return False
+    if card.commits:
+        return True
+    if kind == "model":
+        return is_known_hub_id(name, checkpoint)
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return os.path.isdir(os.path.join(HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}"))

@@ -11,20 +11,21 @@ from vlmconv.conversion.authorship import HUB
 from vlmconv.errors import FormatError
 from vlmconv.mmproj.metadata import Metadata, Value, string, strings
 from vlmconv.mmproj.reader import GgufFile
+from vlmconv.privacy import LOCAL as LOCAL
+from vlmconv.privacy import names_a_place
 from vlmconv.sources import Checkpoint, is_hub_id
+from vlmconv.sources.address import parse_address
 from vlmconv.sources.files import Files
 from vlmconv.sources.locate import Location
 from vlmconv.sources.lora.adapter import adapter_files
 
 PREFIX = "vlmconv.source."
-#: Stands for a folder, or for a model in memory.
-LOCAL = "(local)"
 _PIECE = 16 << 20
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """The source arguments of a conversion. Each place is a hub id, or LOCAL."""
+    """The source arguments of a conversion. Each place is a hub id, perhaps with a folder, or LOCAL."""
 
     model: str
     base: str | None
@@ -43,7 +44,11 @@ def latest_first(checkpoint: Checkpoint) -> list[Files]:
 def provenance_keys(
     checkpoint: Checkpoint, base: Location | None, lora: Sequence[Location], settings: Mapping[str, Any]
 ) -> Metadata:
-    model = next(iter(checkpoint.unmerged.places[0].commits), LOCAL)
+    own = checkpoint.unmerged.places[0]
+    settings = {
+        key: LOCAL if names_a_place(key, value) and str(value) not in checkpoint.commits else value
+        for key, value in settings.items()
+    }
     digests = [
         _digest(files, name)
         for adapter in checkpoint.adapters
@@ -51,14 +56,14 @@ def provenance_keys(
         for name in adapter_files(files)
     ]
     keys = {
-        "model": string(model),
+        "model": string(own.hub_id or LOCAL),
         "base": string("" if base is None else _place(base)),
         "lora": strings(map(_place, lora)),
         "set": string(json.dumps(settings, sort_keys=True) if settings else ""),
         "commits": strings(f"{repository}@{commit}" for repository, commit in sorted(checkpoint.commits.items())),
         "adapter_sha256": strings(digests),
     }
-    link = {} if model == LOCAL else {"general.source.repo_url": string(f"{HUB}/{model}")}
+    link = {"general.source.repo_url": string(f"{HUB}/{next(iter(own.commits))}")} if own.commits else {}
     return {PREFIX + name: value for name, value in keys.items() if value.value} | link
 
 
@@ -85,8 +90,9 @@ def read_provenance(file: GgufFile) -> Provenance | None:
 
 
 def _place(location: Location) -> str:
-    """A hub id without its address and its revision."""
-    return "/".join(str(location).partition("@")[0].rstrip("/").split("/")[-2:]) if is_hub_id(location) else LOCAL
+    """A hub id and any folder in it, without its address and its revision."""
+    address = parse_address(str(location), ()) if is_hub_id(location) else None
+    return f"{address.repository}/{address.path}".rstrip("/") if address else LOCAL
 
 
 @lru_cache(8)  # An export asks once for each type, and the file may be on the hub.
