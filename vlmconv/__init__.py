@@ -99,7 +99,7 @@ if TYPE_CHECKING:
     from vlmconv.verification.results import Stage as Stage
     from vlmconv.verification.results import TypeCost as TypeCost
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "api.convert": ("convert", "ConvertResult"),
