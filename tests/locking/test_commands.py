@@ -74,7 +74,7 @@ def test_a_changed_config(cli, locked, tiny):
     assert "setting vision_config.layer_norm_eps was 1e-06, is 1e-05" in found["details"]
 
 
-@pytest.mark.parametrize("text", [MANIFEST.replace("q8_0", "f16"), MANIFEST + 'runtime = "legacy"\n'])
+@pytest.mark.parametrize("text", [MANIFEST.replace("q8_0", "f16"), MANIFEST + 'runtime = "plain"\n'])
 def test_a_changed_option(cli, locked, manifest, text):
     manifest.write_text(text)
     found = drift(cli)
@@ -82,7 +82,10 @@ def test_a_changed_option(cli, locked, manifest, text):
 
 
 def test_a_changed_converter(cli, locked, monkeypatch):
+    usual = InternVL.rewrite
+
     def rewrite(self, tensors, metadata, hparams):
+        usual(self, tensors, metadata, hparams)
         tensors["v.class_embd"] = tensors["v.class_embd"].scale(2)
 
     monkeypatch.setattr(InternVL, "rewrite", rewrite)

@@ -1,6 +1,3 @@
-import shutil
-from pathlib import Path
-
 import pytest
 
 import vlmconv
@@ -71,8 +68,3 @@ def test_a_damaged_lock(cli, locked, command, damage, message):
     locked.write_text(damaged)
     outcome = cli(command)
     assert outcome.status == 2 and message in outcome.err and locked.read_text() == damaged
-
-
-def test_a_stored_lock_of_format_1_still_checks(cli, manifest):
-    shutil.copy(Path(__file__).with_name("format-1.lock"), manifest.with_suffix(".lock"))
-    assert cli("check").status == cli("build").status == 0

@@ -10,8 +10,8 @@ from tests.support import Editable
 from vlmconv.locking.lockfile import read_lock
 
 STORED = Path(__file__).with_name("released")
-#: The first release encoded types below 8 bits with ggml's quantizer.
-DRIFTING = {"1dbf797": {"mix", "budget", "calibrated"}, "be3ab96": set()}
+#: InternVL's default file is corrected, and the first release encoded types below 8 bits with ggml's quantizer.
+DRIFTING = {"1dbf797": {"default", "mix", "calibrated"}, "be3ab96": {"default"}}
 
 
 @pytest.mark.parametrize("commit", DRIFTING)

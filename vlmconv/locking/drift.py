@@ -26,6 +26,7 @@ DAMAGED_TRANSFER = (
     "`vlmconv check --full` fetches them again"
 )
 _PIECE = 1 << 20
+_WORKAROUNDS = "vlmconv.workarounds"
 
 
 @dataclass
@@ -63,13 +64,16 @@ class Drift:
                 self.add("lock", "the lock's entries do not agree with its own digest of the file")
             return
         settings = locked.settings, now.settings
-        if locked.tools.get(RELEASE) != now.tools[RELEASE]:  # Another release may read other settings.
+        other_release = locked.tools.get(RELEASE) != now.tools[RELEASE]
+        if other_release:  # It may have read other settings.
             shared = locked.settings.keys() & now.settings.keys()
             settings = {key: locked.settings[key] for key in shared}, {key: now.settings[key] for key in shared}
         self.add("config", *_changes("setting", *settings))
         # Other options may read other tensors, so only a tensor that kept its type and shape points at the weights.
         retyped = [name for name in self.tensors if _form(locked.tensors.get(name)) != _form(now.tensors.get(name))]
-        if (len(retyped) < len(self.tensors) or not self.causes) and weights_digest(derived) != locked.weights:
+        if other_release and _WORKAROUNDS in self.keys:  # These read and add other tensors, so no digest compares.
+            self.add("converter", "this vlmconv applies other workarounds; the weights could not be compared")
+        elif (len(retyped) < len(self.tensors) or not self.causes) and weights_digest(derived) != locked.weights:
             self.add("weights", "the stored weights changed")
         for change in _changes("input", {**locked.tools, RELEASE: ""}, {**now.tools, RELEASE: ""}):
             self.add("options" if "calibration" in change else "converter", change)

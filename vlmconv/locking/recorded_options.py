@@ -7,7 +7,7 @@ import re
 from typing import Any, Literal
 
 from vlmconv.api.options import pairs, settings, texts
-from vlmconv.locking.lockfile import Locked
+from vlmconv.locking.lockfile import RELEASE, Locked
 from vlmconv.locking.manifest import Target, target_options
 from vlmconv.privacy import names_a_place
 from vlmconv.quant.policy import type_name
@@ -26,6 +26,10 @@ def locked_options(locked: Locked, target: Target) -> dict[str, str]:
     """
     recorded, spellings = recorded_options(target), [_spelled(target, "none"), _spelled(target, "all")]
     options = {key: type_name(value) if key == "outtype" else value for key, value in locked.options.items()}
+    known = target_options(target.written)
+    options = {key: value for key, value in options.items() if key not in known or value != as_text(known[key].default)}
+    if RELEASE not in locked.tools:  # Such a record never holds a switch that is off.
+        options = {key: value for key, value in recorded.items() if value == "false"} | options
     return {
         key: recorded[key] if any(value == spelled.get(key) for spelled in spellings) else value
         for key, value in options.items()
