@@ -1,6 +1,7 @@
 """What a file says of its origin, and the keys that a user adds."""
 
 import hashlib
+import shutil
 
 import pytest
 
@@ -24,6 +25,13 @@ model-index:
 ---
 # A model
 """
+
+
+@pytest.fixture(autouse=True)
+def cached(hub, tmp_path):
+    """The hub's cache knows the model and the dataset that `CARD` names."""
+    for name in ("models--maker--tower", "datasets--maker--pictures"):
+        (tmp_path / "cache" / name / "snapshots" / ("a" * 40)).mkdir(parents=True)
 
 
 def general(source, **options):
@@ -53,15 +61,38 @@ def test_flags_win_over_the_adapters_card_and_that_over_the_bases(tuned):
     (tuned.base / "README.md").write_text(CARD.replace("---\n", "---\nmodel_name: The base\n", 1))
     (tuned.adapter / "README.md").write_text("---\nlicense: mit\n---\n")
     found = general(tuned.adapter, provenance=True, metadata={"general.base_models": [{"name": "mine"}]})
-    assert (found["name"], found["license"], found["dataset.0.name"]) == ("tuned", "mit", "pictures")
+    assert (found["name"], found["license"]) == ("tuned", "mit") and "dataset.count" not in found
     assert {key for key in found if key.startswith(("base_model", "license."))} == {
         "base_model.count",
         "base_model.0.name",
     }
 
 
-def test_a_broken_card_is_a_warning(tuned):
-    (tuned.base / "README.md").write_text("---\nlicense: [mit\n---\n")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "base_model: clients/acme", "base_model: acme", "base_model: file:///srv/acme", "datasets: [acme.jsonl]",
+        "datasets: [clients/acme]", "tags: ['base_model:adapter:acme']", "tags: ['dataset:clients/acme']",
+        "tags: [runs/acme]", "model_name: outputs/acme", "description: From C:/acme",
+        "license_link: https://acme:password@example.org/terms",
+    ],
+)  # fmt: skip
+def test_a_card_gives_no_name_that_may_be_private(tuned, line):
+    (tuned.base / "README.md").write_text(f"---\nlicense: mit\n{line}\n---\n")
+    found = general(tuned.base, provenance=True)
+    assert found["license"] == "mit" and "acme" not in str(found)
+
+
+def test_a_folder_on_the_hub_is_recorded(tuned, hub, tmp_path):
+    shutil.copytree(tuned.base, tmp_path / "run/final")
+    hub.publish("maker/run", tmp_path / "run")
+    metadata = vlmconv.plan("hf.co/maker/run/tree/main/final", provenance=True).metadata
+    assert metadata["vlmconv.source.model"].value == "maker/run/final"
+
+
+@pytest.mark.parametrize("line", ["license: [mit", 'license: "\\U00110000"'])
+def test_a_broken_card_is_a_warning(tuned, line):
+    (tuned.base / "README.md").write_text(f"---\n{line}\n---\n")
     assert "README.md is not valid YAML" in vlmconv.plan(tuned.base, provenance=True).warnings[-1]
 
 

@@ -85,3 +85,12 @@ def test_a_drift_names_a_damaged_transfer(cli, server, tiny):
         outcome = cli(*command)
         assert outcome.status == 1 and "damaged transfer" in outcome.out
     assert "damaged transfer" in cli("lock").err
+
+
+@pytest.mark.parametrize("command", ["lock", "build"])
+def test_three_types_fetch_the_tower_once(cli, server, tiny, manifest, command):
+    manifest.write_text(f'[targets.tower]\nsource = "{REPOSITORY}"\nouttype = ["f16", "bf16", "q8_0"]\n')
+    assert cli("lock").status == 0
+    server.requests.clear()
+    assert cli(command).status == 0
+    assert sum(each.sent for each in server.requests) < 1.2 * (tiny.folder / "model.safetensors").stat().st_size

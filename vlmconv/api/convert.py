@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -17,6 +18,7 @@ from vlmconv.conversion.cautions import require_references
 from vlmconv.conversion.choosing import converters_of
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
+from vlmconv.sources import keep_downloads
 from vlmconv.writing.depfile import depfile_text, write_depfile
 
 if TYPE_CHECKING:
@@ -57,37 +59,41 @@ def convert(
     start = time.perf_counter()
     if verify:
         require_extra("verify", "--verify")
-    origin = origin_of(source, options)
-    if os.path.isdir(os.path.expanduser(options.get("calibrate") or "")) and names_a_file(outfile) and not dry_run:
-        mmproj_output(outfile, "", "{ftype}", force, origin).check()  # Before minutes of measuring.
-    recipe = prepare(source, options, progress, threads=threads)
-    assert recipe.checkpoint is not None
-    plan = recipe.plan()
-    if verify:
-        encoders = [only] if (only := options.get("only")) else plan.projectors
-        require_references(converters_of(recipe.checkpoint), encoders, "Leave out --verify")
-    output = mmproj_output(outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype, force, origin)
-    path = output.path
-    if dry_run:
-        return ConvertResult(path, plan, False, time.perf_counter() - start)
-    rule = Path(os.path.expanduser(depfile)) if depfile else None
-    guard_inputs([path, rule], recipe.local_inputs())
-    output.check(plan.size)
-    if rule:
-        depfile_text(rule, path, recipe.local_inputs())  # Any refusal comes before the work.
-    verification: tuple[VerifyResult, ...] = ()
-    try:
-        with output.writing() as temporary:
-            plan, _ = recipe.produce(plan, temporary, threads=threads, progress=progress)
-            if verify:
-                verification = verify_encoders(temporary, path, recipe, options)
-            if not all(result.passed for result in verification):
-                raise Rejected
-            if rule:
-                write_depfile(rule, path, recipe.local_inputs())
-    except Rejected:
-        return ConvertResult(path, plan, False, time.perf_counter() - start, verification)
-    return ConvertResult(path, plan, True, time.perf_counter() - start, verification)
+    reads_twice = verify or options.get("calibrate") or options.get("max_size") or options.get("policy")
+    with keep_downloads() if reads_twice else nullcontext():
+        origin = origin_of(source, options)
+        if os.path.isdir(os.path.expanduser(options.get("calibrate") or "")) and names_a_file(outfile) and not dry_run:
+            mmproj_output(outfile, "", "{ftype}", force, origin).check()  # Before minutes of measuring.
+        recipe = prepare(source, options, progress, threads=threads)
+        assert recipe.checkpoint is not None
+        plan = recipe.plan()
+        if verify:
+            encoders = [only] if (only := options.get("only")) else plan.projectors
+            require_references(converters_of(recipe.checkpoint), encoders, "Leave out --verify")
+        output = mmproj_output(
+            outfile, options.get("model_name") or recipe.checkpoint.name, plan.outtype, force, origin
+        )
+        path = output.path
+        if dry_run:
+            return ConvertResult(path, plan, False, time.perf_counter() - start)
+        rule = Path(os.path.expanduser(depfile)) if depfile else None
+        guard_inputs([path, rule], recipe.local_inputs())
+        output.check(plan.size)
+        if rule:
+            depfile_text(rule, path, recipe.local_inputs())  # Any refusal comes before the work.
+        verification: tuple[VerifyResult, ...] = ()
+        try:
+            with output.writing() as temporary:
+                plan, _ = recipe.produce(plan, temporary, threads=threads, progress=progress)
+                if verify:
+                    verification = verify_encoders(temporary, path, recipe, options)
+                if not all(result.passed for result in verification):
+                    raise Rejected
+                if rule:
+                    write_depfile(rule, path, recipe.local_inputs())
+        except Rejected:
+            return ConvertResult(path, plan, False, time.perf_counter() - start, verification)
+        return ConvertResult(path, plan, True, time.perf_counter() - start, verification)
 
 
 def verify_encoders(file: Path, name: Path, recipe: Recipe, options: Options) -> tuple[VerifyResult, ...]:

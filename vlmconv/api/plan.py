@@ -1,7 +1,7 @@
 """`plan`: all that a conversion will write, from headers and configs alone."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -37,17 +37,21 @@ def prepare(
     pins: Mapping[str, str] | None = None,
     threads: int | None = None,
     locked_type: str | None = None,
+    also_read: Collection[str] = (),
 ) -> Recipe:
+    """`also_read` names the settings that the text model's converter reads, which `--set` may give too."""
     check_options(options)
     policy = policy_of(options)
-    draft, job = draft_source(source, options, pins)
+    draft, job = draft_source(source, options, pins, also_read)
     metadata = options.get("metadata")
     others = () if metadata is None or isinstance(metadata, Mapping) else (Path(os.path.expanduser(metadata)),)
     prepared = prepare_policy(draft, policy, progress, threads, locked_type)
     return Recipe(job.checkpoint.label, prepared, job.reading.findings, job.checkpoint, job.reading.found, others)
 
 
-def draft_source(source: Source, options: Options, pins: Mapping[str, str] | None = None) -> tuple[Draft, Job]:
+def draft_source(
+    source: Source, options: Options, pins: Mapping[str, str] | None = None, also_read: Collection[str] = ()
+) -> tuple[Draft, Job]:
     """The checked keys and tensors of a source, before any has a type."""
     findings = Findings()
     extra = authorship(options.get("model_name"), options.get("metadata"), findings)
@@ -68,7 +72,7 @@ def draft_source(source: Source, options: Options, pins: Mapping[str, str] | Non
     chosen = select(converters, options.get("only"))
     draft = draft_file(chosen, job)
     if not findings.problems:
-        _report_unused(options, job)
+        _report_unused(options, job, also_read)
         extra |= accept_severe(job, chosen)
     if findings.problems:
         raise PlanError(checkpoint.label, findings.problems)
@@ -84,8 +88,8 @@ def _origin(checkpoint: Checkpoint, options: Options, findings: Findings) -> Met
     return {**card_metadata(checkpoint, findings), **provenance_keys(checkpoint, *arguments)}
 
 
-def _report_unused(options: Options, job: Job) -> None:
-    asked = job.reading.asked
+def _report_unused(options: Options, job: Job, also_read: Collection[str]) -> None:
+    asked = {*job.reading.asked, *also_read}
     for key in settings(options.get("set")):
         if not any(f"{key}.".startswith(f"{known}.") or known.startswith(f"{key}.") for known in asked):
             job.reading.findings.problem(

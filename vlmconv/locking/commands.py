@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from vlmconv.api.convert import Rejected, verify_encoders
@@ -17,6 +17,7 @@ from vlmconv.locking.lockfile import RELEASE, Locked, read_lock, update_lock
 from vlmconv.locking.manifest import Manifest, Target, check_outputs, read_manifest
 from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Status, TargetResult, TargetsResult
+from vlmconv.sources import keep_downloads
 from vlmconv.text import some
 from vlmconv.writing.depfile import write_depfile
 
@@ -53,7 +54,7 @@ def lock(
         status: Status = "unchanged" if record == before else "locked"
         return TargetResult(target.name, status, target.output(record.outtype).path, record.sha256, warnings=warnings)
 
-    results = [_attempt(lock_one, target) for target in project.choose(targets)]
+    results = _for_each(lock_one, project.choose(targets))
     _check_outputs(project, old | changed)
     if (dropped := old.keys() - project.targets.keys()) or changed:
         update_lock(project.lock_path, changed, dropped)
@@ -105,7 +106,7 @@ def check(
             result = drift.result(target.name, project.path, path, locked)
         return replace(result, unchecked=tuple(unchecked))
 
-    results = [_attempt(check_one, target) for target in project.choose(targets)]
+    results = _for_each(check_one, project.choose(targets))
     stale, fix = ("the target is in the lock, but not in the manifest",), f"run `{command_line('lock', project.path)}`"
     for name in () if targets else sorted(records.keys() - project.targets.keys()):
         results.append(TargetResult(name, "drift", causes=("options",), details=stale, fix=fix))
@@ -153,7 +154,7 @@ def build(
             return TargetResult(target.name, "built", path, locked.sha256, warnings=derived.plan.warnings)
         return drift.result(target.name, project.path, path, locked)
 
-    return _summary(project, [_attempt(build_one, target) for target in project.choose(targets)])
+    return _summary(project, _for_each(build_one, project.choose(targets)))
 
 
 def _check_outputs(project: Manifest, records: Mapping[str, Locked]) -> None:
@@ -164,6 +165,12 @@ def _check_outputs(project: Manifest, records: Mapping[str, Locked]) -> None:
         if (target := project.targets.get(name)) and locked_options(record, target) == recorded_options(target)
     }
     check_outputs(project.targets.values(), current, project.path)
+
+
+def _for_each(work: Callable[[Target], TargetResult], targets: Sequence[Target]) -> list[TargetResult]:
+    """Targets may share a tower, and one that is verified reads it twice."""
+    with keep_downloads() if len(targets) > 1 or any(target.verify for target in targets) else nullcontext():
+        return [_attempt(work, target) for target in targets]
 
 
 def _attempt(work: Callable[[Target], TargetResult], target: Target) -> TargetResult:

@@ -64,15 +64,15 @@ class Drift:
                 self.add("lock", "the lock's entries do not agree with its own digest of the file")
             return
         settings = locked.settings, now.settings
-        other_release = locked.tools.get(RELEASE) != now.tools[RELEASE]
-        if other_release:  # It may have read other settings.
+        if locked.tools.get(RELEASE) != now.tools[RELEASE]:  # Another release may have read other settings.
             shared = locked.settings.keys() & now.settings.keys()
             settings = {key: locked.settings[key] for key in shared}, {key: now.settings[key] for key in shared}
         self.add("config", *_changes("setting", *settings))
         # Other options may read other tensors, so only a tensor that kept its type and shape points at the weights.
         retyped = [name for name in self.tensors if _form(locked.tensors.get(name)) != _form(now.tensors.get(name))]
-        if other_release and _WORKAROUNDS in self.keys:  # These read and add other tensors, so no digest compares.
-            self.add("converter", "this vlmconv applies other workarounds; the weights could not be compared")
+        if _WORKAROUNDS in self.keys:  # These read and add other tensors, so the digests do not compare.
+            cause = self.causes[0] if self.causes else "converter"
+            self.add(cause, "other workarounds apply, so the weights could not be compared")
         elif (len(retyped) < len(self.tensors) or not self.causes) and weights_digest(derived) != locked.weights:
             self.add("weights", "the stored weights changed")
         for change in _changes("input", {**locked.tools, RELEASE: ""}, {**now.tools, RELEASE: ""}):
