@@ -195,6 +195,11 @@ def test_errors_have_the_shape_of_their_api(proxy, upstream):
         assert call(server, CHAT, body).json["error"]["code"] == 502
 
 
+def test_small_images_do_not_grow_without_bound(proxy, upstream):
+    answer = call(proxy(), "/api/generate", {"images": [encoded(PIL.Image.effect_noise((30, 5), 99), "PNG")] * 20_000})
+    assert answer.line == 413 and "as PNGs" in answer.json["error"] and not upstream.seen
+
+
 def test_only_the_named_models(proxy, upstream):
     server = proxy(model="Mine")
     for name in ("other", "mine:latest"):

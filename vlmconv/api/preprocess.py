@@ -66,7 +66,7 @@ def preprocess(
         guard_inputs([each.path for each in chosen], [preprocessor.file, *(item.path for item in inputs if item.path)])
         for each in chosen:
             # An earlier result that has no record may prove equal to the new one, and is judged once that is made.
-            each.check(each.path.stat().st_size if pictures.is_own(each.path) else None)
+            each.check(each.path.stat().st_size if each.path.is_file() and pictures.is_own(each.path) else None)
     done = []
     pool = ThreadPoolExecutor(workers)
     try:

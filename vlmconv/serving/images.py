@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -29,7 +30,12 @@ class Parsed:
     """A body that holds images."""
 
     value: Mapping[str, Any]
-    images: Sequence[str]
+    #: How often it holds each.
+    images: Mapping[str, int]
+
+
+class TooLarge(Exception):
+    """The preprocessed images do not fit in one request."""
 
 
 class Images:
@@ -53,14 +59,16 @@ class Images:
         """None for a body that is to be passed on byte for byte."""
         return self._parsed(body) if len(body) < _SMALL_BODY else await asyncio.to_thread(self._parsed, body)
 
-    async def rewritten(self, parsed: Parsed) -> bytes | None:
+    async def rewritten(self, parsed: Parsed, most: int) -> bytes | None:
         """One image at a time, so that a request with many does not hold up the others."""
-        pngs = {}
-        for image in parsed.images:
+        pngs, size = {}, 0
+        for image, count in parsed.images.items():
             with self._lock:  # What is cached does not queue behind other requests' new images.
                 entry = self._cache.get(image)
             entry = entry or await asyncio.get_running_loop().run_in_executor(self._pool, self._entry, image)
             pngs[image] = entry.pngs
+            if (size := size + count * sum(map(len, entry.pngs))) > most:
+                raise TooLarge
         if not any(pngs.values()):
             return None
         return await asyncio.to_thread(_dumped, parsed.value, pngs)
@@ -78,8 +86,8 @@ class Images:
             Rewriter(images.append).request(value)
         except (ValueError, RecursionError):
             return None
-        distinct = list(dict.fromkeys(image for image in images if isinstance(image, str)))
-        return Parsed(value, distinct) if distinct else None
+        counts = Counter(image for image in images if isinstance(image, str))
+        return Parsed(value, counts) if counts else None
 
 
 def _dumped(value: Mapping[str, Any], pngs: Mapping[str, Sequence[str]]) -> bytes:

@@ -17,7 +17,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from vlmconv.errors import MissingExtraError, UsageError
-from vlmconv.serving.images import Images
+from vlmconv.serving.images import Images, TooLarge
 from vlmconv.serving.routes import error_body, takes_images
 from vlmconv.text import size_text
 
@@ -25,6 +25,8 @@ from vlmconv.text import size_text
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"}
 #: aiohttp has answered the first, and decompressed the body.
 _OF_THE_BODY = ("Expect", "Content-Encoding", "Content-Length")
+#: On the body of a request to llama-server.
+SERVER_LIMIT = 100 * 2**20
 _REFUSED = (401, 403)
 _CONNECT_SECONDS = 10
 _LARGE_BODY = 2**20
@@ -112,7 +114,10 @@ class _Proxy:
                     if method == request.method:
                         return await _relay(request, answer)
             try:
-                body = await self.images.rewritten(parsed) or body
+                body = await self.images.rewritten(parsed, most := max(self.max_body, SERVER_LIMIT)) or body
+            except TooLarge:
+                message = f"as PNGs, the images take more than {size_text(most)}; send fewer or smaller ones"
+                return _error(request, 413, message, answer.headers)
             except (UsageError, MissingExtraError) as error:
                 return _error(request, 400, str(error), answer.headers)
         return await self._forward(request, body)
