@@ -63,6 +63,7 @@ class Rewriter:
 
     def _part(self, part: Any) -> list[Any]:
         """One part for each page."""
+        new: list[dict[str, Any]]
         match part:
             case {"type": "image_url", "image_url": {"url": image} as inner}:
                 new = [{"image_url": {**inner, "url": _DATA_URL + png}} for png in self._pages(image)]

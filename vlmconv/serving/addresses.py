@@ -1,7 +1,6 @@
 """Where the proxy listens, and where its upstream is."""
 
 import ipaddress
-import os
 import socket
 from urllib.parse import urlsplit
 
@@ -36,7 +35,7 @@ def listening(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host.strip("[]"), port), family=family, backlog=512)
     except (OSError, OverflowError) as error:
-        reason = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        reason = getattr(error, "strerror", None) or error
         raise UsageError(f"cannot listen on {host}:{port} ({reason}); choose another --port or --host") from None
 
 

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -72,7 +72,7 @@ def has_key(flags: Sequence[str]) -> bool:
     return _sets(flags, _KEYS)
 
 
-def _sets(flags: Sequence[str], settings: dict[str, tuple[str, ...]]) -> bool:
+def _sets(flags: Sequence[str], settings: Mapping[str, Sequence[str]]) -> bool:
     return any(os.environ.get(variable) or _names(flags) & set(names) for variable, names in settings.items())
 
 
