@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -294,6 +295,13 @@ def test_the_default_file_is_right_without_the_fault(scaled, class_token_first, 
 
 def test_the_default_file_is_right_in_build_9222(scaled, b9222):
     assert error(scaled, scaled.file("f16"), image(42, 42), llama_cpp=b9222) < EXACT
+
+
+@pytest.mark.skipif(not os.environ.get("VLMCONV_DEVICE"), reason="set VLMCONV_DEVICE and VLMCONV_LLAMA_CPP")
+def test_the_class_token_is_put_first_with_sums_in_f16(scaled, b9222):
+    """Without flash attention, a GPU also multiplies queries and keys in F16. A misplaced token costs over 0.1."""
+    gpu = {"llama_cpp": b9222, "device": os.environ["VLMCONV_DEVICE"]}
+    assert error(scaled, scaled.file("f16"), image(42, 42), **gpu) < 2e-2
 
 
 def test_base_supplies_a_tower_that_cannot_be_found(tmp_path):

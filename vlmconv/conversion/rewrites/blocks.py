@@ -20,8 +20,8 @@ def insert_blocks(
     """Put `blocks`, whose tensors are named as within a block, before block `at`. Feature layers follow theirs."""
     old = {name: tensors.pop(name) for name in list(tensors) if name.startswith("v.blk.")}
     for name, tensor in old.items():
-        index, _, rest = name.removeprefix("v.blk.").partition(".")
-        tensors[f"v.blk.{int(index) + len(blocks) * (int(index) >= at)}.{rest}"] = tensor
+        number, _, rest = name.removeprefix("v.blk.").partition(".")
+        tensors[f"v.blk.{int(number) + len(blocks) * (int(number) >= at)}.{rest}"] = tensor
     for index, block in enumerate(blocks, at):
         tensors.update({f"v.blk.{index}.{name}": tensor for name, tensor in block.items()})
     metadata["clip.vision.block_count"] = u32(metadata["clip.vision.block_count"].value + len(blocks))

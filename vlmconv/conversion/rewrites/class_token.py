@@ -57,7 +57,7 @@ class _Blocks:
         self.width, self.heads, self.eps = hparams.width, hparams.heads, hparams.eps
         self.head_dim = self.width // self.heads
         self.unit = score_unit(self.head_dim)
-        self.marker = np.resize(np.float32([1, -1]), self.width)
+        self.marker = np.resize(np.array([1, -1], np.float32), self.width)
         self.shrink = 2.0 ** min(-20, math.floor(math.log2(self.eps) / 2) - 11)
         self.positions = np.arange(count)
         #: 0 and 1 in turn, but never the same at neighbouring positions, of which the last and the first are a pair.

@@ -4,7 +4,7 @@ from vlmconv.declaration import Affects, Difference, Model
 
 TOKEN_ORDER = Difference(
     "token order",
-    "llama.cpp gives the text model each tile's tokens column by column; Llama 4 was trained on rows",
+    "llama.cpp gives the text model each tile's tokens column by column; Llama 4 reads them row by row",
     "Convert without --runtime plain.",
     Affects.EVERY_INPUT,
     only_if="converted with --runtime plain",

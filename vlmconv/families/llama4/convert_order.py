@@ -49,4 +49,5 @@ def _before_rope(codes: Array, side: int) -> Array:
     angles = np.hstack([np.outer(columns, frequencies), np.outer(rows, frequencies)])
     cos, sin, even, odd = np.cos(angles), np.sin(angles), codes[:, ::2], codes[:, 1::2]
     pairs = np.stack([even * cos + odd * sin, odd * cos - even * sin], axis=-1)
-    return np.round(pairs.reshape(codes.shape) * 256) / 256 + 0.0  # The sum turns -0 into 0.
+    rounded: Array = np.round(pairs.reshape(codes.shape) * 256) / 256 + 0.0  # The sum turns -0 into 0.
+    return rounded

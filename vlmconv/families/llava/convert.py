@@ -75,7 +75,7 @@ class Llava(Converter[Vision]):
         config.with_defaults(DEFAULTS).require(
             "vision_feature_select_strategy",
             "default" if self.features.is_clip else "full",
-            why="llama.cpp gives one row for each patch: it drops CLIP's class token, and nothing of SigLIP's",
+            why="llama.cpp gives one token for each patch: it drops CLIP's class token, and nothing of SigLIP's",
         )
         return self.vision(text_width(config))
 

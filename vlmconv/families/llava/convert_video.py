@@ -90,7 +90,7 @@ class LlavaNextVideoVideo(VideoLlavaVideo):
 
     def pooling(self, config: Config) -> dict[str, Value]:
         strategy = "default" if self.features.is_clip else "full"
-        config.require("vision_feature_select_strategy", strategy, why="pooling needs exactly one row for each patch")
+        config.require("vision_feature_select_strategy", strategy, why="pooling needs exactly one token for each patch")
         fixed(config, "spatial_pool_mode", *POOL_MODES)
         mode = config.text("spatial_pool_mode")
         if mode == "conv" and len(self.features.layers) > 1:

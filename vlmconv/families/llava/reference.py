@@ -124,7 +124,7 @@ class LlavaNext(Llava):
         return np.concatenate([grid(self.side, self.side), tiled.clip(0, 1), nowhere(1)])[self._sources(trial)]
 
     def _sources(self, trial: Trial) -> Indices:
-        """For each of the model's rows, its place among the rows of the overview and the tiles; -1 for a newline."""
+        """For each of the model's tokens, its place among those of the overview and the tiles; -1 for a newline."""
         places = torch.arange(trial.inputs["pixel_values"].shape[1] * self.side**2).reshape(-1, self.side**2, 1)
         packed, _ = self.model.pack_image_features([places], trial.inputs["image_sizes"], "full", torch.tensor([-1]))
         return np.asarray(packed[0]).ravel()

@@ -25,7 +25,7 @@ class PaliGemma(Reference):
         return self.tower_sized(super().processor_settings())
 
     def forward(self, inputs: Inputs) -> Any:
-        """On the scale of the stored token embeddings, since llama.cpp's Gemma scales up all rows alike."""
+        """On the scale of the stored token embeddings, since llama.cpp's Gemma scales up all inputs alike."""
         rows = self.model.get_image_features(inputs["pixel_values"]).pooler_output
         return rows / math.sqrt(rows.shape[-1])
 

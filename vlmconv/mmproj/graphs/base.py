@@ -27,7 +27,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """What one input becomes: marker text (strings) and runs of embedding rows (counts), in order."""
+    """What one input becomes: marker text (strings) and runs of embeddings (counts), in order."""
 
     parts: tuple[str | int, ...]
     #: Width and height after resizing; for tiles, of the whole canvas.
@@ -64,11 +64,11 @@ class Graph(EncoderHeader):
     takes_video: ClassVar[bool] = False
     #: False where `slots` lists only a part of the tensors.
     complete: ClassVar[bool] = True
-    #: The runtime counts the rows rightly only beside a text model whose positions have several axes.
+    #: The runtime counts the tokens rightly only beside a text model whose positions have several axes.
     multi_axis_positions: ClassVar[bool] = False
-    #: Only the runtime's streaming interface takes the sound. The tokens that the stream looks up are `markers`.
+    #: Only the runtime's streaming interface takes the audio. The tokens that the stream looks up are `markers`.
     streams: ClassVar[bool] = False
-    #: By how many rows the text model's output trails such a stream, which the runtime pads by as much.
+    #: By how many tokens the text model's output trails such a stream, which the runtime pads by as much.
     stream_delay: ClassVar[int] = 0
     sample_rate: ClassVar[int] = 16_000
     #: The values of llama.cpp's --image-min-tokens and --image-max-tokens; None where the flag is not given.
@@ -82,7 +82,7 @@ class Graph(EncoderHeader):
 
     @property
     def non_causal(self) -> bool:
-        """The text model reads an image's rows all at once, so they must fit in one physical batch (`n_ubatch`)."""
+        """The text model reads an image's tokens all at once, so they must fit in one physical batch (`n_ubatch`)."""
         return False
 
     @property
@@ -105,7 +105,7 @@ class Graph(EncoderHeader):
         return ()
 
     def row_width(self, output_width: int) -> int:
-        """The width of an embedding row, which the text model's input must match."""
+        """The width of an embedding, which the text model's input must match."""
         return output_width
 
     def image(self, width: int, height: int) -> Layout:
@@ -124,7 +124,7 @@ class Graph(EncoderHeader):
         return marker
 
     def trained_image(self, width: int, height: int) -> int | None:
-        """The embedding rows that the model's own processor gives, or None if the file does not tell.
+        """The number of tokens that the model's own processor gives, or None if the file does not tell.
 
         Settings that only this needs are kept under `vlmconv.processor.*`.
         """

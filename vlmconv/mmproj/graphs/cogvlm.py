@@ -1,4 +1,4 @@
-"""EVA-CLIP with a norm after attention and after the FFN, a gated MLP, and a learned row at either end."""
+"""EVA-CLIP with a norm after attention and after the FFN, a gated MLP, and a learned embedding at either end."""
 
 from collections.abc import Iterator
 

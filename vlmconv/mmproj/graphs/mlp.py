@@ -32,7 +32,7 @@ class Mlp(Graph):
 
     @property
     def view_side(self) -> int:
-        """The rows along one side of a view."""
+        """The tokens along one side of a view."""
         return self.side
 
     @property
@@ -87,7 +87,7 @@ class Mlp(Graph):
         return self.stitched_rows(width, height, _trained_canvas(width, height, self.canvases))
 
     def stitched_rows(self, width: int, height: int, canvas: Size) -> int:
-        """The rows that the model makes of an overview and of the tiles of this canvas."""
+        """The tokens that the model makes of an overview and of the tiles of this canvas."""
         overview = self.view_side**2
         columns, rows = (count * self.view_side for count in self._grid(canvas))
         if not self.flag(STITCHES, True):

@@ -83,7 +83,7 @@ def siglip(graph: Graph, positions: Dimension = 0) -> Iterator[Slot]:
 
 
 def qformer_layer(name: str, width: int, context: int) -> Iterator[Slot]:
-    """Attention among the queries, attention to rows of the width `context`, and an FFN, each with a norm after it."""
+    """Attention among the queries, attention to tokens of width `context`, and an FFN, each with a norm after it."""
     for kind, inputs in (("self", width), ("cross", context)):
         for part in ("q", "k", "v", "out"):
             yield from linear(f"{name}.{kind}_attn_{part}", width, inputs if part in "kv" else width)
