@@ -25,8 +25,8 @@ from tests.sources.kit import (
     write_json,
 )
 from vlmconv.errors import SourceError
-from vlmconv.sources import open_checkpoint
-from vlmconv.sources.hub import open_repository, readahead, transfer
+from vlmconv.sources import is_known_hub_id, keep_downloads, open_checkpoint
+from vlmconv.sources.hub import open_repository, readahead, session, transfer
 
 REPO = "someone/model"
 LARGE = weights(shapes={"embed_tokens.weight": (64, 256), "visual.weight": (128, 256)})
@@ -265,6 +265,83 @@ def test_the_cache_serves_online_offline_and_when_the_hub_is_down(hub, tmp_path,
     with pytest.raises(SourceError, match="HF_HUB_OFFLINE is set"):
         open_checkpoint("someone/other")
     assert not hub.requests
+
+
+REFUSALS = [
+    faults.status(401, {"X-Error-Message": "Invalid credentials in Authorization header"}),
+    faults.status(404, {"X-Error-Code": "RepoNotFound"}),
+    faults.status(403),
+    faults.portal,
+]
+
+
+@pytest.mark.parametrize("fault", REFUSALS)
+def test_a_model_that_is_whole_in_the_cache_converts_when_the_hub_refuses(hub, tmp_path, fault):
+    commit = hub.publish(REPO, save(tmp_path / "model"))
+    hf_hub_download(REPO, "config.json")
+    hub.faults = [fault]
+    with pytest.raises(SourceError, match=r"cache lacks .*someone/model.*, and .*hf download"):
+        assert_tower(open_checkpoint(REPO))
+    hf_hub_download(REPO, "model.safetensors")
+    for revision in (None, commit):
+        hub.faults = [fault]
+        assert_tower(checkpoint := open_checkpoint(REPO, revision=revision))
+        assert any("Took the cached commit" in warning for warning in review(checkpoint).warnings)
+    assert is_known_hub_id(REPO) and not is_known_hub_id("clients/stage1", checkpoint)
+
+
+def test_the_cache_serves_for_a_gated_branch_that_moved_but_not_for_one_that_is_gone(hub, tmp_path):
+    first = hub.publish(REPO, save(tmp_path / "model"))
+    for file in ("config.json", "model.safetensors"):
+        hf_hub_download(REPO, file)
+    second = hub.publish(REPO, save(tmp_path / "model", weights(1)))
+    assert open_checkpoint(REPO).commits == {REPO: second}
+    hub.faults = [faults.Handler.reply] * 2 + [faults.status(401, {"X-Error-Code": "GatedRepo"})]
+    assert open_checkpoint(REPO).commits == {REPO: first}
+    hub.faults = [faults.status(404, {"X-Error-Code": "RevisionNotFound"})]
+    with pytest.raises(SourceError, match="no branch"):
+        open_checkpoint(REPO)
+
+
+def test_a_mirror_without_the_tree_of_files(hub, tmp_path):
+    commit = hub.publish(REPO, save(tmp_path / "model"))
+    described = {"sha": commit, "siblings": [{"rfilename": file} for file in hub.commits[REPO, commit]]}
+    hub.faults = [lambda handler, *_: handler.reply(200, {}, json.dumps(described).encode()), faults.status(404)]
+    assert_tower(open_checkpoint(REPO))
+    hub.faults = [faults.Handler.reply, faults.status(404)]
+    with pytest.raises(SourceError, match="does not list the files"):
+        open_checkpoint(REPO)
+
+
+def test_a_mirror_that_redirects_to_the_hub_passes_the_token_on(hub, large, monkeypatch):
+    with faults.MockHub() as origin:
+        monkeypatch.setattr(session, "HUB_ORIGINS", (origin.url,))
+        origin.commits, hub.faults = hub.commits, [faults.redirect(origin)]
+        assert_tower(large[0], LARGE)
+    assert [request.token for request in origin.requests] == ["Bearer hf_madeUpForTests"]
+    hub.faults = [faults.redirect(hub)] * 20
+    with pytest.raises(SourceError, match="RedirectError"):
+        open_checkpoint(REPO)
+
+
+def test_several_passes_fetch_each_byte_once(hub, tmp_path):
+    size = (save(tmp_path / "model", LARGE) / "model.safetensors").stat().st_size
+    hub.publish(REPO, tmp_path / "model")
+
+    def fetched(*names):
+        checkpoint = open_checkpoint(REPO)
+        checkpoint.expect(checkpoint.tensors[name] for name in names)
+        for name in names:
+            np.testing.assert_array_equal(in_pieces(checkpoint.tensors[name], 5000), LARGE[name].ravel())
+        return sum(request.sent for request in hub.requests if "safetensors" in request.path)
+
+    with keep_downloads(tmp_path) as kept:
+        assert fetched("visual.weight") == fetched("visual.weight") == size - 64 * 1024
+        kept.freeze()
+        assert fetched(*LARGE) == size
+        assert fetched(*LARGE) == size + 64 * 1024
+    assert fetched("visual.weight") > 2 * size
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 def test_a_stale_index_on_the_hub_is_not_believed_quietly(hub, tmp_path):

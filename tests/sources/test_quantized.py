@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from tests.sources.kit import CONFIG, assert_tower, in_pieces, review, weights, write_json
 from vlmconv.errors import SourceError
-from vlmconv.sources import open_checkpoint
+from vlmconv.sources import open_checkpoint, source_grid
 from vlmconv.sources.header import SafetensorsTensor
 from vlmconv.sources.quantized.scaled import fp8_values
 
@@ -39,7 +39,7 @@ def check(checkpoint, expected, scheme, tolerance=0.0):
     np.testing.assert_array_equal(in_pieces(tensor, 211), tensor.numpy().ravel())
     [warning] = review(checkpoint).warnings
     assert "dequantized 1 tensor" in warning
-    assert scheme in warning
+    assert scheme in warning and scheme in source_grid(tensor.slice(0, 1)).scheme
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("F8_E4M3", E4M3), ("F8_E5M2", torch.float8_e5m2)])
@@ -283,6 +283,11 @@ def test_an_unknown_scheme_is_one_problem_that_names_it(tmp_path, parts, method,
     for name in sorted(tensors):
         with pytest.raises(SourceError, match=f"visual.fc.*{named}"):
             tensors[name]
+
+
+def test_an_integer_buffer_is_no_quantization(tmp_path):
+    tensor = store(tmp_path, {"indices": torch.tensor([0, 70000])}).tensors["visual.fc.indices"]
+    assert (tensor.numpy().tolist(), source_grid(tensor)) == ([0, 70000], None)
 
 
 def test_group_numbers_out_of_range(tmp_path):

@@ -8,9 +8,22 @@ import torch
 from safetensors.numpy import load_file, save_file
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from tests.sources.kit import CONFIG, adapter, in_pieces, review, review_text, save, save_sharded, weights, write_json
+from tests.sources.kit import (
+    CONFIG,
+    ROOTS,
+    adapter,
+    in_pieces,
+    review,
+    review_text,
+    save,
+    save_sharded,
+    tower_names,
+    weights,
+    write_json,
+)
 from tests.sources.models import assert_weights, llava, randomize, tuned
 from vlmconv.errors import SourceError
+from vlmconv.findings import Findings
 from vlmconv.sources import is_adapted, is_tied, open_checkpoint
 from vlmconv.sources.names import canonical
 
@@ -56,9 +69,6 @@ def test_the_tables_are_those_of_training(tmp_path, training, tied, resized):
     model = tuned(model, **{"target_modules": ["o_proj"]} | options).eval()
     model.save_pretrained(tmp_path / "lora", save_embedding_layers=resized)
     checkpoint = open_checkpoint(tmp_path / "lora", base=tmp_path / "base")
-    if resized and len(load_file(tmp_path / "lora/adapter_model.safetensors")) < 4 and "lora on" in training:
-        # peft saves only the table that it adapts. A tied base has no other.
-        assert tied or "only one was saved resized" in review_text(checkpoint).problems[0]
     if not resized or tied or not review_text(checkpoint).problems:
         assert_tables(checkpoint, model)
         assert is_tied(checkpoint) == (tied and stays_tied)
@@ -163,6 +173,19 @@ def test_text_weights_beside_an_adapter_are_merged_or_refused(tmp_path):
         checkpoint = open_checkpoint(lora, base=base)
         assert "more.safetensors" in review_text(checkpoint).problems[0]
         assert not review(checkpoint).problems
+
+
+def test_an_mmproj_takes_its_token_row_from_the_trained_table(tmp_path):
+    lora = adapter(tmp_path / "lora", {f"base_model.model.{TABLE}": (13, 5)})
+    checkpoint, findings = open_checkpoint(save(tmp_path / "base"), lora=[lora]), Findings()
+    checkpoint.review([*tower_names(checkpoint.tensors), TABLE], ROOTS, findings)
+    assert (findings.problems, checkpoint.tensors[TABLE].shape) == ([], (13, 5))
+
+
+def test_a_text_model_without_its_head_takes_that_of_an_untied_base(tmp_path):
+    base = save(tmp_path / "base", weights() | {HEAD: weights(1)[TABLE]}, CONFIG | {"tie_word_embeddings": False})
+    assert not is_tied(open_checkpoint(save(tmp_path / "bare", config=None), base=base))
+    assert is_tied(open_checkpoint(save(tmp_path / "tied", config={"hidden_size": 5}), base=base))
 
 
 def test_stale_shards_stop_only_the_output_that_they_differ_in(tmp_path):

@@ -41,6 +41,18 @@ def test_only_the_towers_pickles_are_downloaded(hub, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_pickle_on_the_hub_is_read_in_part_and_in_few_requests(hub, tmp_path):
+    tower = weights(shapes={f"visual.blocks.{number}.weight": (64, 64) for number in range(40)})
+    (tmp_path / "model").mkdir()
+    held = {name: torch.from_numpy(values) for name, values in tower.items()}
+    torch.save(held | {"embed_tokens.weight": torch.zeros(1 << 20)}, tmp_path / "model" / BIN)
+    hub.publish("someone/model", tmp_path / "model")
+    checkpoint = open_checkpoint("someone/model")
+    checkpoint.expect(checkpoint.tensors[name] for name in tower)
+    assert_tower(checkpoint, tower)
+    assert len(hub.requests) < 15 and sum(request.sent for request in hub.requests) < 1 << 20
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class Marker:
         def __reduce__(self):

@@ -73,7 +73,7 @@ def why_no_converter(config: Config, checkpoint: Checkpoint) -> str:
     name = names[0] if names else model_type
     if name in upstream.GENERATORS:
         return (
-            f"{quoted(name)} makes speech or music, and vlmconv converts only encoders of images and sound. "
+            f"{quoted(name)} makes speech or music, and vlmconv converts only encoders of images and audio. "
             "Use llama.cpp's convert_hf_to_gguf.py --mmproj"
         )
     related = next((models[0] for models in _candidates(config) if models), None)

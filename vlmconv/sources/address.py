@@ -1,4 +1,4 @@
-"""Places on the hub, in the spellings that people type and paste."""
+"""Addresses on the hub, in the spellings that people type and paste."""
 
 import os
 import re

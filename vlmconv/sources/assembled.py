@@ -7,9 +7,9 @@ from typing import Any
 
 from vlmconv.config import Document
 from vlmconv.findings import Findings
+from vlmconv.sources.base_overlay import BaseOverlay
 from vlmconv.sources.checkpoint import Adapter, Checkpoint, ProcessorKind
 from vlmconv.sources.files import Files
-from vlmconv.sources.filled import Filled
 from vlmconv.sources.layers import Layers
 from vlmconv.sources.locate import follow, no_checkpoint
 from vlmconv.sources.lora.adapter import ADAPTER_CONFIG, is_adapter_tensor
@@ -29,7 +29,7 @@ from vlmconv.text import printable, some
 
 class Assembled(Wrapper):
     def __init__(self, layers: Layers) -> None:
-        self._layers, self._unmerged = layers, layers.filled()
+        self._layers, self._unmerged = layers, layers.unmerged()
         self._merges: list[Merged] = []
         for adapter in layers.adapters:
             self._merges.append(layers.context.merged(self._merges[-1] if self._merges else self._unmerged, adapter))
@@ -55,10 +55,10 @@ class Assembled(Wrapper):
 
     @cached_property
     def folders(self) -> tuple[Files, ...]:
-        by_place: dict[str, Files] = {}
+        by_location: dict[str, Files] = {}
         for files in self.inner.folders:
-            by_place.setdefault(files.place, files)
-        return tuple(by_place.values())
+            by_location.setdefault(files.location, files)
+        return tuple(by_location.values())
 
     def config(self) -> Document:
         document = self.inner.config()
@@ -154,7 +154,7 @@ class Assembled(Wrapper):
         is_from_base = layers.base is not None and not any(name in self._own_names for name in names)
         versions = [self._unmerged.tensors]
         versions += [each.tensors for merged in self._merges for each in (merged, merged.adapter.checkpoint)]
-        places = [files.place for files in self.places]
+        places = [files.location for files in self.places]
         for folder in layers.used_files:
             lacks_part = is_from_base and folder.files is layers.files and not folder.is_adapter
             UnusedFiles(folder, part, versions, places, is_from_base=lacks_part).review(findings)
@@ -163,4 +163,4 @@ class Assembled(Wrapper):
     def _own_names(self) -> Collection[str]:
         """The source's own tensors, under the names that they have beside the base's."""
         layers = self._layers
-        return layers.main.tensors if layers.base is None else Filled(layers.main, layers.base).inner.tensors
+        return layers.main.tensors if layers.base is None else BaseOverlay(layers.main, layers.base).inner.tensors

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vlmconv.sources.history import is_adapted
-from vlmconv.sources.stored import is_local, prefetching
+from vlmconv.sources.stored_tensor import is_local, prefetching
 from vlmconv.tensor import FLOAT_STORAGE, Tensor, widen
 
 _PIECE = 1 << 18

@@ -13,7 +13,7 @@ from vlmconv.tensor import Array, Tensor
 T = TypeVar("T")
 
 #: Elements computed at once. Bounds the temporaries, which are several times as large as the result.
-_BATCH = 1 << 18
+BATCH = 1 << 17
 
 
 class PreparedCache:
@@ -55,7 +55,7 @@ class RowwiseTensor(Tensor, Generic[T]):
     def read(self, start: int, stop: int) -> Array:
         first, last = self.rows_of(start, stop)
         values = np.empty((last - first, self.width), np.float32)
-        step = max(_BATCH // self.width, 1)
+        step = max(BATCH // self.width, 1)
         with np.errstate(all="ignore"):  # The encoders report values that are not finite.
             prepared = self._recent.get(id(self), self.prepare)
             for row in range(first, last, step):

@@ -27,14 +27,14 @@ class Discovery:
     config_file: str = CONFIG
     weights: Shards | None = None
     #: A second set under the same name, such as old shards beside a new single file. The two must agree.
-    rival: Shards | None = None
+    second_set: Shards | None = None
     notes: list[str] = field(default_factory=list)
     #: Whether the weights were found under no standard name.
-    is_loose: bool = False
+    has_other_names: bool = False
 
     @property
     def taken(self) -> list[str]:
-        return [shard for weights in (self.weights, self.rival) if weights is not None for shard in weights.shards]
+        return [shard for weights in (self.weights, self.second_set) if weights is not None for shard in weights.shards]
 
 
 def discover(files: Files, chosen: str | None = None) -> Discovery:
@@ -48,10 +48,10 @@ def discover(files: Files, chosen: str | None = None) -> Discovery:
         standard = _STANDARD[::-1] if (chosen or "").startswith("pytorch_model") else _STANDARD
         for single in (_MISTRAL, *standard) if mistral_first else (*standard, _MISTRAL):
             if sets := _sets(files, single, chosen, found.notes):
-                found.weights, found.rival = sets[0], (sets[1] if len(sets) > 1 else None)
+                found.weights, found.second_set = sets[0], (sets[1] if len(sets) > 1 else None)
                 break
         else:
-            found.weights, found.is_loose = _loose(files), True
+            found.weights, found.has_other_names = _under_other_names(files), True
     is_mistral = found.weights is not None and found.weights.shards[0].startswith("consolidated")
     if files.has(MISTRAL_CONFIG) and (is_mistral or not files.has(CONFIG)):
         found.config_file = MISTRAL_CONFIG
@@ -121,7 +121,7 @@ def _numbered(files: Files, shards: list[str]) -> list[str]:
     return sorted(shards)
 
 
-def _loose(files: Files) -> Shards | None:
+def _under_other_names(files: Files) -> Shards | None:
     """Weights under names of their maker's own."""
     names = sorted(name for name in files.names if name.endswith(".safetensors") and not name.startswith(_NOT_A_MODEL))
     names = [name for name in names if not is_irrelevant(name)]

@@ -1,4 +1,4 @@
-"""The one idea under every place and format: named files whose byte ranges can be read."""
+"""Named files whose byte ranges can be read: what a folder, a repository and a model in memory all provide."""
 
 import os
 from abc import ABC, abstractmethod
@@ -49,7 +49,7 @@ class Files(ABC):
         return self.names
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """The same text for every spelling of one folder; that of a folder within it continues with a slash."""
         return self.label
 
@@ -101,7 +101,12 @@ class Files(ABC):
         return printable(f"{self.label.rstrip('/')}/{file}")
 
     def missing(self, file: str) -> SourceError:
-        return SourceError(f"{self.where(file)} is missing. Download or copy the checkpoint again")
+        missing = SourceError(f"{self.where(file)} is missing. Download or copy the checkpoint again")
+        return self.absence(self.where(file)) or missing
+
+    def absence(self, what: str) -> SourceError | None:
+        """The error for something that may exist, if only a cache of these files can be seen."""
+        return None
 
     def refuse_pointer(self, file: str, start: bytes) -> None:
         if start.startswith(_LFS_POINTER):
@@ -157,7 +162,7 @@ class Folder(Files):
         return paths
 
     @cached_property
-    def place(self) -> str:
+    def location(self) -> str:
         return Path(os.path.realpath(self.folder)).as_posix()
 
     def within(self, folder: str) -> "Folder":
@@ -233,6 +238,9 @@ class Subfolder(Files):
     @property
     def hub_id(self) -> str | None:
         return self._whole.hub_id and f"{self._whole.hub_id}/{self._prefix[:-1]}"
+
+    def absence(self, what: str) -> SourceError | None:
+        return self._whole.absence(what)
 
     def has(self, file: str) -> bool:
         return file in self.paths

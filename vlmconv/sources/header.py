@@ -11,7 +11,7 @@ from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files, Range
 from vlmconv.sources.jsonfile import parse_object
-from vlmconv.sources.stored import STORAGE, StoredTensor
+from vlmconv.sources.stored_tensor import STORAGE, StoredTensor
 from vlmconv.tensor import Array, Tensor
 from vlmconv.text import printable, quoted, shape_text
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmconv.config import Document
+from vlmconv.sources.base_overlay import BaseOverlay, WithAdapterSettings
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.files import Files
-from vlmconv.sources.filled import Filled, WithAdapterSettings
 from vlmconv.sources.lora.source import Identity, Merged
 from vlmconv.sources.settings import apply_settings
 from vlmconv.sources.unknown_modules import EncoderRoots
@@ -51,10 +51,10 @@ class Layers:
     #: The source has text weights, but in a form that is not read.
     has_unread_text: bool = False
 
-    def filled(self) -> Checkpoint:
+    def unmerged(self) -> Checkpoint:
         """The model before any adapter."""
-        stack = self.main if self.base is None else Filled(self.main, self.base)
+        stack = self.main if self.base is None else BaseOverlay(self.main, self.base)
         for adapter in self.adapters:
-            if adapter.checkpoint.places[0].place != self.files.place:
+            if adapter.checkpoint.places[0].location != self.files.location:
                 stack = WithAdapterSettings(stack, adapter.checkpoint)
         return stack

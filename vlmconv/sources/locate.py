@@ -82,7 +82,7 @@ def follow(reference: str, origin: Files, what: str, revision: str | None, pins:
 
 
 def no_checkpoint(files: Files) -> SourceError:
-    """Says what the place holds instead of weights."""
+    """Says what the folder holds instead of weights."""
     start = f"{printable(files.label)} has no weights (*.safetensors or pytorch_model.bin)"
     held = weight_files(files)
     if ggufs := [path for path in held if path.endswith(".gguf") and "/" not in path]:
@@ -102,7 +102,8 @@ def no_checkpoint(files: Files) -> SourceError:
         )
     if held:
         return SourceError(f"{start}, only {some(held, 3)}, which cannot be read. The PyTorch checkpoint is needed")
-    return SourceError(f"{start}. If they are those of another model, name it with --base")
+    cached = files.absence(f"the weights of {printable(files.label)}")
+    return cached or SourceError(f"{start}. If they are those of another model, name it with --base")
 
 
 def _address(source: Location) -> Address | None:

@@ -14,7 +14,7 @@ from vlmconv.sources.discovery import CONFIG, Discovery
 from vlmconv.sources.documents import NESTED, SHARED
 from vlmconv.sources.files import Files
 from vlmconv.sources.lora.adapter import Lora, is_adapter_tensor
-from vlmconv.sources.saved import Saved
+from vlmconv.sources.stored_checkpoint import StoredCheckpoint
 from vlmconv.sources.torch_tensor import held_tensors
 from vlmconv.tensor import Bytes
 from vlmconv.text import quoted
@@ -43,7 +43,7 @@ class _HeldFiles(Files):
         return np.frombuffer(self._contents[file][start:stop], np.uint8)
 
 
-def hold(source: Any, config: Any, processor: Any) -> tuple[Saved, list[Adapter]]:
+def hold(source: Any, config: Any, processor: Any) -> tuple[StoredCheckpoint, list[Adapter]]:
     """The checkpoint, and the adapters that are active in it and not yet merged. Nothing is copied or changed."""
     adapters: list[Adapter] = []
     documents = _processor_documents(processor)
@@ -63,7 +63,7 @@ def hold(source: Any, config: Any, processor: Any) -> tuple[Saved, list[Adapter]
             documents[CONFIG]["architectures"] = documents[CONFIG].get("architectures") or [type(model).__name__]
     else:
         raise UsageError(f"the source must be a path, a hub id, a state dict or a model, not {quoted(type(source))}")
-    return Saved(_HeldFiles(label, documents), Discovery(), held_tensors(state, label)), adapters
+    return StoredCheckpoint(_HeldFiles(label, documents), Discovery(), held_tensors(state, label)), adapters
 
 
 def _unwrapped(model: Any) -> Any:
@@ -102,7 +102,7 @@ def _adapters(model: Any) -> list[Adapter]:
         if name in merged:  # Its sum is in the base weights, but the modules that it holds whole are not.
             state = {key: values for key, values in state.items() if not is_adapter_tensor(key)}
         if state:
-            held = Saved(_HeldFiles(label, {}), Discovery(), held_tensors(state, label))
+            held = StoredCheckpoint(_HeldFiles(label, {}), Discovery(), held_tensors(state, label))
             adapters.append(Lora(held, model.peft_config[name].to_dict()))
     return adapters
 

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 from vlmconv.config import Document
 from vlmconv.errors import SourceError, UsageError
 from vlmconv.sources.assembled import Assembled
+from vlmconv.sources.base_overlay import BaseOverlay
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.discovery import discover
 from vlmconv.sources.files import Files
-from vlmconv.sources.filled import Filled
 from vlmconv.sources.layers import Context, Layers, Undecided
 from vlmconv.sources.locate import Location, follow, locate, names_itself
 from vlmconv.sources.lora.adapter import (
@@ -25,8 +25,8 @@ from vlmconv.sources.lora.adapter import (
 from vlmconv.sources.lora.beside import Weights, identify
 from vlmconv.sources.lora.source import Identity
 from vlmconv.sources.quantized import Dequantized
-from vlmconv.sources.saved import Saved
 from vlmconv.sources.settings import apply_settings, check_settings
+from vlmconv.sources.stored_checkpoint import StoredCheckpoint
 from vlmconv.sources.unknown_modules import EncoderRoots
 from vlmconv.sources.used_files import open_folder, open_model, with_adapter
 from vlmconv.text import printable
@@ -89,30 +89,32 @@ def open_checkpoint(
 
 
 def _with_adapter(layers: Layers, adapter: Adapter, files: Files, chosen: str | None = None) -> Layers:
-    if files.place == layers.files.place and any(each.checkpoint.places[0] is layers.files for each in layers.adapters):
+    if files.location == layers.files.location and any(
+        each.checkpoint.places[0] is layers.files for each in layers.adapters
+    ):
         return layers  # The source's own adapter, named again with --lora.
     used_files = with_adapter(layers.used_files, files, chosen)
     return replace(layers, adapters=(*layers.adapters, adapter), used_files=used_files)
 
 
 def _with_own_layers(
-    layers: Layers, saved: Saved, base: tuple[Files, str | None] | None, later: Sequence[Adapter], depth: int
+    layers: Layers, saved: StoredCheckpoint, base: tuple[Files, str | None] | None, later: Sequence[Adapter], depth: int
 ) -> Layers:
     """Adds the base, and the adapter that the source is, holds or has beside it. `later` adapters go on top."""
     files, context = layers.files, layers.context
-    is_within = any(map(is_adapter_tensor, saved.tensors))
     if files.has(ADAPTER_CONFIG) and not saved.tensors:
         adapter = open_adapter(files)
         model = _open_base(context, *(base or (_named_base(adapter, files, context), None)), [adapter, *later], depth)
+        if not model.tensors and (error := model.places[0].absence(f"the weights of {printable(model.label)}")):
+            raise error
         # Whatever configs were saved with the adapter are those that it was trained with.
-        return replace(_with_adapter(layers, adapter, files), main=Filled(layers.main, model))
+        return replace(_with_adapter(layers, adapter, files), main=BaseOverlay(layers.main, model))
     if base is not None:
         layers = replace(layers, base=_open_base(context, *base, later, depth))
-    if is_within:
-        stated = files.json(ADAPTER_CONFIG) if files.has(ADAPTER_CONFIG) else stated_adapter(saved.config().data)
-        own = () if stated is None else (Lora(saved, stated, within_model=True),)
-        return replace(layers, adapters=(*own, *layers.adapters))
-    is_named = any(each.checkpoint.places[0].place == files.place for each in later)
+    stated = files.json(ADAPTER_CONFIG) if files.has(ADAPTER_CONFIG) else stated_adapter(saved.config().data)
+    if stated is not None and any(map(is_adapter_tensor, saved.tensors)):
+        return replace(layers, adapters=(Lora(saved, stated, within_model=True), *layers.adapters))
+    is_named = any(each.checkpoint.places[0].location == files.location for each in later)
     is_passed_over = any(folder.is_chosen for folder in layers.used_files)
     if files.has(ADAPTER_CONFIG) and adapter_files(files) and not is_named and not is_passed_over:
         return _with_adapter_beside(layers, later)
@@ -125,7 +127,7 @@ def _open_base(context: Context, files: Files, chosen: str | None, later: Sequen
         raise SourceError(
             f"the bases of the adapters lead in a circle at {printable(files.label)}. Name one with --base"
         )
-    saved = Saved(files, discover(files, chosen))
+    saved = StoredCheckpoint(files, discover(files, chosen))
     if chosen or not (files.has(ADAPTER_CONFIG) or stated_adapter(saved.config().data)):
         return open_model(files, saved)
     layers = _with_own_layers(Layers(context, files, Dequantized(saved)), saved, None, later, depth + 1)
@@ -155,7 +157,7 @@ def _with_adapter_beside(layers: Layers, later: Sequence[Adapter]) -> Layers:
         if layers.base is None and names_itself(str(adapter.config.get("base_model_name_or_path") or ""), files):
             return _with_adapter(layers, adapter, files)
         base = layers.base or open_model(_named_base(adapter, files, context))
-        weights = identify(layers.filled(), context.merged(base, adapter))
+        weights = identify(layers.unmerged(), context.merged(base, adapter))
         reason = f"they equal neither its base, {printable(base.label)}, nor the merge"
     except SourceError as error:
         weights, reason = Weights.OTHER, f"they cannot be compared with its base ({str(error).partition('. ')[0]})"

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from vlmconv.errors import SourceError
 from vlmconv.sources.names import TEXT_ROOTS, root, sounds_like_encoder
-from vlmconv.sources.text_model import text_tables
+from vlmconv.sources.text_model import text_tables, within
 from vlmconv.tensor import Shape, Tensor
 
 #: Tensors by canonical name, with None where a file does not tell the shape.
@@ -65,7 +65,8 @@ class Encoder(Part):
         self._roots = roots
 
     def claims(self, name: str, tensors: Tensors) -> bool:
-        if name in self._used or root(name) in self._roots:
+        weight = f"{_module(name)}.weight"
+        if name in self._used or weight in self._used or root(name) in self._roots:
             return True
         counterparts = self._counterparts(name)
         if not self.is_elsewhere(name):  # A saved input, such as `image`, has no dot, and nor has a lone `weight`.
@@ -75,8 +76,11 @@ class Encoder(Part):
                 else self._fits(name, tensors, counterparts)
             )
         # A part of the tower that was saved alone has names like the text model's, such as `layers.0.mlp.fc1`.
-        there = [other for other in (name, f"{_module(name)}.weight") if other in self._model]
-        return self._fits(name, tensors, counterparts) and not self._fits(name, tensors, there)
+        if not self._fits(name, tensors, counterparts):
+            return False
+        own = name if name.endswith(".bias") and ".lora_" not in name else weight
+        spellings = [own, *([within(tables, own)] if (tables := text_tables(self._model)) else [])]
+        return not self._fits(name, tensors, [other for other in spellings if other in self._model])
 
     def resembles(self, name: str, tensors: Tensors) -> bool:
         """Whether it has no place in the model, but a shape that would let it be a new layer of the encoder."""

@@ -19,7 +19,7 @@ import numpy as np
 from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files, Range
-from vlmconv.sources.stored import STORAGE, TYPE_NAMES, StoredTensor
+from vlmconv.sources.stored_tensor import STORAGE, TYPE_NAMES, StoredTensor
 from vlmconv.sources.table import Table
 from vlmconv.sources.weight_files import UnknownFormatError
 from vlmconv.tensor import Array, Tensor

@@ -79,8 +79,9 @@ def with_text_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -
         return dict(settings)
     old = text_settings(config)
     changed = {name: value for name, value in settings.items() if name not in old or old[name] != value}
-    repeated = (name for name in changed if name == TIED or (name in config and name not in IDENTITY_KEYS))
-    return {**config, **{name: changed[name] for name in repeated}, key: with_text_settings(config[key], settings)}
+    repeated = {name: value for name, value in changed.items() if name in config and name not in IDENTITY_KEYS}
+    repeated |= {TIED: settings[TIED]} if TIED in changed else {}
+    return {**config, **repeated, key: with_text_settings(config[key], settings)}
 
 
 def _first_section(config: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:

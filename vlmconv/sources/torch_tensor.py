@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vlmconv.errors import SourceError
-from vlmconv.sources.stored import STORAGE, TYPE_NAMES
+from vlmconv.sources.stored_tensor import STORAGE, TYPE_NAMES
 from vlmconv.sources.table import Table
 from vlmconv.tensor import Array, Tensor
 from vlmconv.text import printable, quoted

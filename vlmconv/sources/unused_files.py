@@ -56,7 +56,7 @@ class _Content(Enum):
 
 
 class UnusedFiles:
-    """`versions` are the tensors in use, before and after each merge, and `places` all the folders in use.
+    """`versions` are the tensors in use, before and after each merge, and `locations` all the folders in use.
 
     With `is_from_base`, the whole part comes from --base, so that the folder's other saves and formats count too.
     """
@@ -66,11 +66,11 @@ class UnusedFiles:
         folder: UsedFiles,
         part: Part,
         versions: Sequence[Mapping[str, Tensor]],
-        places: Collection[str],
+        locations: Collection[str],
         *,
         is_from_base: bool,
     ) -> None:
-        self._folder, self._part, self._versions, self._places = folder, part, versions, places
+        self._folder, self._part, self._versions, self._locations = folder, part, versions, locations
         self._is_from_base = is_from_base
         self._files = folder.files.within("")  # A look into a file does not make it an input.
         self._errors: dict[str, SourceError] = {}
@@ -87,7 +87,11 @@ class UnusedFiles:
                 message += f" ({str(error).partition('. ')[0]})"
             if content is _Content.OWN_RESULT:
                 findings.note(message)
-            elif content is _Content.FOREIGN or self._folder.is_chosen or set(found) <= set(self._folder.outranked):
+            elif (
+                content is _Content.FOREIGN
+                or self._folder.is_chosen
+                or set(found) <= set(self._folder.ignored_by_model)
+            ):
                 findings.warn(message)
             elif sharded := sharded_save(found):
                 findings.problem(f"--base cannot supply the {noun} of {label}, which holds {sharded}")
@@ -104,12 +108,12 @@ class UnusedFiles:
 
     def _unread(self) -> list[str]:
         files = self._files
-        others = tuple(f"{place}/" for place in self._places if place.startswith(f"{files.place}/"))
+        others = tuple(f"{location}/" for location in self._locations if location.startswith(f"{files.location}/"))
         passed = {*self._folder.taken, *self._foreign_pickles()}
         paths = [
             path
             for path in weight_files(files, with_state=True)
-            if path not in passed and not f"{files.place}/{path}".startswith(others)
+            if path not in passed and not f"{files.location}/{path}".startswith(others)
             if files.is_local(path) or not _TRAINER_FILE.fullmatch(path)
             if self._is_from_base or not self._is_another_checkpoint(path)
         ]

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from vlmconv.sources.base_overlay import has_encoder
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.discovery import CONFIG, PROJECTOR_ONLY, Discovery, discover
 from vlmconv.sources.files import Files
-from vlmconv.sources.filled import has_encoder
 from vlmconv.sources.locate import no_checkpoint
 from vlmconv.sources.lora.adapter import ADAPTER_CONFIG, adapter_files
 from vlmconv.sources.names import sounds_like_encoder
 from vlmconv.sources.quantized import Dequantized
-from vlmconv.sources.saved import Saved
+from vlmconv.sources.stored_checkpoint import StoredCheckpoint
 from vlmconv.sources.weight_files import READABLE
 
 
@@ -26,21 +26,23 @@ class UsedFiles:
     #: Whether its config is that of a text model alone, so that its trainer never held a tower.
     is_text_model: bool = False
     #: Files that the model's own code passes over, though they may hold other values.
-    outranked: Collection[str] = ()
+    ignored_by_model: Collection[str] = ()
 
 
-def open_folder(files: Files, chosen: str | None, has_base: bool) -> tuple[Saved, tuple[UsedFiles, ...], bool]:
+def open_folder(
+    files: Files, chosen: str | None, has_base: bool
+) -> tuple[StoredCheckpoint, tuple[UsedFiles, ...], bool]:
     """The source, its folder's used files, and whether its text weights are passed over for being MLX's.
 
     A single file among others that have nothing to do with it has no folder.
     """
     found, is_mlx = discover(files, chosen), False
-    saved = Saved(files, found)
-    if found.is_loose and files.has(ADAPTER_CONFIG) and adapter_files(files) and not _is_whole_model(saved):
+    saved = StoredCheckpoint(files, found)
+    if found.has_other_names and files.has(ADAPTER_CONFIG) and adapter_files(files) and not _is_whole_model(saved):
         found = Discovery(found.config_file)
-        saved = Saved(files, found)
+        saved = StoredCheckpoint(files, found)
     elif is_mlx := has_base and saved.is_mlx_text_model():  # Its embeddings, too, must come from the base.
-        saved = Saved(files, Discovery(found.config_file))
+        saved = StoredCheckpoint(files, Discovery(found.config_file))
     if _is_weights(chosen) and not files.has(CONFIG) and not files.has(ADAPTER_CONFIG):
         return saved, (), is_mlx
     config = saved.config()
@@ -50,14 +52,14 @@ def open_folder(files: Files, chosen: str | None, has_base: bool) -> tuple[Saved
         _is_weights(chosen),
         is_text_model=config.found and not has_encoder(config.data),
         # LLaVA's own checkpoints keep a projector file beside the full weights.
-        outranked=[PROJECTOR_ONLY] if "mm_vision_tower" in config.data else [],
+        ignored_by_model=[PROJECTOR_ONLY] if "mm_vision_tower" in config.data else [],
     )
     return saved, (folder,), is_mlx
 
 
-def open_model(files: Files, saved: Saved | None = None) -> Checkpoint:
+def open_model(files: Files, saved: StoredCheckpoint | None = None) -> Checkpoint:
     """A base, as it is stored."""
-    model = Dequantized(saved or Saved(files, discover(files)))
+    model = Dequantized(saved or StoredCheckpoint(files, discover(files)))
     if not model.config().found and not model.processor("image").found and not model.tensors:
         raise no_checkpoint(files)
     return model
@@ -65,17 +67,17 @@ def open_model(files: Files, saved: Saved | None = None) -> Checkpoint:
 
 def with_adapter(folders: Sequence[UsedFiles], files: Files, chosen: str | None) -> tuple[UsedFiles, ...]:
     """A folder that is both the source and an adapter stays one entry."""
-    by_place = {folder.files.place: folder for folder in folders}
-    own = by_place.get(files.place, UsedFiles(files, [], _is_weights(chosen)))
+    by_location = {folder.files.location: folder for folder in folders}
+    own = by_location.get(files.location, UsedFiles(files, [], _is_weights(chosen)))
     taken = [*own.taken, *adapter_files(files)]
-    by_place[files.place] = replace(own, taken=taken, is_adapter=own.is_adapter or not own.taken)
-    return tuple(by_place.values())
+    by_location[files.location] = replace(own, taken=taken, is_adapter=own.is_adapter or not own.taken)
+    return tuple(by_location.values())
 
 
 def _is_weights(chosen: str | None) -> bool:
     return chosen is not None and chosen.endswith((*READABLE, ".index.json"))
 
 
-def _is_whole_model(saved: Saved) -> bool:
+def _is_whole_model(saved: StoredCheckpoint) -> bool:
     """Whether it has a config, a tower and a text model, and so is more than what was trained beside an adapter."""
     return saved.config().found and len({sounds_like_encoder(name) for name in saved.tensors if ".0." in name}) == 2

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
+from functools import cached_property
 from http import HTTPStatus, client
 from typing import TypeVar
 
@@ -37,8 +38,12 @@ _PROGRESS = 4096
 _TRANSIENT = {408, 425, 429, *range(500, 600)}
 
 
-class UnreachableError(SourceError):
-    """The hub gave no usable answer, as opposed to a refusal."""
+class MissingRevisionError(SourceError):
+    pass
+
+
+class NoSuchRouteError(SourceError):
+    """The server gave none of the hub's reasons, as a mirror does for a part of the API that it lacks."""
 
 
 class _TransientError(Exception):
@@ -53,9 +58,13 @@ class Client:
         #: Until when a wait has been announced, so that several connections announce it once.
         self._announced = 0.0
         self._announcing = threading.Lock()
-        self._headers = {**build_hf_headers(library_name="vlmconv"), "Accept-Encoding": "identity"}
-        if not all(value.isascii() and value.isprintable() for value in self._headers.values()):
+
+    @cached_property
+    def _headers(self) -> dict[str, str]:
+        headers = {**build_hf_headers(library_name="vlmconv"), "Accept-Encoding": "identity"}
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
             raise SourceError("the Hugging Face token has characters that no token has. Log in again: `hf auth login`")
+        return headers
 
     def page(self, url: str, what: str) -> tuple[bytes, str]:
         """An answer of the API, and the query for its next page. The host is not the answer's to choose."""
@@ -70,6 +79,19 @@ class Client:
             return bytes(body), answer.next_page.partition("?")[2]
 
         return self._retry(lambda: self._get(url, what, {}, receive), what, threading.Event(), lambda: 0)
+
+    def size(self, url: str, what: str) -> int:
+        """Of a file that is listed without one."""
+
+        def receive(answer: Answer) -> int:
+            name = "Content-Range" if answer.status == HTTPStatus.PARTIAL_CONTENT else "Content-Length"
+            if not (match := re.search(r"(?:^|/)([0-9]{1,19})$", answer.headers.get(name, ""))):
+                raise SourceError(f"the server tells no size for {what}. Run `hf download {self._repository}` first")
+            return int(match[1])
+
+        return self._retry(
+            lambda: self._get(url, what, {"Range": "bytes=0-0"}, receive), what, threading.Event(), lambda: 0
+        )
 
     def range(self, url: str, what: str, start: int, stop: int, size: int, cancel: threading.Event) -> Bytes:
         """Bytes `start` to `stop` of a file of `size` bytes. Each retry asks only for what is still absent."""
@@ -122,6 +144,7 @@ class Client:
             text = f"{repository} is gated. Accept its terms at {constants.ENDPOINT}/{repository}, then {log_in}"
         elif code == "RevisionNotFound":
             text = f"{repository} has no branch, tag or commit {quoted(self._revision)}. Check --revision"
+            return MissingRevisionError(text + said)
         elif code == "EntryNotFound":
             text = f"{what} is missing on the hub"
         elif "resource is disabled" in message:
@@ -135,7 +158,7 @@ class Client:
             )
         else:
             text = f"the hub refused {what} with HTTP {status}"
-        return SourceError(text + said)
+        return (NoSuchRouteError if status in (400, 404, 405) and not code else SourceError)(text + said)
 
     def _retry(self, attempt: Callable[[], T], what: str, cancel: threading.Event, position: Callable[[], int]) -> T:
         failures = 0
@@ -146,11 +169,11 @@ class Client:
             except _TransientError as error:
                 failures = 1 if position() - before >= _PROGRESS else failures + 1
                 if error.pause > LONGEST_PAUSE:
-                    raise UnreachableError(
+                    raise SourceError(
                         f"cannot fetch {what}: {error}, and the hub asks to wait {error.pause:.0f} s. Try again then"
                     ) from None
                 if failures > len(PAUSES):
-                    raise UnreachableError(f"cannot fetch {what}, tried {failures} times: {error}") from None
+                    raise SourceError(f"cannot fetch {what}, tried {failures} times: {error}") from None
                 pause = max(PAUSES[failures - 1], error.pause)
                 if error.is_limit or error.pause > 0:
                     self._announce(pause, str(error))

@@ -3,8 +3,9 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -15,8 +16,8 @@ from vlmconv.sources.discovery import PROJECTOR_ONLY, Discovery
 from vlmconv.sources.files import Files
 from vlmconv.sources.lora.options import check_options
 from vlmconv.sources.names import canonical, root, sounds_like_encoder
-from vlmconv.sources.saved import Saved
 from vlmconv.sources.shards import Shards, peek
+from vlmconv.sources.stored_checkpoint import StoredCheckpoint
 from vlmconv.sources.table import Table
 from vlmconv.sources.text_model import TABLE_NAMES
 from vlmconv.sources.weight_files import READABLE, is_irrelevant, sharded_save, weight_files
@@ -37,6 +38,7 @@ _TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_(?P<kind>
 _SAVED_COPY = re.compile(r"\.modules_to_save\.(?:[^.]+\.)?")
 
 _WRAPPED = re.compile(r"\.(?:original_module|modules_to_save)\.")
+_MODEL_FILE = re.compile(r"adapter_|consolidated|(?:pytorch_)?model[-.]|.*-of-[0-9]+\.")
 _PEFT_DEFAULT = 8
 
 
@@ -122,23 +124,26 @@ def open_adapter(files: Files) -> Adapter:
         for name in shards
         if ".original_module." not in name and not (_WRAPPED.search(name) and target_of(canonical(name)) in saved)
     )
-    return Lora(Saved(files, Discovery(weights=shards), Table(dict.fromkeys(names), shards.__getitem__)), config)
+    return Lora(
+        StoredCheckpoint(files, Discovery(weights=shards), Table(dict.fromkeys(names), shards.__getitem__)), config
+    )
 
 
 def adapter_files(files: Files) -> list[str]:
     """The adapter's own weights, then those that were trained beside it."""
     beside = [file for file in _BESIDE if files.has(file)] or [file for file in [PROJECTOR_ONLY] if files.has(file)]
     named = next(([file, *beside] for file in _WEIGHTS if files.has(file)), [])
-    return named and [*named, *_table_files(files, named)]
+    return named and [*named, *_table_files(files, tuple(named))]
 
 
-def _table_files(files: Files, taken: Sequence[str]) -> list[str]:
+@lru_cache(8)  # It is asked several times, and each look may be a request to the hub.
+def _table_files(files: Files, taken: tuple[str, ...]) -> list[str]:
     """Files that hold nothing but a token table or an output head, of which the adapter's folder has no other."""
     unread = files.within("")  # A look into a file does not make it an input.
     others = (
         file
         for file in sorted(files.names)
-        if file.endswith(READABLE) and file not in taken and not file.startswith("adapter_") and not is_irrelevant(file)
+        if file.endswith(READABLE) and file not in taken and not _MODEL_FILE.match(file) and not is_irrelevant(file)
     )
     held: dict[str, set[str]] = {}
     for file in islice(others, limits.UNUSED_FILES):

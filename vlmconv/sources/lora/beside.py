@@ -8,7 +8,7 @@ import numpy as np
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.comparing import samples
 from vlmconv.sources.lora.source import Merged
-from vlmconv.sources.stored import prefetching
+from vlmconv.sources.stored_tensor import prefetching
 from vlmconv.tensor import Floats, Tensor, widen
 
 

@@ -8,15 +8,13 @@ import numpy as np
 from vlmconv.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Adapter
-from vlmconv.sources.derived import PreparedCache, RowwiseTensor
+from vlmconv.sources.derived import BATCH, PreparedCache, RowwiseTensor
 from vlmconv.sources.history import AdaptedTensor
 from vlmconv.tensor import Array, Tensor
 from vlmconv.text import printable, quoted, shape_text
 
 #: The left factor as stored, the right one on its grid, and DoRA's magnitudes.
 _Factors = tuple[Array, Array, Array | None]
-#: Elements of the float64 product at a time, so that all passes over it stay in the cache.
-_TILE = 1 << 15
 
 
 def misfit(adapter: Adapter, tensor: Tensor, base: Tensor) -> SourceError:
@@ -92,31 +90,19 @@ class MergedMatrix(RowwiseTensor[_Factors], AdaptedTensor):
         )
 
     def rows(self, prepared: _Factors, first: int, last: int) -> Array:
-        result, magnitude = np.empty((last - first, self.width), np.float32), prepared[2]
-        for row, values in self._sums(prepared, first, last):
-            if magnitude is not None:
-                values *= self._rescaling(magnitude, row, values)
-            result[row - first : row - first + len(values)] = values
-        return result
+        values, magnitude = self._sum(prepared, first, last), prepared[2]
+        if magnitude is not None:  # A running sum has one order of addition, which `sum` does not promise.
+            squares = values * values
+            values *= magnitude[first:last] / np.sqrt(np.cumsum(squares, axis=1, out=squares)[:, -1:])
+        return values
 
-    def _rescaling(self, magnitude: Array, row: int, values: Array) -> Array:
-        # A running sum has one order of addition, which `sum` does not promise.
-        factors: Array = magnitude[row : row + len(values)] / np.sqrt(np.cumsum(values * values, axis=1)[:, -1:])
-        return factors
-
-    def _sums(self, prepared: _Factors, first: int, last: int) -> Iterator[tuple[int, Array]]:
-        """Tiles of rows in float64, each with the number of its first. The next tile overwrites the last."""
-        left, right = on_grid(prepared[0][first:last], axis=1), prepared[1]
-        base = self.inputs[0].floats(first * self.width, last * self.width).reshape(-1, self.width)
-        step = max(_TILE // self.width, 8)
-        tile = np.empty((min(step, len(base)), self.width))
-        for row in range(0, len(base), step):
-            values = np.matmul(left[row : row + step], right, out=tile[: len(base) - row])
-            if self._late != 1:
-                values *= self._late
-            # Adding zero clears the sign of a zero, which is the one thing that a BLAS is left to choose.
-            values += base[row : row + step] + np.float32(0)
-            yield first + row, values
+    def _sum(self, prepared: _Factors, first: int, last: int) -> Array:
+        values: Array = on_grid(prepared[0][first:last], axis=1) @ prepared[1]
+        if self._late != 1:
+            values *= self._late
+        base = self.inputs[0].floats(first * self.width, last * self.width).reshape(values.shape)
+        values += base + np.float32(0)  # Clears the sign of a zero, the one thing that a BLAS is left to choose.
+        return values
 
     def _leaves(self, start: int, stop: int) -> Iterator[tuple[Tensor, int, int]]:
         for factor in self.inputs[1:]:
@@ -133,17 +119,17 @@ class _MergedTable(MergedMatrix):
     def prepare(self) -> _Factors:
         left, right, magnitude = prepared = super().prepare()
         if magnitude is not None and self._column_factors is None:
-            squares, step = np.zeros(self.width), max(8 * _TILE // self.width, 1)
+            total, step = np.zeros(self.width), max(BATCH // self.width, 1)
             for first in range(0, self.shape[0], step):
-                for _, values in self._sums(prepared, first, min(first + step, self.shape[0])):
-                    values *= values
-                    values[0] += squares
-                    squares = np.cumsum(values, axis=0)[-1]
-            self._column_factors = magnitude.reshape(-1) / np.sqrt(squares)
+                squares = self._sum(prepared, first, min(first + step, self.shape[0])) ** 2
+                squares[0] += total
+                total = np.cumsum(squares, axis=0, out=squares)[-1]
+            self._column_factors = magnitude.reshape(-1) / np.sqrt(total)
         return left, right, self._column_factors
 
-    def _rescaling(self, magnitude: Array, row: int, values: Array) -> Array:
-        return magnitude
+    def rows(self, prepared: _Factors, first: int, last: int) -> Array:
+        values = self._sum(prepared, first, last)
+        return values if prepared[2] is None else np.multiply(values, prepared[2], out=values)
 
 
 class _Replacement(AdaptedTensor):

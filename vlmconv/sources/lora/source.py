@@ -64,8 +64,8 @@ class Merged(Wrapper):
                     changed["vocab_size"] = table.shape[0]
                 if self._tables.get(names.head, table) is not table:
                     changed[TIED] = False
-                settings = {**text_settings(document.data), **changed}
-                return replace(document, data=with_text_settings(document.data, settings))
+                data = with_text_settings(document.data, {**text_settings(document.data), **changed})
+                return replace(document, data=data | ({TIED: False} if TIED in changed else {}))
         return document
 
     def changed(self, names: Collection[str]) -> list[str]:
@@ -197,7 +197,7 @@ class Merged(Wrapper):
                 return not is_placed and experts_module(name) not in self._experts
             parts = self.adapter.changes[self._targets[name]].values()
             if root(name) in known or root(name) in TEXT_ROOTS:
-                return all(encoder.claims(part, own) for part in parts)
+                return name not in used and any(encoder.claims(part, own) for part in parts)
             return any(encoder.claims(part, own) or encoder.resembles(part, own) for part in parts)
 
         if unplaced := sorted(filter(is_unplaced, self._targets)):

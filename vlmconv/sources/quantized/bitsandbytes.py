@@ -7,7 +7,7 @@ import numpy as np
 
 from vlmconv.sources.history import Grid
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, raw
-from vlmconv.sources.stored import STORAGE
+from vlmconv.sources.stored_tensor import STORAGE
 from vlmconv.tensor import Array
 from vlmconv.text import quoted
 

@@ -74,7 +74,8 @@ class Dequantized(Wrapper):
             if self._settings and part == "weight":
                 raise SourceError(f"{printable(self.label)}: {printable(tensor.origin)} is FP8, but has no scale")
             self._schemes[name] = "FP8"
-        if tensor.dtype in ("F64", *scaled.FP8):
+        is_buffer = tensor.dtype in ("I64", "I32", "BOOL") and len(tensor.shape) < 2 and part not in ("weight", "bias")
+        if tensor.dtype in ("F64", *scaled.FP8) or is_buffer:  # Such as the indices that RADIO keeps.
             return _Cast(tensor)
         if tensor.dtype not in FLOAT_STORAGE:
             method = printable(str(self._settings.get("quant_method", "an unknown scheme")))

@@ -1,4 +1,4 @@
-"""A checkpoint as one place holds it: its files, and its tensors under canonical names."""
+"""A checkpoint as one folder or repository stores it: its files, and its tensors under canonical names."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,7 +17,7 @@ from vlmconv.sources.files import Files
 from vlmconv.sources.mlx import is_mlx_config, mlx_refusal, refuse_mlx_kernel
 from vlmconv.sources.names import BUFFERS, canonical, root, sounds_like_encoder
 from vlmconv.sources.neighbours import neighbours, run_name
-from vlmconv.sources.stored import StoredTensor
+from vlmconv.sources.stored_tensor import StoredTensor
 from vlmconv.sources.table import Table
 from vlmconv.sources.tokenizer import Vocabulary
 from vlmconv.sources.weight_files import ungathered
@@ -27,7 +27,7 @@ from vlmconv.text import printable, quoted, some
 _MATRIX = re.compile(r"\.(?:patch_embedding|patch_embed\.proj|qkv|[qkv]_proj|fc[12])\.weight$")
 
 
-class Saved(Checkpoint):
+class StoredCheckpoint(Checkpoint):
     """Tensors keep their stored type here, packed integers included; `Dequantized` turns them into floats."""
 
     def __init__(self, files: Files, found: Discovery, stored: Mapping[str, Tensor] | None = None) -> None:
@@ -37,7 +37,7 @@ class Saved(Checkpoint):
         self._stored = stored or found.weights or {}
         self._documents = Documents(files)
         self._vocabulary = Vocabulary(files)
-        self._borrowed: dict[str, Saved] = {}
+        self._borrowed: dict[str, StoredCheckpoint] = {}
         self._ungathered: SourceError | None = None
 
     @cached_property
@@ -119,19 +119,19 @@ class Saved(Checkpoint):
         unlisted = [name for name in weights.unlisted() if root(canonical(name)) in wanted]
         if unlisted := [name for name in unlisted if name.rpartition(".")[2] not in BUFFERS]:
             findings.problem(f"the index of {label} is stale: it omits {some(unlisted)}. Convert a copy without it")
-        if rival := self._found.rival:
-            theirs = by_canonical_name(rival, self.label)
+        if second_set := self._found.second_set:
+            theirs = by_canonical_name(second_set, self.label)
             shared = (name for name in sorted(used) if name in theirs and name in self.tensors)
             if other := first_without_copy([(self.tensors[name], [theirs[name]]) for name in shared]):
                 findings.problem(
                     f"{label} holds two sets of weights, {printable(weights.shards[0])} and "
-                    f"{some(rival.shards, 1)}, which disagree on {printable(canonical(other.origin))}. "
+                    f"{some(second_set.shards, 1)}, which disagree on {printable(canonical(other.origin))}. "
                     "Name a file of the right one in place of the folder"
                 )
 
     @cached_property
-    def _neighbours(self) -> list["Saved"]:
-        return [Saved(files, Discovery()) for files in neighbours(self.files)]
+    def _neighbours(self) -> list["StoredCheckpoint"]:
+        return [StoredCheckpoint(files, Discovery()) for files in neighbours(self.files)]
 
     def _check(self, tensor: Tensor) -> None:
         refuse_mlx_kernel(tensor, self.label)

@@ -13,6 +13,7 @@ from vlmconv.sources.parts import Encoder, shape_of
 from vlmconv.sources.table import Table
 from vlmconv.sources.text_model import (
     IDENTITY_KEYS,
+    TIED,
     states_untied,
     text_settings,
     text_tables,
@@ -82,7 +83,7 @@ class WithAdapterSettings(_SettingsOver):
         return super().processor(kind) if self._first.processor(kind).found else self.inner.processor(kind)
 
 
-class Filled(_SettingsOver):
+class BaseOverlay(_SettingsOver):
     """A checkpoint laid over its base."""
 
     def __init__(self, inner: Checkpoint, base: Checkpoint) -> None:
@@ -118,6 +119,7 @@ class Filled(_SettingsOver):
             self._review_bypassed(supplied, roots, findings)
 
     def review_text(self, used: Collection[str] | None, findings: Findings) -> None:
+        self.inner.review_text(used, findings)
         self.base.review_text([name for name in used or () if name not in self.inner.tensors], findings)
 
     def _own_text_roots(self) -> Collection[str]:
@@ -127,7 +129,7 @@ class Filled(_SettingsOver):
         if tables is None or not any(name.startswith((f"{tables.prefix}layers.", "h.")) for name in own):
             return ()
         # transformers drops the block for multi-token prediction, and a bare model has no head.
-        return TEXT_ROOTS - {"mtp", *([root(tables.head)] if states_untied(self.inner.config().data) else [])}
+        return TEXT_ROOTS - {"mtp", *([root(tables.head)] if states_untied(self.config().data) else [])}
 
     def _review_bypassed(self, supplied: Collection[str], roots: Collection[str], findings: Findings) -> None:
         """The checkpoint's own, trained tower must not be passed over for the base's because of its name."""
@@ -202,6 +204,7 @@ def _own_text_settings(own: Mapping[str, Any], theirs: Mapping[str, Any]) -> dic
     # A text model alone has no positions for images, so their layout stays the base's, and with it the model's type.
     layout = {key: value for rope in ropes for key, value in rope.items() if key.startswith("mrope_")}
     new = {key: value for key, value in own.items() if key not in IDENTITY_KEYS}
+    new.setdefault(TIED, True)  # transformers 4 leaves out its default.
     if old is theirs:  # The text model's settings stand among the others.
         replaced = ("layer_types", *(("rope_theta", *_ROPE) if own.keys() & {"rope_theta", *_ROPE} else ()))
         new = {key: value for key, value in old.items() if key not in replaced} | new
