@@ -4,13 +4,14 @@ python -m tools.families_table [--write] [--keep-errors]
 """
 
 import argparse
+import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import vlmconv
-from tests.families.harness import Workbench, all_cases
+from tests.families.harness import Case, Workbench, all_cases
 from tests.support import ROOT
 from tools.architectures import summary
 from tools.generated_docs import fill_in, markdown_table
@@ -19,48 +20,77 @@ from vlmconv.conversion.converter import PEER_ONLY
 from vlmconv.declaration import Difference
 from vlmconv.registry import built_in_models
 
-HEADER = ("Family", "Encoder", "Projector type", "Compared with", "Error")
+HEADER = ("Family", "Encoder", "Projector type", "Compared with", "Error", "Without known differences")
+
+#: The last three cells of each row, by family and encoder.
+Cells = Mapping[tuple[str, str], Sequence[str]]
 
 
-def measure() -> dict[tuple[str, str], list[float]]:
-    """The errors of every full case in f16, by family and encoder."""
-    errors = defaultdict(list)
-    for case in (case for cases in all_cases().values() for case in cases if not case.variant):
+def measure() -> Cells:
+    """Every full case in f16 that is converted for today's llama.cpp."""
+    generated, compared = defaultdict(list), defaultdict(list)
+    for case in (case for cases in all_cases().values() for case in cases if _is_default(case)):
         with tempfile.TemporaryDirectory() as folder:
             bench = Workbench(case, folder)
             if not bench.references:
                 continue
             file = bench.file("f16")
             families = {encoder.modality: encoder.family for encoder in vlmconv.inspect(file).encoders}
-            for check in bench.checks(file, case.inputs, defaults=case.defaults_match):
-                family = families["audio" if check.modality == "audio" else "vision"]
-                errors[family, check.modality].append(check.relative_error)
-    return errors
+            checks = bench.checks(file, case.inputs)
+            for index, check in enumerate(checks):
+                key = families["audio" if check.modality == "audio" else "vision"], check.modality
+                if is_generated := index < len(checks) - len(case.inputs):
+                    generated[key].append(check)
+                if case.defaults_match or not is_generated:
+                    compared[key].append(check.delivery.residual_error)
+    return {key: _cells(checks, compared[key]) for key, checks in generated.items()}
 
 
-def written_errors() -> dict[tuple[str, str], list[float]]:
-    """The errors that the table has now."""
-    row = r"^\| \[?([^|\]]+)[^|]* \| (?:`--only )?(\w+)`? \|.* \| (\d\.\de-\d\d) \|$"
-    table = (ROOT / "docs/families.md").read_text("utf-8")
-    return {(name, encoder): [float(error)] for name, encoder, error in re.findall(row, table, re.MULTILINE)}
+def _is_default(case: Case) -> bool:
+    return not case.variant and "runtime" not in case.options and False not in case.options.values()
 
 
-def pages(error: Callable[[vlmconv.Family], str]) -> dict[str, str]:
+def _cells(checks: Sequence[vlmconv.EncoderCheck], residuals: Sequence[float]) -> tuple[str, str, str]:
+    def error(check: vlmconv.EncoderCheck) -> float:
+        figures = check.delivery.relative_error, check.delivery.paired_error, math.inf
+        return next(figure for figure in figures if figure is not None)
+
+    worst = max(checks, key=lambda check: (check.status != "pass", error(check)))
+    figure = f"{error(worst):.1e}" if math.isfinite(error(worst)) else "no tokens pair"
+    if worst.delivery.tokens != worst.delivery.model_tokens:
+        figure += f", {worst.delivery.tokens} tokens for {worst.delivery.model_tokens}"
+    if causes := ", ".join(worst.delivery.causes):
+        figure = f"{figure} ({causes})" if worst.status == "pass" else f"**{figure}** ({causes})"
+    names = dict.fromkeys(check.reference.removeprefix("transformers' ") for check in checks)
+    return "; ".join(names), figure, f"{max(residuals):.1e}" if causes and residuals else "the same"
+
+
+def written_cells() -> Cells:
+    """Those that the table has now."""
+    lines = (ROOT / "docs/families.md").read_text("utf-8").splitlines()
+    rows = (line[2:-2].split(" | ") for line in lines if line.startswith("| "))
+    return {
+        (re.sub(r"^\[(.*)\]\(.*", r"\1", row[0]), row[1].strip("`").removeprefix("--only ")): row[3:]
+        for row in rows
+        if len(row) == len(HEADER)
+    }
+
+
+def pages(cells: Cells) -> dict[str, str]:
     """The generated part of each page."""
-    rows = [_row(family, error) for family in vlmconv.models()]
+    rows = [_row(family, cells) for family in vlmconv.models()]
     return {
         "docs/families.md": f"{summary()}\n\n{markdown_table(HEADER, rows)}",
         "docs/differences.md": "\n\n".join(_differences()),
     }
 
 
-def _row(family: vlmconv.Family, error: Callable[[vlmconv.Family], str]) -> tuple[str, ...]:
+def _row(family: vlmconv.Family, cells: Cells) -> tuple[str, ...]:
     return (
         f"[{family.name}](differences.md#{_anchor(family.name)})" if family.differences else family.name,
         f"`--only {family.encoder}`" if family.on_request else family.encoder,
         f"`{family.projector}`" + ("" if family.runs_in_llama_cpp else " (PyTorch only)"),
-        family.reference,
-        "none" if family.reference == PEER_ONLY else error(family),
+        *((PEER_ONLY, "none", "none") if family.reference == PEER_ONLY else cells[family.name, family.encoder]),
     )
 
 
@@ -74,7 +104,11 @@ def _differences() -> Iterator[str]:
 
 def _item(known: Difference) -> str:
     condition = f", if {known.only_if}" if known.only_if else ""
-    text = re.sub(r"(?<!`)(<[^<>`]+>)(?!`)", r"`\1`", f"{known.explanation}. {known.advice}".strip())
+    place = f" (`{known.source.removeprefix('tools/mtmd/')}`)" if known.source else ""
+    severe = f"Severe: {known.severe}." if known.severe else ""
+    cure = "Cure: `vlmconv preprocess`." if known.preprocess else ""
+    sentences = " ".join(filter(None, (f"{known.explanation}{place}.", severe, known.cure, cure)))
+    text = re.sub(r"(?<!`)(<[^<>`]+>)(?!`)", r"`\1`", sentences)
     return f"- **{known.name}** ({known.affects.value}{condition}): {text}"
 
 
@@ -87,8 +121,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="put them into the docs")
     parser.add_argument("--keep-errors", action="store_true", help="measure nothing, as after a change of wording")
     args = parser.parse_args()
-    errors = written_errors() if args.keep_errors else measure()
-    for page, text in pages(lambda family: f"{max(errors[family.name, family.encoder]):.1e}").items():
+    for page, text in pages(written_cells() if args.keep_errors else measure()).items():
         print(text)
         if args.write:
             fill_in(page, "tools.families_table", text)

@@ -103,16 +103,15 @@ def check(source: Path, outtype: str) -> tuple[bool, str]:
         (folder / "config.json").write_text(json.dumps(config))
         fill(folder / "model.safetensors")
         try:
-            result = vlmconv.convert(folder, Path(scratch, "mmproj.gguf"), outtype=outtype, verify=True)
+            result = vlmconv.convert(folder, Path(scratch, "mmproj.gguf"), outtype=outtype, verify=True, accept="all")
         except vlmconv.VlmconvError as error:
             return False, f"error: {error}"
     lines = []
     for each in result.verification:
         (found,) = each.checks
-        assert found.correctness
         figure = found.diagnosis.message if found.diagnosis else f"{found.correctness.relative_error:.1e}"
         known = "".join(f", {known.name}" for known in found.known_differences)
-        lines.append(f"{found.modality} {'passed' if each.passed else 'FAILED'}: {figure}{known}")
+        lines.append(f"{found.modality} {each.status}: {figure}{known}")
     return result.written, "; ".join(lines)
 
 

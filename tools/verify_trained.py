@@ -1,9 +1,10 @@
-"""Holds `verify` to its word on trained towers: right files pass in every type, and small faults are found and placed.
+"""Tries `verify` on trained towers: right files must pass in every type, and small faults be found and placed.
 
-python -m tools.verify_trained WORK [TOWER ...] [--types TYPE ...] [--speech FILE] [--sample]
+python -m tools.verify_trained WORK [TOWER ...] [--types TYPE ...] [--speech FILE] [--sample] [--converter]
 
 WORK keeps the checkpoints and files between runs. --sample tries each fault, and each input but the generated one,
-in one type only, by turns. A faulty file gets only the first answer, and a pass that would repeat another is reused.
+in one type only, by turns. A faulty file gets only the check of the file, and repeated passes are reused.
+--converter also puts each fault into the converter, in f16. Those that are too small to see are listed.
 """
 
 import argparse
@@ -22,16 +23,16 @@ from huggingface_hub import snapshot_download
 
 import vlmconv
 from tests.families.harness import edited
-from tests.verification.faults import small_faults
+from tests.verification.faults import faulty_converter, small_faults
 from tests.verification.grafts import GRAFTS
 from vlmconv.api.opening import open_source
 from vlmconv.api.verify import conversions
 from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.running.media import Image, Sound
-from vlmconv.verification import comparison
-from vlmconv.verification.passes import ModelPass, Run
+from vlmconv.verification import encoder as encoder_checks
+from vlmconv.verification.parity.passes import ModelPass, Run
 from vlmconv.verification.references import find_references
-from vlmconv.verification.session import Session
+from vlmconv.verification.run import Session
 
 TYPES = ("f16", "bf16", "q8_0", "q4_k_m", "calibrated")
 WHOLE_MODEL = "SmolVLM2-256M-Video-Instruct"
@@ -88,7 +89,7 @@ def passes_reused() -> Iterator[None]:
     model = remembered(ModelPass, lambda reference, _, *rest: (reference, *map(digest, rest)))
     run = remembered(Run.of, lambda file, model, _, media=None, **rest: (digest(file), model, digest(media), *rest))
     following = remembered(ModelPass.following, lambda *args: args)
-    with patch.object(comparison, "ModelPass", model), patch.object(Run, "of", run):  # noqa: SIM117
+    with patch.object(encoder_checks, "ModelPass", model), patch.object(Run, "of", run):  # noqa: SIM117
         with patch.object(ModelPass, "following", following):
             yield
 
@@ -103,17 +104,18 @@ def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
         inputs = sorted(pictures(folder / "inputs", ("astronaut", "coffee", "page", "blank"), strips).iterdir())
         samples = pictures(folder / "samples", ("chelsea", "rocket", "text"), strips)
     opened, encoder = open_source(source, {}), "audio" if sound else "vision"
-    session = partial(Session, references=find_references(opened), conversions=partial(conversions, opened))
+    session = partial(
+        Session, references=find_references(opened), conversions=partial(conversions, opened), accept=["all"]
+    )
     for type_ in args.types:
         if not (file := folder / f"{type_}.gguf").exists():
             calibrate = samples if type_ == "calibrated" else None
-            vlmconv.convert(source, file, outtype="q4_k_m" if calibrate else type_, calibrate=calibrate)
+            vlmconv.convert(source, file, outtype="q4_k_m" if calibrate else type_, calibrate=calibrate, accept="all")
         turn = (TYPES.index(type_) + [*GRAFTS, WHOLE_MODEL].index(tower)) % len(TYPES)
         share = slice(turn, None, len(TYPES)) if args.sample else slice(None)
         with session(read_mmproj(file)) as right:
             results = [right.compare(encoder), *right.compare_all({encoder: inputs[share]}, [], None)]
         for check in (result.check for result in results):
-            assert check.correctness and check.cost and check.delivery
             figures = check.correctness.relative_error, check.cost.relative_error, check.delivery.relative_error
             line = "without rounding {:.1e}, cost {:.1e}, delivered {:.1e}".format(*(each or 0 for each in figures))
             good = check.passed and not check.correctness.deviations and not check.correctness.warnings
@@ -121,9 +123,17 @@ def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
             yield good, f"{type_}, {name}: {line} {check.diagnosis or ''}"
         for name, (edit, where, block, word) in list(small_faults(read_mmproj(file)).items())[share]:
             with session(read_mmproj(edited(file, folder / "faulty.gguf", edit))) as faulty:
-                found = faulty.examination(encoder).proven.diagnosis
+                basis = faulty.checks_of(encoder).basis
+            found = basis.fault or basis.parity.diagnosis
             placed = found is not None and (found.where, found.block) == (where, block) and word in found.message
             yield placed, f"{type_}, {name}: {found.message if found else 'passed'}"
+    for name, (edit, *_) in small_faults(read_mmproj(file)).items() if args.converter else ():
+        with faulty_converter(edit):
+            faulty_file = vlmconv.convert(source, folder / "faulty.gguf", outtype="f16", accept="all", force=True).path
+            with session(read_mmproj(faulty_file)) as faulty:
+                parity = faulty.checks_of(encoder).basis.parity
+        seen = "too small to see" if parity.outcome == "agrees" else parity.diagnosis or parity.outcome
+        yield True, f"in the converter, {name}: error {parity.error or 0:.1e}, {seen}"
 
 
 def main() -> None:
@@ -133,6 +143,7 @@ def main() -> None:
     parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
     parser.add_argument("--speech", type=Path, help="30 s of it, in a folder of sounds to calibrate on")
     parser.add_argument("--sample", action="store_true")
+    parser.add_argument("--converter", action="store_true")
     args = parser.parse_args()
     towers = args.towers or [*GRAFTS, WHOLE_MODEL]
     if args.speech is None and any("whisper" in tower for tower in towers):

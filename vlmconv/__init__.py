@@ -31,8 +31,11 @@ if TYPE_CHECKING:
     from vlmconv.api.preprocess import PreprocessResult as PreprocessResult
     from vlmconv.api.preprocess import Remainder as Remainder
     from vlmconv.api.preprocess import preprocess as preprocess
+    from vlmconv.api.preprocessor import Preprocessor as Preprocessor
     from vlmconv.api.quantize import quantize as quantize
     from vlmconv.api.recipe import Plan as Plan
+    from vlmconv.api.serve import Server as Server
+    from vlmconv.api.serve import serve as serve
     from vlmconv.api.tokens import Cost as Cost
     from vlmconv.api.tokens import TokensResult as TokensResult
     from vlmconv.api.tokens import tokens as tokens
@@ -97,6 +100,7 @@ if TYPE_CHECKING:
     from vlmconv.verification.results import EncoderCheck as EncoderCheck
     from vlmconv.verification.results import KnownDifference as KnownDifference
     from vlmconv.verification.results import Stage as Stage
+    from vlmconv.verification.results import TextWeights as TextWeights
     from vlmconv.verification.results import TypeCost as TypeCost
 
 __version__ = "0.2.0"
@@ -110,8 +114,10 @@ _EXPORTS = {
     "api.models": ("models", "Family"),
     "api.plan": ("plan",),
     "api.preprocess": ("preprocess", "PreprocessResult", "PreprocessedImage", "Remainder"),
+    "api.preprocessor": ("Preprocessor",),
     "api.quantize": ("quantize",),
     "api.recipe": ("Plan",),
+    "api.serve": ("serve", "Server"),
     "api.tokens": ("tokens", "TokensResult", "Cost"),
     "api.verify": ("verify", "VerifyResult"),
     "config": ("Config",),
@@ -140,7 +146,7 @@ _EXPORTS = {
     "verification.references.base": ("Pairing", "Reference", "Trial"),
     "verification.results": (
         "AnswerCause", "AnswerCheck", "Correctness", "Delivery", "Diagnosis", "EncoderCheck", "KnownDifference",
-        "Stage", "TypeCost",
+        "Stage", "TextWeights", "TypeCost",
     ),
 }  # fmt: skip
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -1,23 +1,35 @@
-"""Describes the public interface as lists of names, so that one release can be held against another."""
+"""Describes the public interface as lists of names, so that one release can be compared with another."""
 
 import dataclasses
 import inspect
 import re
 import typing
 from collections.abc import Iterator
+from pathlib import Path
 
 import vlmconv
 from vlmconv.cli.dispatch import COMMANDS, _parser
 
 
-def describe():
-    """By name: a function's parameters, a class's members, a result's fields (its JSON keys) and a command's flags."""
+def describe(documented_only=True):
+    """By name: a function's parameters, a class's members, a result's fields (its JSON keys) and a command's flags.
+
+    A release records only the members that its docs name; all others may change.
+    """
+    docs = "\n".join(path.read_text("utf-8") for path in (Path(vlmconv.__file__).parents[1] / "docs").glob("*.md"))
+    code = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", docs, re.DOTALL))))
+
+    def public(names):
+        return sorted({name for name in names if name[0] != "_" and (name in code or not documented_only)})
+
     described = {"__all__": sorted(vlmconv.__all__)}
     for name in vlmconv.__all__:
         value = getattr(vlmconv, name)
         described[f"{name}()"] = _parameters(value)
-        members = [member for member in dir(value) if member[0] != "_"] if inspect.isclass(value) else []
-        described[f"{name}."] = sorted({*members, *getattr(value, "__annotations__", ())}) if members else []
+        members = public(dir(value)) if inspect.isclass(value) else []
+        described[f"{name}."] = (
+            public([*members, *getattr(value, "__annotations__", ())]) if inspect.isclass(value) else []
+        )
         for member in members:
             if inspect.isroutine(method := getattr(value, member)) and "vlmconv" in str(
                 getattr(method, "__module__", "")
@@ -39,7 +51,7 @@ def _parameters(function):
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         required = "!" * (parameter.default is parameter.empty)
         if parameter.kind is parameter.VAR_KEYWORD:
-            options = re.search(r"(\w*Options)\]", str(parameter.annotation))
+            options = re.search(r"(\w*Options)[])']", str(parameter.annotation))
             names += sorted(getattr(vlmconv.api.options, options[1]).__annotations__) if options else ["**"]
         elif parameter.kind is parameter.VAR_POSITIONAL:
             names.append("*")

@@ -32,13 +32,16 @@ def test_a_hint_installs_just_what_is_missing_into_this_environment(monkeypatch,
     monkeypatch.setattr(extras, "_installed", lambda module: module in (present, "torch", "transformers"))
     with pytest.raises(MissingExtraError) as caught:
         extras.require_extra("verify", "this")
-    assert shlex.split(str(caught.value).partition("Run: ")[2]) == [*start, "pillow>=10", "llama-cpp-python==0.3.38"]
+    assert shlex.split(str(caught.value).partition("Run: ")[2]) == [
+        *start, "pillow>=10", "llama-cpp-python==0.3.38", "peft>=0.17", "av>=14.1", "psutil>=5",
+        "--extra-index-url", "https://abetlen.github.io/llama-cpp-python/whl/cpu",
+    ]  # fmt: skip
 
 
 def test_the_isolated_run_mends_every_version_and_repeats_no_other_programs_arguments(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", {"transformers": "5.2.0", "llama-cpp-python": "0.3.16"}.get)
     monkeypatch.setattr(sys, "argv", ["train.py", "--token", "made-up"])
-    with pytest.raises(MissingExtraError, match=r"needs transformers>=5.27, but 5.2.0 is installed") as caught:
+    with pytest.raises(MissingExtraError, match=r"needs transformers>=5.26, but 5.2.0 is installed") as caught:
         extras.require_extra("verify", "this", "transformers")
     ending = "--with 'transformers==5.27.*' --with llama-cpp-python==0.3.38 python -m vlmconv COMMAND ..."
     assert str(caught.value).endswith(ending)

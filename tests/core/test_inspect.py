@@ -3,7 +3,8 @@ import pytest
 
 import vlmconv
 from tests.support import edited
-from vlmconv.mmproj.metadata import boolean, i32, i32s, string, u32
+from vlmconv.mmproj.metadata import boolean, f32s, i32, i32s, string, u32
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.mmproj.types import BF16, F16
 
 
@@ -28,8 +29,8 @@ def test_a_right_file(cli, mmproj):
 
 
 def test_workarounds_are_shown(tiny, tmp_path):
-    path = vlmconv.convert(tiny.save(), tmp_path, runtime="legacy").path
-    assert vlmconv.inspect(path).workarounds == ("internvl-class-row-last",)
+    path = vlmconv.convert(tiny.save(), tmp_path).path
+    assert vlmconv.inspect(path).workarounds == ("internvl-positions-in-bias",)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_workarounds_are_shown(tiny, tmp_path):
         ({"metadata": {"clip.has_vision_encoder": None}}, "neither clip.has_vision_encoder"),
         ({"metadata": {"clip.projector_type": string("\x1b[2J")}}, "does not know the vision projector type"),
         ({"metadata": {"clip.vision.preproc_min_tiles": u32(3)}}, "leaves no such grid"),
-        ({"metadata": {"clip.vision.image_size": u32(112)}}, "v.position_embd.weight has shape"),
+        ({"metadata": {"clip.vision.image_size": u32(112)}}, "v.patch_embd.bias has shape"),
         ({"names": {"mm.model.mlp.1.weight": None}}, "mm.model.mlp.1.weight is missing"),
         ({"names": {"v.blk.1.ln2.bias": "v.blk.1.ln_2.bias"}}, "v.blk.1.ln2.bias is missing"),
         ({"types": {"v.position_embd.weight": F16}}, "is f16, on which the runtime aborts"),
@@ -51,6 +52,40 @@ def test_workarounds_are_shown(tiny, tmp_path):
 def test_faults(cli, mmproj, tmp_path, change, fault):
     outcome = cli("inspect", edited(mmproj, tmp_path / "bad.gguf", **change))
     assert outcome.status == 1 and fault in outcome.out and "\x1b" not in outcome.out
+
+
+def overwrite(path, wanted, data):
+    """The start of each wanted tensor's bytes, or with None all of them with zeros."""
+    with open(path, "r+b") as file:
+        for index, tensor in enumerate(read_gguf(path).tensors.values()):
+            if wanted(index, tensor):
+                file.seek(tensor.offset)
+                file.write(data or bytes(tensor.nbytes))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("outtype", "data", "fault"),
+    [
+        ("f16", b"\x01\xfe", "NaN or infinity in 1 tensor: v.blk.1.attn_q.weight"),
+        ("bf16", b"\x80\x7f", "NaN or infinity"),
+        ("q8_0", b"\x00\x7e", "NaN or infinity"),
+        ("f32", b"\x00\x00\x00\xf0", "values up to 1.6e+29"),
+    ],
+)
+def test_values_are_read(tiny, tmp_path, outtype, data, fault):
+    path = vlmconv.convert(tiny.save(), tmp_path / "a.gguf", outtype=outtype).path
+    assert vlmconv.inspect(path).ok
+    (found,) = vlmconv.inspect(overwrite(path, lambda _, tensor: tensor.origin == "v.blk.1.attn_q.weight", data)).faults
+    assert fault in found
+
+
+def test_several_files_each_get_their_faults(cli, mmproj, tmp_path):
+    zeros = overwrite(edited(mmproj, tmp_path / "zeros.gguf"), lambda index, _: index % 2, None)
+    mean = edited(mmproj, tmp_path / "mean.gguf", {"clip.vision.image_mean": f32s([123.7, 116.3, 103.5])})
+    outcome = cli("inspect", mmproj, zeros, "absent.gguf", mean)
+    assert outcome.status == 1 and outcome.out.splitlines()[-1] == "Faults in 3 of 4 files"
+    assert all(part in outcome.out for part in ("weights are all zero", "cannot read absent.gguf", "is absurd"))
 
 
 def test_a_bf16_kernel_is_a_warning(mmproj, tmp_path):

@@ -14,7 +14,7 @@ RELEASED = json.loads(Path(__file__).with_name("released-interface.json").read_t
 
 
 def test_nothing_that_was_released_is_gone_or_moved():
-    today = describe()
+    today = describe(documented_only=False)
     lost = {
         key: gone
         for key, names in RELEASED.items()
@@ -24,7 +24,7 @@ def test_nothing_that_was_released_is_gone_or_moved():
 
 
 def test_no_released_call_needs_a_new_argument():
-    today = describe()
+    today = describe(documented_only=False)
     required = {
         key: [name for name in today[key] if name.endswith("!") and name not in RELEASED[key]] for key in RELEASED
     }
@@ -57,4 +57,5 @@ def test_every_type_in_a_hook_or_a_result_is_public():
 def test_help_ends_with_examples_that_parse(command):
     parser = _parser(command)
     shown = parser._subparsers._group_actions[0].choices[command].format_help().split("examples:\n")[1].splitlines()
-    assert shown and all(parser.parse_args(line.split()[1:]).command == command for line in shown)
+    own = (line.partition(" -- ")[0].split()[1:] for line in shown)  # What follows is another program's.
+    assert shown and all(parser.parse_args(words).command == command for words in own)

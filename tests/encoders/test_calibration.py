@@ -13,5 +13,5 @@ def test_calibration_measures_in_pytorch_and_lowers_the_error(each, tmp_path, mo
     file = vlmconv.convert(
         each.source, tmp_path / "measured.gguf", outtype="q4_1", calibrate=tmp_path, **each.case.options
     ).path
-    measured, plain = (each.checks(path)[0].relative_error for path in (file, each.file("q4_1")))
+    measured, plain = (each.checks(path)[0].delivery.residual_error for path in (file, each.file("q4_1")))
     assert measured < plain

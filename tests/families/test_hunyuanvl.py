@@ -1,5 +1,3 @@
-import torch
-
 from tests.families.dynamic import PIXELS
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, as_saved, image
 from vlmconv.families.hunyuanvl import convert as hunyuanvl
@@ -47,7 +45,6 @@ class TestHunyuan(FamilyChecks):
 
     def test_transformers_samples_positions_a_little_apart(self, benches):
         """The documented difference. If it goes, the reference no longer needs a rule of its own."""
-        stem = benches(PLAIN).references["vision"].model.model.vision_tower.embeddings
-        arguments = (torch.zeros(1), 10, 14)
-        ours, theirs = stem.interpolate_pos_encoding(*arguments), type(stem).interpolate_pos_encoding(stem, *arguments)
-        assert 0.01 < (ours - theirs).norm() / theirs.norm() < 0.3
+        (check,) = benches(PLAIN).checks(benches(PLAIN).file())
+        assert check.delivery.residual_error < 2e-3 < check.delivery.relative_error
+        assert check.delivery.causes == ("table stretch",)

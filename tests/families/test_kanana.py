@@ -58,7 +58,7 @@ class TestKanana(RecordedChecks, FamilyChecks):
     def test_the_steps_without_recorded_outputs(self, benches):
         bench = benches(Case("prenorm", with_projector({"prenorm": True})))
         for check in bench.checks(bench.file("f32"), [image(45, 5), image(3, 17)]):
-            assert check.passed and check.relative_error < EXACT, explain(check)
+            assert check.passed and check.delivery.residual_error < EXACT, explain(check)
 
 
 def test_the_published_sizes_plan(tmp_path):

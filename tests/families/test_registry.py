@@ -1,11 +1,9 @@
-import re
-
 import pytest
 
 import vlmconv
 from tests.families.harness import Workbench, all_cases
 from tests.support import ROOT
-from tools.families_table import pages
+from tools.families_table import pages, written_cells
 from vlmconv.conversion.converter import PEER_ONLY
 from vlmconv.registry import built_in_models, classes_of
 
@@ -14,7 +12,7 @@ from vlmconv.registry import built_in_models, classes_of
 def plans(tmp_path_factory):
     cases = [case for cases in all_cases().values() for case in cases if not case.variant or case.differs or case.shows]
     benches = [Workbench(case, tmp_path_factory.mktemp("case")) for case in cases]
-    return [(bench.case, vlmconv.plan(bench.source, **bench.case.options)) for bench in benches]
+    return [(bench.case, vlmconv.plan(bench.source, **{"accept": "all", **bench.case.options})) for bench in benches]
 
 
 def test_every_family_has_a_case_that_takes_all_checks(plans):
@@ -44,7 +42,7 @@ def test_only_a_family_with_a_reference_claims_one():
 
 
 def test_the_tables_in_the_docs_are_current():
-    """The errors are the only cells that vary between CPUs; the tests of each family hold them to their limit."""
-    for page, text in pages(lambda family: "ERROR").items():
+    """The measured cells vary between CPUs and are taken as written; the tests of each family limit them."""
+    for page, text in pages(written_cells()).items():
         written = (ROOT / page).read_text("utf-8").split("<!-- tools.families_table -->\n")[1].split("\n<!--")[0]
-        assert re.sub(r"\| \d\.\de-\d\d \|", "| ERROR |", written) == text, "run python -m tools.families_table --write"
+        assert written == text, "run python -m tools.families_table --write"

@@ -56,12 +56,12 @@ def test_the_runtime_gets_the_flags(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "passes", "causes"),
-    [(test_internvl, True, ("overview",)), (test_llama4, False, ("token order", "padded overview"))],
+    [(test_internvl, True, ("overview",)), (test_llama4, False, ("padded overview",))],
 )
 def test_what_remains_is_named(module, passes, causes, tmp_path):
     bench = Workbench(module.CASES[0], tmp_path)
     (check,) = vlmconv.verify(bench.file("f16"), bench.source, image=photo(tmp_path), preprocess=True).checks
-    assert (check.passed, check.delivery.causes) == (passes, causes) and check.relative_error < 1e-2
+    assert (check.passed, check.delivery.causes) == (passes, causes) and check.delivery.residual_error < 1e-2
 
 
 def test_it_needs_an_image(gemma):

@@ -1,11 +1,43 @@
 """Faults to put into a file, each with the place that `verify` must name: a diagnosis, a block, and a word."""
 
 import re
+from collections import UserDict
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 
 from tests.families.harness.editing import swap
 from vlmconv.mmproj.metadata import boolean, f32, f32s, u32
+from vlmconv.tensor import Tensor, constant
+
+
+class _Arrays(UserDict):
+    def __getitem__(self, name):
+        if isinstance(self.data[name], Tensor):
+            self.data[name] = self.data[name].numpy().copy()
+        return self.data[name]
+
+
+@contextmanager
+def faulty_converter(edit):
+    """Every conversion has this fault, the fresh one that `verify` compares with included."""
+    planning = import_module("vlmconv.api.plan")
+    right = planning.draft_file
+
+    def draft_file(*args):
+        draft = right(*args)
+        metadata, tensors = dict(draft.metadata), _Arrays(draft.tensors)
+        edit(metadata, tensors)
+        edited = {
+            name: each if isinstance(each, Tensor) else constant(each, name) for name, each in tensors.data.items()
+        }
+        return replace(draft, metadata=metadata, tensors=edited)
+
+    with patch.object(planning, "draft_file", draft_file):
+        yield
 
 
 def zero(name):
@@ -30,7 +62,8 @@ def drop_block(dropped):
 
 
 def shift_positions(_, tensors):
-    tensors["v.position_embd.weight"] = np.roll(tensors["v.position_embd.weight"], 1, axis=0)
+    name = "v.position_embd.weight" if tensors["v.position_embd.weight"].any() else "v.patch_embd.bias"
+    tensors[name] = np.roll(tensors[name], 1, axis=-2)
 
 
 def quick_gelu(metadata, _):
@@ -49,7 +82,7 @@ FAULTS = {
     "Q and K swapped": (swap("v.blk.1.attn_q.weight", "v.blk.1.attn_k.weight"), "block", 1, "attention tensors"),
     "a bias zeroed": (zero("v.blk.2.ffn_up.bias"), "block", 2, "feed-forward tensors"),
     "the mean written as the std": (mean_as_std, "preprocessing", None, "image_std"),
-    "a middle block dropped": (drop_block(1), "block", 1, "Block 1"),
+    "a middle block dropped": (drop_block(1), "block", 1, "layer 1"),
     "the last block dropped": (drop_block(2), "block", 2, "missing"),
     "a shifted position table": (shift_positions, "embeddings", None, "position table"),
     "no activation flag": (quick_gelu, "block", 0, "activation"),

@@ -186,15 +186,9 @@ def test_token_limits_reach_the_runtime(tmp_path):
 
 
 def test_verify_names_the_runtime_that_a_build_needs(intern, b9222, cli, tmp_path):
-    legacy = vlmconv.convert(intern.source, tmp_path / "legacy.gguf", runtime="legacy").path
-    outcome = cli("verify", intern.file("f16"), "--source", intern.source, "--llama-cpp", b9222)
+    plain = vlmconv.convert(intern.source, tmp_path / "plain.gguf", runtime="plain", accept="all").path
+    outcome = cli("verify", plain, "--source", intern.source, "--llama-cpp", b9222)
     assert outcome.status == 1
-    assert "needs a file converted with --runtime legacy: with this one the error is 0." in outcome.out
+    assert "needs a file converted with --runtime current: with this one the error is 0." in outcome.out
     assert "wrong for this build of llama.cpp" in outcome.out.splitlines()[-1]
-    assert vlmconv.verify(legacy, intern.source, llama_cpp=b9222).passed
-
-
-def test_a_file_for_older_builds_is_named_as_such(intern, tmp_path):
-    legacy = vlmconv.convert(intern.source, tmp_path / "legacy.gguf", runtime="legacy").path
-    (check,) = vlmconv.verify(legacy, intern.source).checks
-    assert not check.passed and "converted with --runtime current" in check.diagnosis.message
+    assert vlmconv.verify(intern.file("f16"), intern.source, llama_cpp=b9222).passed

@@ -33,10 +33,10 @@ def test_a_sound_file_exits_0(run, smol, tmp_path):
 def test_a_faulty_file_exits_1_and_says_where(run, smol, tmp_path):
     file = edited(smol.file(), tmp_path / "bad.gguf", zero("v.blk.1.ffn_up.bias"))
     status, out, _ = run(file, "--quiet")
-    assert status == 1 and "Block 1 is the first" in out and "Failed" in out
+    assert status == 1 and "diverge at layer 1" in out and "Failed" in out
     status, out, _ = run(file, "--json")
     result = json.loads(out)
-    assert (status, result["passed"], result["checks"][0]["diagnosis"]["block"]) == (1, False, 1)
+    assert (status, result["status"], result["checks"][0]["diagnosis"]["block"]) == (1, "wrong_file", 1)
 
 
 def test_set_reaches_the_reference(run, smol):
@@ -72,14 +72,15 @@ def test_a_missing_extra_prints_the_install_line(run, smol, monkeypatch):
     assert status == 2 and "pip install" in err and "[verify]" in err
 
 
-def test_the_users_sound_is_compared(run, tmp_path):
+@pytest.mark.parametrize(("rate", "expected"), [(16000, 0), (8000, 1)])
+def test_the_users_audio_is_judged_by_what_resampling_does_to_it(run, tmp_path, rate, expected):
     bench = Workbench(AUDIO_CASES[0], tmp_path)
     with wave.open(str(tmp_path / "speech.wav"), "wb") as file:
-        file.setparams((1, 2, 8000, 0, "NONE", ""))
-        file.writeframes((audio(30, 8000).samples * 32767).astype("<i2").tobytes())
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes((audio(30, rate).samples * 32767).astype("<i2").tobytes())
     flags = ("--audio", tmp_path / "speech.wav", "--report", tmp_path / "report.html")
     status, out, _ = run(bench.file(), *flags, source=bench.source)
-    assert status == 0 and "30 s of sound" in out, out
+    assert status == expected and ("resampler moves the embeddings" in out) == (rate == 8000), out
 
 
 def test_a_sound_is_read_as_mono_at_the_models_rate(tmp_path):

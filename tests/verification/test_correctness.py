@@ -1,4 +1,4 @@
-"""The first answer is as sharp in every type, and for files that vlmconv did not or cannot make."""
+"""The check of the file is as sharp in every type, and for files that vlmconv did not or cannot make."""
 
 import threading
 from dataclasses import replace
@@ -16,7 +16,8 @@ from tests.thorough import thorough
 from tests.verification.faults import quick_gelu, small_faults, zero
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.libmtmd import Mtmd
-from vlmconv.verification import passes, requests, restoring
+from vlmconv.verification.file_diff import comparison
+from vlmconv.verification.parity import passes, requests
 
 TYPES = ("f16", "bf16", "q8_0", "q4_k_m", "calibrated")
 
@@ -53,7 +54,7 @@ def test_small_faults_are_found_in_every_type(intern, type_, tmp_path):
 
 def test_one_coarse_matrix_lifts_no_limit(smol, tmp_path):
     mixed = vlmconv.convert(smol.source, tmp_path / "m.gguf", outtype="f16", tensor_type={"blk.1.attn_q.w": "q4_0"})
-    assert assert_sharp(smol, mixed.path, tmp_path).stored_type == "q4_0"
+    assert assert_sharp(smol, mixed.path, tmp_path).cost.stored_type == "q4_0"
 
 
 def test_another_converters_file_is_judged_as_sharply(smol, tmp_path):
@@ -94,13 +95,13 @@ def test_without_a_converter_the_exact_values_come_from_the_model(smol, tmp_path
     assert good.passed and good.correctness.limit == 2e-3 and "only by running" in good.correctness.warnings[0]
     (bad,) = smol.checks(edited(smol.file("q4_0"), tmp_path / "bad.gguf", quick_gelu))
     assert bad.diagnosis.block == 0
-    monkeypatch.setattr("vlmconv.verification.session._matrices", lambda _: [])
+    monkeypatch.setattr("vlmconv.verification.run._matrices", lambda _: [])
     (blunt,) = smol.checks(smol.file("q4_0"))
     assert blunt.passed and blunt.correctness.limit == 0.4 and "can pass" in blunt.correctness.warnings[1]
 
 
 def test_a_large_encoder_is_restored_in_f16(smol, tmp_path, monkeypatch):
-    monkeypatch.setattr(restoring, "F32_LIMIT", 0)
+    monkeypatch.setattr(comparison, "F32_LIMIT", 0)
     monkeypatch.setattr(passes, "_RESIDENT_BYTES", 0)
     assert assert_sharp(smol, smol.file("q8_0"), tmp_path).cost.against == "f16"
 
@@ -108,8 +109,8 @@ def test_a_large_encoder_is_restored_in_f16(smol, tmp_path, monkeypatch):
 def test_one_view_of_a_costly_input_is_enough(smol, tmp_path, monkeypatch):
     monkeypatch.setattr(requests, "_COSTLY_IMAGE", 0)
     check = assert_sharp(smol, smol.file("bf16"), tmp_path)
-    assert (check.tokens, check.reference_tokens, check.compared_tokens) == (36, 36, 9)
-    assert check.delivery.matches and check.delivery.relative_error == pytest.approx(check.relative_error)
+    assert (check.delivery.tokens, check.delivery.model_tokens, check.delivery.compared_tokens) == (36, 36, 9)
+    assert check.delivery.matches and check.delivery.relative_error == pytest.approx(check.delivery.residual_error)
 
 
 @pytest.mark.parametrize(("outtype", "count"), [("f32", 1), ("q8_0", 2)])
@@ -169,7 +170,7 @@ def test_a_product_near_the_end_of_f16_is_a_warning(smol, tmp_path):
     bench = Workbench(Case("loud", loud), tmp_path)
     (check,) = bench.checks(bench.file("bf16"))
     assert check.passed and check.cost.largest_product > 2e4
-    assert "in block 1" in check.cost.warnings[0] and "65504" in check.cost.warnings[0]
+    assert "in layer 1" in check.cost.warnings[0] and "65504" in check.cost.warnings[0]
 
 
 def test_rows_of_zeros_are_a_warning(smol, tmp_path):

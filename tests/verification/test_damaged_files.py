@@ -22,7 +22,7 @@ def test_a_mutated_header_gives_a_verdict_or_a_clear_error(smol, random):
     damaged.write_bytes(data)
     with suppress(VlmconvError):
         for check in smol.checks(damaged):
-            assert check.passed == (check.diagnosis is None)
+            assert check.passed == (check.diagnosis is None) == (check.status == "pass")
 
 
 def test_a_file_that_asks_for_countless_tiles_is_not_run(smol, tmp_path):

@@ -1,6 +1,7 @@
-"""The third answer, the user's files as llama.cpp reads them, and the exit status that follows."""
+"""End-to-end parity, the user's files as llama.cpp reads them, and the exit status that follows."""
 
 import json
+from dataclasses import replace
 
 import PIL.Image
 import pytest
@@ -9,7 +10,7 @@ import vlmconv
 from tests.families.harness import Case, Workbench, audio, edited, image
 from tests.families.test_llama4 import CASES as LLAMA4
 from tests.families.test_llava import LLAVA
-from tests.families.test_omni import CASES as OMNI
+from tests.families.test_omni import PLAIN25
 from tests.verification.faults import shift_mean, zero
 from vlmconv.conversion import hparams
 from vlmconv.mmproj.reader import read_mmproj
@@ -20,7 +21,7 @@ PHOTO = PIL.Image.fromarray(image(90, 70).pixels)
 
 @pytest.fixture(scope="module")
 def llama4(tmp_path_factory):
-    return Workbench(LLAMA4[0], tmp_path_factory.mktemp("llama4"))
+    return Workbench(replace(LLAMA4[0], options={"runtime": "plain"}), tmp_path_factory.mktemp("llama4"))
 
 
 @pytest.fixture
@@ -32,30 +33,34 @@ def verify(cli):
     return run
 
 
-def test_a_difference_of_every_input_fails_only_with_strict(verify, llama4):
+def test_a_severe_difference_fails_unless_it_is_accepted(verify, llama4):
     status, result = verify(llama4, "--json")
     (check,) = result["checks"]
-    assert (status, check["correctness"]["right"], check["delivery"]["matches"]) == (0, True, False)
+    assert (status, check["correctness"]["right"], check["delivery"]["matches"]) == (1, True, False)
+    assert result["status"] == "runtime_mismatch" and check["known_differences"][0]["severe"]
     assert check["delivery"]["causes"] == ["token order"] and not check["known_differences"][0]["avoidable"]
-    assert check["relative_error"] < 2e-3 and check["delivery"]["relative_error"] > 0.5
-    status, lines = verify(llama4, "--strict")
-    assert status == 1 and "  Is the file right? Yes" in lines
-    assert lines[-1].startswith("Failed") and "is right" in lines[-1] and "token order" in lines[-1]
+    assert check["delivery"]["paired_error"] < 2e-3 and check["delivery"]["relative_error"] > 0.5
+    status, lines = verify(llama4, "--accept", "token-order")
+    assert status == 0 and "  Is the file right? Yes" in lines
+    assert lines[-1].startswith("Accepted") and "token order" in lines[-1]
+    assert f"error {check['delivery']['relative_error']:.2f}" in lines[-1]
 
 
 def test_an_avoidable_difference_fails_without_blaming_the_file(verify, intern):
     PIL.Image.fromarray(image(112, 52).pixels).save("wide.png")
     status, lines = verify(intern, "--image", "wide.png")
     assert status == 1 and "is right" in lines[-1] and "wide.png" in lines[-1] and "letterboxing" in lines[-1]
+    assert any(f"vlmconv preprocess {intern.file('f16')} wide.png" in line for line in lines)
     status, lines = verify(intern, "--image", "wide.png", file=edited(intern.file(), "bad.gguf", zero("v.class_embd")))
     assert status == 1 and "  Is the file right? No" in lines and "is wrong" in lines[-1]
 
 
 def test_the_delivered_error_is_against_the_unaltered_model(tmp_path):
-    bench = Workbench(OMNI[0], tmp_path)
+    bench = Workbench(PLAIN25, tmp_path)
     (check,) = bench.checks(bench.file(), [audio(30)], defaults=False)
-    assert check.passed and check.relative_error < 2e-3 and check.delivery.causes == ("audio window",)
-    assert check.delivery.relative_error > 0.05
+    assert check.passed and check.delivery.residual_error < 2e-3 and check.delivery.causes == ("audio window",)
+    assert check.delivery.relative_error == check.delivery.paired_error > 0.05 and check.delivery.min_cosine < 0.999
+    assert check.status == "runtime_mismatch" and "window" not in check.reference
 
 
 def test_an_unknown_difference_is_not_passed(intern, monkeypatch):
@@ -105,7 +110,7 @@ def save_with_alpha(path, alpha=0):
     ("name", "save", "causes", "passed"),
     [
         ("turned.jpg", save_turned, ("EXIF orientation",), False),
-        ("cut-out.png", save_with_alpha, ("transparency",), False),
+        ("cut-out.png", save_with_alpha, (), True),
         ("opaque.png", lambda path: save_with_alpha(path, 255), (), True),
         ("photo.tiff", PHOTO.save, ("unreadable format",), False),
         ("photo.jpg", PHOTO.save, ("decoder",), True),
@@ -118,7 +123,7 @@ def test_a_file_is_read_by_the_runtimes_own_loader(smol, tmp_path, name, save, c
     assert (check.delivery.causes, check.passed, check.correctness.right) == (causes, passed, True)
     assert check.cost.relative_error < 2e-3
     if not passed:
-        assert check.tokens == 0 if "tiff" in name else check.delivery.relative_error > 0.1
+        assert check.delivery.tokens == 0 if "tiff" in name else check.delivery.relative_error > 0.1
 
 
 def test_images_repeat_and_come_from_folders(verify, smol, tmp_path):
@@ -130,6 +135,7 @@ def test_images_repeat_and_come_from_folders(verify, smol, tmp_path):
     status, result = verify(smol, "--image", "one.png", "--image", "photos", "--json", "--report", "report.html")
     assert status == 0 and [check["input"] for check in result["checks"]] == [f"90x{n} image" for n in (40, 50, 60)]
     assert result["checks"][1]["path"] == "photos/2.png"
+    assert result["not_checked"] == ["Passed over 1 file of other formats: photos/notes.txt."]
     assert (tmp_path / "report.html").read_text().count("Is the file right?") == 3
     with pytest.raises(vlmconv.UsageError, match="holds nothing"):
         vlmconv.verify(smol.file(), smol.source, audio="photos")
@@ -140,6 +146,6 @@ def test_a_device_that_computes_other_rows_fails(smol, monkeypatch):
         faulty = edited(file.path, smol.folder / "device.gguf", lambda _, t: t["v.post_ln.weight"].fill(2))
         return open_runner(read_mmproj(faulty) if device else file, **options)
 
-    monkeypatch.setattr("vlmconv.verification.passes.open_runner", opened)
+    monkeypatch.setattr("vlmconv.verification.parity.passes.open_runner", opened)
     (check,) = vlmconv.verify(smol.file(), smol.source, device="GPU0").checks
     assert (check.passed, check.correctness.right, check.delivery.causes) == (False, True, ("device",))

@@ -23,21 +23,27 @@ def test_the_copy_passes_without_a_fault(smol, tmp_path):
     result = vlmconv.verify(edited(smol.file("f16"), tmp_path / "same.gguf", lambda *_: None), smol.source)
     (check,) = result.checks
     assert result.passed and check.diagnosis is None
-    assert [stage.name for stage in check.stages] == ["preprocessing", "embeddings", "block 0", "block 1", "block 2"]
-    assert 0.99999 < check.min_cosine <= check.mean_cosine <= 1
+    assert [stage.name for stage in check.correctness.stages] == [
+        "preprocessing",
+        "embeddings",
+        "block 0",
+        "block 1",
+        "block 2",
+    ]
+    assert 0.99999 < check.delivery.min_cosine <= check.delivery.mean_cosine <= 1
 
 
 def test_a_tall_photo_is_resized_alike_in_every_pillow(smol):
     resize = PIL.Image.Image.resize
     (check,) = smol.checks(smol.file(), [image(150, 700)], defaults=False)
-    assert check.passed and check.stages[0].error < 1e-6
+    assert check.passed and check.correctness.stages[0].error < 1e-6
     assert PIL.Image.Image.resize is resize
 
 
 def test_a_slight_difference_of_the_input_does_not_hide_a_fault(smol, tmp_path):
     file = edited(smol.file(), tmp_path / "bad.gguf", zero("v.blk.1.ffn_down.bias"))
     (check,) = vlmconv.verify(file, smol.source, set={"image_std": [0.211, 0.261, 0.311]}).checks
-    assert check.stages[0].error > 2e-3
+    assert check.correctness.stages[0].error > 2e-3
     assert check.diagnosis.block == 1
 
 
@@ -46,7 +52,7 @@ def test_a_wrong_token_count_is_blamed_on_preprocessing(smol, tmp_path):
         smol.file(), tmp_path / "f.gguf", lambda keys, _: keys.update({"clip.vision.preproc_image_size": u32(96)})
     )
     (check,) = smol.checks(file)
-    assert (check.tokens, check.reference_tokens, check.relative_error) == (27, 36, None)
+    assert (check.delivery.tokens, check.delivery.model_tokens, check.delivery.residual_error) == (27, 36, None)
     assert check.diagnosis.where == "preprocessing"
 
 
@@ -68,7 +74,7 @@ def test_values_that_are_not_numbers_fail(smol, tmp_path):
     file = edited(smol.file(), tmp_path / "f.gguf", lambda _, tensors: tensors["mm.model.fc.weight"].fill(np.nan))
     (check,) = smol.checks(file)
     assert not check.passed
-    assert np.isfinite([check.relative_error, check.min_cosine, check.mean_cosine]).all()
+    assert np.isfinite([check.delivery.residual_error, check.delivery.min_cosine, check.delivery.mean_cosine]).all()
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_names_stay_text(smol, tmp_path):
     file = shutil.copy(smol.file(), tmp_path / f"{name}.gguf")
     page = Page(vlmconv.verify(file, source, report=tmp_path / "report.html").report)
     assert not {"script", "b"} & {tag for tag, _ in page.tags}
-    assert page.text.count(name.replace("\x1b", r"\x1b")) == 3
+    assert page.text.count(name.replace("\x1b", r"\x1b")) == 4 and str(tmp_path) not in page.text
 
 
 def test_tokens_without_a_place_become_bars(smol, tmp_path, monkeypatch):

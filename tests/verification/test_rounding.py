@@ -6,9 +6,9 @@ from vlmconv.mmproj.types import F32, TYPES
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.feedback import Inputs, Rounder
 from vlmconv.tensor import compute
-from vlmconv.verification.fresh import unit_order
+from vlmconv.verification.file_diff.fresh import unit_order
+from vlmconv.verification.file_diff.rounding import is_rounding
 from vlmconv.verification.nearest import matching
-from vlmconv.verification.rounding import is_rounding
 
 RANDOM = np.random.default_rng(0)
 NORMAL = RANDOM.standard_normal((96, 512), np.float32)

@@ -24,7 +24,9 @@ def test_a_tower_that_amplifies_rounding_passes_and_its_faults_fail(tmp_path):
     PIL.Image.new("RGB", (224, 224), "white").save(tmp_path / "blank.png")
     checks = vlmconv.verify(bench.file("f16"), bench.source, image=tmp_path, strict=True).checks
     assert [check.passed for check in checks] == [True, True], list(map(explain, checks))
-    assert checks[0].relative_error > checks[0].correctness.limit  # The model's GELU has erf, and the runtime's tanh.
+    assert (
+        checks[0].delivery.residual_error > checks[0].correctness.limit
+    )  # The model's GELU has erf, and the runtime's tanh.
 
 
 def test_a_trained_sound_encoder_passes(tmp_path):

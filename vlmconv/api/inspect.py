@@ -1,16 +1,22 @@
 """`inspect`: describe any mmproj, and check it against what the runtime needs."""
 
+import os
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vlmconv.api.options import Location
+from vlmconv.api.options import Location, locations
+from vlmconv.errors import FormatError, UsageError
+from vlmconv.exporting.layout import read_folder
+from vlmconv.exporting.text_model import read_text_model
 from vlmconv.findings import Findings
 from vlmconv.mmproj.audit import AuditedEncoder, audit
 from vlmconv.mmproj.pairing import check_pair
-from vlmconv.mmproj.reader import read_gguf, read_mmproj
+from vlmconv.mmproj.reader import GgufFile, read_gguf, read_mmproj
+from vlmconv.mmproj.requirements import requirements
+from vlmconv.mmproj.values import check_values
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class EncoderInfo:
     projector: str
     #: llama.cpp has a graph for the projector type. Whether this file suits it, `faults` tells.
     runs_in_llama_cpp: bool
-    #: The width of an embedding row, deepstack features included; None if the file does not tell.
+    #: The width of an embedding, deepstack features included; None if the file does not tell.
     row_width: int | None
     markers: tuple[str, ...]
     #: Sizes and preprocessing: the keys under `clip.<modality>.`, without that prefix.
@@ -39,7 +45,7 @@ class TensorInfo:
 class InspectResult:
     file: Path
     size: int
-    #: Nothing in `faults`.
+    #: Nothing in `faults`, nor in those of `others`.
     ok: bool
     encoders: tuple[EncoderInfo, ...]
     bytes_by_type: Mapping[str, int]
@@ -48,16 +54,51 @@ class InspectResult:
     tensors: tuple[TensorInfo, ...]
     faults: tuple[str, ...]
     warnings: tuple[str, ...]
+    #: What its workarounds need from the build of llama.cpp.
+    requirements: tuple[str, ...] = ()
+    others: tuple["InspectResult", ...] = ()
 
 
-def inspect(file: Location, *, text_model: Location | None = None) -> InspectResult:
-    """Describe and check a file from its header; with `text_model`, also check that the two belong together."""
-    mmproj = read_mmproj(file, whole=False)
+def inspect(file: Location | Sequence[Location], *, text_model: Location | None = None) -> InspectResult:
+    """Describe an mmproj and check its header and values; with `text_model`, also that the two belong together.
+
+    Of several files, or of an exported folder, the result is the first one's, and holds the rest in `others`.
+    """
+    listed: list[tuple[Location, Location | None]] = []
+    for location in locations(file):
+        if os.path.isdir(os.path.expanduser(location)):
+            folder = read_folder(location)
+            listed += [(path, text_model or folder.text_model) for path in folder.mmprojs]
+            parts = (part.path for path in folder.text_models for part in read_text_model(path).files)
+            listed += [(path, None) for path in (*parts, *filter(None, [folder.text_lora]))]
+        else:
+            listed.append((location, text_model))
+    if not listed:
+        raise UsageError("name a file to inspect")
+    if len(listed) == 1:
+        return _inspect(read_mmproj(listed[0][0], whole=False), listed[0][1])
+    first, *others = (_one_of_several(*each) for each in listed)
+    return replace(first, ok=first.ok and all(other.ok for other in others), others=tuple(others))
+
+
+def _one_of_several(path: Location, text_model: Location | None) -> InspectResult:
+    """It may be any GGUF, and a file that cannot be read does not stop the others."""
+    try:
+        return _inspect(read_gguf(path), text_model)
+    except FormatError as error:
+        return InspectResult(Path(path), 0, False, (), {}, (), {}, (), (str(error),), ())
+
+
+def _inspect(mmproj: GgufFile, text_model: Location | None) -> InspectResult:
     findings = Findings()
-    encoders = audit(mmproj, findings)
-    if text_model is not None:
+    encoders = audit(mmproj, findings) if mmproj.is_mmproj else []
+    if mmproj.truncation:
+        findings.problem(mmproj.truncation)
+    else:
+        check_values(mmproj, findings)
+    if text_model is not None and mmproj.is_mmproj:
         check_pair(encoders, read_gguf(text_model), findings)
-    metadata = {key: value.plain() for key, value in mmproj.metadata.items()}
+    metadata = {key: value.plain() for key, value in mmproj.metadata.items() if not key.startswith("tokenizer.ggml.")}
     tensors = [
         TensorInfo(name, tensor.shape, tensor.type.name, tensor.nbytes) for name, tensor in mmproj.tensors.items()
     ]
@@ -76,6 +117,7 @@ def inspect(file: Location, *, text_model: Location | None = None) -> InspectRes
         tensors=tuple(tensors),
         faults=tuple(findings.problems),
         warnings=tuple(findings.warnings),
+        requirements=tuple(requirements(mmproj.metadata)),
     )
 
 

@@ -67,7 +67,7 @@ def audit_contents(file: GgufFile, findings: Findings) -> list[AuditedEncoder]:
     if unread and not findings.problems and all(graph.complete for graph in graphs):
         findings.warn(f"the runtime does not read {some(unread)}")
     if len({encoder.row_width for encoder in encoders} - {None}) > 1:
-        findings.problem("the vision and audio encoders give rows of different widths")
+        findings.problem("the vision and audio encoders give embeddings of different widths")
     return encoders
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
-from vlmconv.running.media import Media
 from vlmconv.tensor import Floats
 
 
@@ -34,15 +32,3 @@ class Taps:
 
     pattern: str
     receive: Callable[[str, Floats], None]
-
-
-class Runner(Protocol):
-    """Computes embeddings from an mmproj file alone."""
-
-    name: str
-    #: The encoders in the file: "vision", "audio" or "video".
-    modalities: tuple[str, ...]
-
-    def encode(self, media: Media, taps: Taps | None = None) -> Encoding: ...
-
-    def close(self) -> None: ...

@@ -22,6 +22,7 @@ Pixels = NDArray[np.uint8]
 #: How many frames are taken from a stored video unless the caller says. Video-LLaVA was trained on this many.
 FRAMES = 8
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff")
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,11 +201,22 @@ def _upright(frame: Any) -> Pixels:
     return np.asarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), np.uint8)
 
 
-def _frame_files(folder: Path) -> list[Path]:
+def media_in(folder: Path, modality: str, recursive: bool = True) -> tuple[list[Path], list[Path]]:
+    """A folder's images or audio files in the natural order of their names, and its other visible files."""
+    from vlmconv.preprocessing.pictures import images_in
+
     try:
-        files = [path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != "."]
+        images, others = images_in(folder, recursive)
     except OSError as error:
         raise UsageError(f"cannot read {folder}: {error.strerror}") from error
-    if not files:
-        raise UsageError(f"{folder} holds no frames; they must be images ({', '.join(IMAGE_SUFFIXES)})")
-    return sorted(files, key=lambda path: natural_key(path.name))
+    if modality != "audio":
+        return images, others
+    files = sorted([*images, *others], key=lambda path: natural_key(str(path)))
+    audio = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
+    return audio, [path for path in files if path.suffix.lower() not in AUDIO_SUFFIXES]
+
+
+def _frame_files(folder: Path) -> list[Path]:
+    if not (files := media_in(folder, "vision", recursive=False)[0]):
+        raise UsageError(f"{folder} holds no frames; they must be images, such as PNG or JPEG files")
+    return files

@@ -12,7 +12,7 @@ from vlmconv.running.libmtmd import Mtmd
 if TYPE_CHECKING:
     from vlmconv.running.pytorch.runner import TorchRunner
 
-#: Beyond `Runner`, both have `layout`, `sample_rate` and a choice of chunks, and serve in a `with`.
+#: Both compute embeddings from an mmproj alone: they have `encode`, `layout` and `modalities`, and serve in a `with`.
 Runtime: TypeAlias = "Mtmd | TorchRunner"
 
 

@@ -1,1 +1,1 @@
-"""Running an mmproj file and the original model on one input, and explaining any gap between them."""
+"""`verify`: checks that return plain data, and `verdict.decide`, which alone turns them into a status."""

@@ -12,6 +12,8 @@ from typing import Any
 
 import PIL.Image
 
+from vlmconv.preprocessing.steps import check_size
+
 _LOCK = threading.Lock()
 
 
@@ -22,6 +24,8 @@ def width_first() -> Iterator[None]:
         original, thread = PIL.Image.Image.resize, threading.get_ident()
 
         def resize(image: Any, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None) -> Any:
+            if threading.get_ident() == thread:  # A processor may enlarge a sliver to any size.
+                check_size((size[0], max(size[1], image.height)), "a step of the model's processor")
             if threading.get_ident() == thread and box is None and reducing_gap is None:
                 image = original(image, (size[0], image.height), resample)
             return original(image, size, resample, box, reducing_gap)

@@ -4,23 +4,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from vlmconv.declaration import Difference
+#: Always about the unaltered model.
+Status = Literal["pass", "runtime_mismatch", "wrong_file", "unknown"]
 
 
 @dataclass(frozen=True)
 class KnownDifference:
-    """Something that llama.cpp does otherwise than the original model, and what helps."""
+    """A way in which llama.cpp differs from the original model, and what helps."""
 
     name: str
     explanation: str
     advice: str
     #: Whether another input is free of it.
     avoidable: bool = False
-
-    @classmethod
-    def of(cls, difference: Difference) -> "KnownDifference":
-        advice = difference.advice or "Nothing avoids it."
-        return cls(difference.name, f"{difference.explanation}.", advice, difference.avoidable)
+    #: No input avoids it, and it moves the embeddings by more than 0.1 or their number by more than a tenth.
+    severe: bool = False
+    #: It would fail the check, but `accept` names it.
+    accepted: bool = False
 
     def __str__(self) -> str:
         return f"{self.name}: {self.explanation} {self.advice}"
@@ -36,7 +36,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Where the two sides part. `block` counts from 0, and is set if `where` is "block"."""
+    """Where the outputs diverge. `block` is the layer, counted from 0, and is set if `where` is "block"."""
 
     where: Literal["preprocessing", "embeddings", "block", "projector", "type", "runtime", "unknown"]
     message: str
@@ -45,16 +45,16 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Correctness:
-    """Is the file right, apart from the rounding of its types?"""
+    """The conversion check: is the file right, apart from the rounding of its types?"""
 
-    #: None if every input that was tried meets a difference of the runtime that spoils the comparison.
+    #: None if that cannot be told.
     right: bool | None
-    #: The input that told, and the error on it with the rounding taken out.
+    #: The input that decided, and the error on it with the rounding taken out and known differences allowed for.
     input: str
     relative_error: float | None
     limit: float
     stages: tuple[Stage, ...]
-    #: How the file is unlike a fresh conversion. In a right file, none of this changes the rows.
+    #: How the file differs from vlmconv's own fresh conversion.
     deviations: tuple[str, ...]
     #: What could not be checked, or not sharply.
     warnings: tuple[str, ...]
@@ -62,73 +62,75 @@ class Correctness:
 
 @dataclass(frozen=True)
 class TypeCost:
-    """What do the file's types cost?"""
+    """The quantization error."""
 
-    #: Between the rows of the file and of its exact copy, whose matrices have the type `against`, on `input`.
+    #: Between the embeddings of the file and of its exact copy, whose matrices have the type `against`, on `input`.
     relative_error: float
     against: str
     input: str
     #: The largest magnitude that a product gives in the original model.
     largest_product: float
     warnings: tuple[str, ...]
+    #: The coarsest type in the encoder, and the error that it seldom exceeds.
+    stored_type: str = ""
+    usual_error: float = 0.0
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """Does the runtime deliver the model's rows for this input, apart from rounding?"""
+    """End-to-end parity: does llama.cpp produce the model's embeddings for this input, from the file as stored?"""
 
+    #: Nothing but rounding lies between them.
     matches: bool
-    #: Row for row against the unaltered model; None if the two sides have different numbers of rows.
+    #: Token for token against the unaltered model; None if the numbers of tokens differ.
     relative_error: float | None
-    #: The rows of the unaltered model.
     model_tokens: int
     #: The names of the known differences that are met, after "the file" if that is wrong.
     causes: tuple[str, ...]
-    #: With `preprocess`: the size of the image that the runtime got, and the llama.cpp flags that it ran with.
+    #: With `preprocess`: the size of the image that llama.cpp got, and the flags that it ran with.
     preprocessed: tuple[int, int] | None = None
     flags: tuple[str, ...] = ()
+    #: llama.cpp's tokens, and how many of them have a counterpart in the model and were run.
+    tokens: int = 0
+    compared_tokens: int = 0
+    #: Over the compared tokens, against the unaltered model; None if there are none.
+    paired_error: float | None = None
+    min_cosine: float | None = None
+    mean_cosine: float | None = None
+    #: Over the same tokens, with llama.cpp's faults built into the model. A small one shows that they are the cause.
+    residual_error: float | None = None
 
 
 @dataclass(frozen=True)
 class EncoderCheck:
-    """One encoder of the file against the original model, on one input.
-
-    Errors and cosines are those of the file as it is stored, over the rows that can be paired; None if there are none.
-    """
+    """One encoder of the file against the original model, on one input."""
 
     modality: str
     input: str
-    reference: str
-    passed: bool
-    tokens: int
-    reference_tokens: int
-    compared_tokens: int
-    relative_error: float | None
-    min_cosine: float | None
-    mean_cosine: float | None
-    stored_type: str
-    #: The error that this type seldom exceeds.
-    limit: float
-    stages: tuple[Stage, ...]
-    known_differences: tuple[KnownDifference, ...]
-    diagnosis: Diagnosis | None
     #: The user's file; None for a generated input.
-    path: Path | None = None
-    # The three answers. `verify` always gives them.
-    correctness: Correctness | None = None
-    cost: TypeCost | None = None
-    delivery: Delivery | None = None
+    path: Path | None
+    #: The unaltered model.
+    reference: str
+    status: Status
+    #: The status is "pass", or a mismatch that was accepted.
+    passed: bool
+    known_differences: tuple[KnownDifference, ...]
+    #: Why it has not passed.
+    diagnosis: Diagnosis | None
+    correctness: Correctness
+    cost: TypeCost
+    delivery: Delivery
 
 
 @dataclass(frozen=True)
 class AnswerCause:
-    """One reason why two answers part."""
+    """One reason why two answers diverge. "rows" stands for the encoder's embeddings."""
 
     where: Literal["prompt", "rows", "attention", "weights"]
     #: The mean KL divergence that this cause makes by itself.
     mean_kl: float
     message: str
-    #: The rounding of a type below 8 bits may be all that there is to it, so it fails no check.
+    #: It was accepted, so it fails no check.
     excused: bool = False
 
 
@@ -150,22 +152,45 @@ class AnswerCheck:
     top1_agreement: float
     #: The coarsest type in the text model.
     text_type: str
-    #: For `mean_kl`. None if that type is below 8 bits, so that its rounding could explain any figure.
-    limit: float | None
-    #: The largest first; empty if `mean_kl` is small.
+    #: For `mean_kl`, by the coarsest types of the text model and of the mmproj.
+    limit: float
+    #: The largest first; empty if `mean_kl` is within the limit.
     causes: tuple[AnswerCause, ...]
+    status: Status = "unknown"
+
+
+@dataclass(frozen=True)
+class TextWeights:
+    """A text model's weights against vlmconv's own fresh conversion of the checkpoint."""
+
+    file: Path
+    status: Status
+    passed: bool
+    compared_tensors: int
+    #: What rounding does not explain.
+    deviations: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """The verdict on a file, with one check per encoder and input."""
+    """The verdict on a file, with one check for each encoder and input."""
 
     file: Path
     source: str
     runtime: str
+    #: Exit status 0: every check's status is "pass", or a mismatch that was accepted.
     passed: bool
     checks: tuple[EncoderCheck, ...]
     report: Path | None = None
     strict: bool = False
-    #: With a text model, one for each image or sound.
+    #: With a text model, one for each image or audio input.
     answers: tuple[AnswerCheck, ...] = ()
+    #: The worst of all checks.
+    status: Status = "unknown"
+    #: Sentences on what was left out, or could not be done independently of the converter.
+    not_checked: tuple[str, ...] = ()
+    text_weights: TextWeights | None = None
+    #: The version that ran the original model.
+    transformers: str = ""
+    #: After a failure on an untested version of transformers, the command that repeats the check on a tested one.
+    repeat_command: str | None = None

@@ -13,9 +13,9 @@ from vlmconv.api.opening import open_source
 from vlmconv.api.verify import conversions
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.runner import open_runner
-from vlmconv.verification.inputs import Given
+from vlmconv.verification.inputs.files import Given
 from vlmconv.verification.references import find_references
-from vlmconv.verification.session import Session
+from vlmconv.verification.run import Session
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Case:
     #: A variant of another case, which skips the checks that would only repeat: other types, the swap, token counts.
     variant: bool = False
     #: A pass through the runtime takes seconds, as for any sound. A quick run then compares with the f32 file's
-    #: rows, where it would run a whole verdict again.
+    #: embeddings, and skips the tests that would run a whole verdict again.
     costly: bool = field(default=False, kw_only=True)
     #: A quick run checks only its bytes.
     thorough: bool = field(default=False, kw_only=True)
@@ -81,7 +81,7 @@ class Workbench:
     def file(self, outtype="f32"):
         path = self.folder / f"{outtype}.gguf"
         if not path.exists():
-            vlmconv.convert(self.source, outfile=path, outtype=outtype, **self.case.options)
+            vlmconv.convert(self.source, outfile=path, outtype=outtype, **{"accept": "all", **self.case.options})
         return path
 
     def rows(self, outtype):
@@ -99,12 +99,12 @@ class Workbench:
         with closing(open_runner(read_mmproj(self.file()))) as runner:
             return "".join(part if isinstance(part, str) else "#" for part in runner.layout(media))
 
-    def checks(self, file, inputs=(), defaults=True):
+    def checks(self, file, inputs=(), defaults=True, accept=("all",)):
         """The check of each encoder on its default input, and then that of each of `inputs`."""
         if not inputs and not defaults:
             return []
         drafts = partial(conversions, self.checkpoint)
-        with Session(read_mmproj(file), self.references, drafts) as session:
+        with Session(read_mmproj(file), self.references, drafts, accept=accept) as session:
             trials = [(encoder, None) for encoder in session.encoders if defaults]
             trials += [(media.modality, Given(media, media)) for media in inputs]
             return [session.compare(*trial).check for trial in trials]

@@ -41,6 +41,7 @@ def _full(case):
 #: For a check that only some cases take, how to tell them.
 _TAKEN_BY = {
     "test_matches_the_original_model": lambda case: case.inputs or case.defaults_match,
+    "test_f16_matches_the_original_model": lambda case: _full(case) and (case.inputs or case.defaults_match),
     "test_coarser_types_pass_their_limits": _full,
     "test_low_bit_types_run": _full,
     "test_swapping_two_tensors_fails": _full,
@@ -111,18 +112,12 @@ class FamilyChecks:
         return benches(case)
 
     def test_matches_the_original_model(self, bench, case):
-        checks = bench.checks(bench.file("f32"), case.inputs, defaults=case.defaults_match)
-        if not case.variant and not bench.spared:
-            inputs = case.inputs if THOROUGH or not case.defaults_match else ()
-            checks += bench.checks(bench.file("f16"), inputs, case.defaults_match)
-        for check in checks:
-            # An avoidable difference that leaves rows to pair fails the check, but those rows must be equal.
-            assert check.correctness.right and not check.correctness.deviations, explain(check)
-            assert check.passed or any(known.avoidable for known in check.known_differences), explain(check)
-            assert check.relative_error < EXACT, explain(check)
-            # Else a diagnosis would blame a sound block: see `Reference.blocks` and `block_tap`.
-            if check.compared_tokens == check.tokens == check.reference_tokens:
-                assert all(stage.error < 2 * EXACT for stage in check.stages), explain(check)
+        _assert_match(bench.checks(bench.file("f32"), case.inputs, defaults=case.defaults_match))
+
+    def test_f16_matches_the_original_model(self, bench, case):
+        _skip_if_spared(bench, "left out")
+        inputs = case.inputs if THOROUGH or not case.defaults_match else ()
+        _assert_match(bench.checks(bench.file("f16"), inputs, case.defaults_match))
 
     def test_inspect_finds_no_fault(self, bench):
         assert not vlmconv.inspect(bench.file("f16")).faults
@@ -134,24 +129,26 @@ class FamilyChecks:
             assert gap(rows, bench.rows("f32")[kind]) < USUAL_COSTS[outtype], kind
 
     def test_low_bit_types_run(self, bench, low_bit_type):
-        # Random weights take rounding worse than trained ones. Unrelated rows would have a cosine near 0.
+        # Random weights take rounding worse than trained ones. Unrelated embeddings would have a cosine near 0.
         if bench.spared:
             for kind, rows in bench.rows(low_bit_type).items():
                 assert cosines(rows, bench.rows("f32")[kind]).mean() > 0.8, kind
-            return
+        _skip_if_spared(bench, "compared only with the f32 file")
         for check in bench.checks(bench.file(low_bit_type)):
-            assert _is_proven(check), explain(check)
-            assert check.relative_error < check.limit or check.mean_cosine > 0.8, explain(check)
+            assert _is_right(check), explain(check)
+            assert check.cost.relative_error < check.cost.usual_error or _cosine(bench, check, low_bit_type) > 0.8, (
+                explain(check)
+            )
 
     def test_swapping_two_tensors_fails(self, bench, case, tmp_path):
         file = bench.file("f32")
         faulty = edited(file, tmp_path / "faulty.gguf", swap(*(case.swap or _twins(file))))
         if bench.spared:
             assert max(gap(rows, bench.rows("f32")[kind]) for kind, rows in bench.rows_of(faulty).items()) > 2 * EXACT
-            return
+        _skip_if_spared(bench, "compared only with the f32 file")
         options = {key: value for key, value in case.options.items() if key in SourceOptions.__optional_keys__}
         result = vlmconv.verify(faulty, bench.source, report=tmp_path / "report.html", **options)
-        assert False in [check.correctness.right for check in result.checks] and not result.passed
+        assert result.status == "wrong_file" and not result.passed
         assert "Failed" in result.report.read_text("utf-8")
 
     def test_known_differences_are_named(self, bench, case):
@@ -195,10 +192,9 @@ class FamilyChecks:
         for name, write in case.layouts.items():
             other = Workbench(case, tmp_path / name, write)
             assert _digest(other.file("f16")) == _digest(bench.file("f16")), f"layout {name}"
-            if bench.spared:
-                continue
-            for check in other.checks(other.file("f16"), defaults=case.defaults_match):
-                assert _is_proven(check) and check.relative_error < EXACT, f"layout {name}: {explain(check)}"
+            for check in () if bench.spared else other.checks(other.file("f16"), defaults=case.defaults_match):
+                assert _is_right(check) and check.delivery.residual_error < EXACT, f"layout {name}: {explain(check)}"
+        _skip_if_spared(bench, "the bytes are equal, but the other layouts' references did not run")
 
     def test_token_counts(self, bench):
         compare_counts(bench, np.random.default_rng(0))
@@ -230,20 +226,38 @@ class FamilyChecks:
 
 
 def explain(check):
-    stages = ", ".join(f"{stage.name} {stage.error:.1e}" for stage in check.stages)
-    return (
-        f"{check.input}, {check.stored_type}: error {check.relative_error}, tokens {check.tokens} and "
-        f"{check.reference_tokens}; {stages}. {check.diagnosis.message if check.diagnosis else ''}"
-    )
+    stages = ", ".join(f"{stage.name} {stage.error:.1e}" for stage in check.correctness.stages)
+    return f"{check.input}, {check.status}: {check.delivery}; {stages}. {check.diagnosis} {check.correctness.warnings}"
 
 
-def _is_proven(check):
-    proof = check.correctness
-    return check.passed and proof.relative_error < EXACT and not proof.deviations and not proof.warnings
+def _assert_match(checks):
+    for check in checks:
+        found, delivery = check.correctness, check.delivery
+        # An avoidable difference that leaves tokens to pair fails the check, but those tokens must be equal.
+        assert found.right and not found.deviations, explain(check)
+        assert check.passed or any(known.avoidable for known in check.known_differences), explain(check)
+        assert delivery.residual_error < EXACT, explain(check)
+        # Else a diagnosis would blame a sound layer: see `Reference.blocks` and `block_tap`.
+        if found.input == check.input and delivery.compared_tokens == delivery.tokens == delivery.model_tokens:
+            assert all(stage.error < 2 * EXACT for stage in found.stages), explain(check)
+
+
+def _skip_if_spared(bench, what):
+    if bench.spared:
+        pytest.skip(f"{what}; set VLMCONV_THOROUGH=1 to run it through `verify`")
+
+
+def _cosine(bench, check, outtype):
+    return cosines(bench.rows(outtype)[check.modality], bench.rows("f32")[check.modality]).mean()
+
+
+def _is_right(check):
+    found = check.correctness
+    return check.passed and found.relative_error < EXACT and not found.deviations and not found.warnings
 
 
 def _assert_warned(bench, difference):
-    warnings = vlmconv.plan(bench.source, **bench.case.options).warnings
+    warnings = vlmconv.plan(bench.source, **{"accept": "all", **bench.case.options}).warnings
     assert any(difference.explanation in line for line in warnings) == (difference.affects is not Affects.RARE_INPUTS)
 
 

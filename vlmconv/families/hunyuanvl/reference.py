@@ -1,12 +1,12 @@
 """HunYuan-VL.
 
 Its implementations disagree on where the position table is sampled. vLLM and llama.cpp stretch it over a tenth of a
-patch more than the image has, and transformers over the image exactly. The reference takes the former rule, so that
-all the rest can be compared exactly.
+patch more than the image has, and transformers over the image exactly. An altered reference takes the former rule,
+so that all the rest can be compared exactly.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from vlmconv.families.hunyuanvl import HUNYUAN_VL, LANCZOS, POSITION_SAMPLING, T
 from vlmconv.families.shared.references.dynamic import DynamicSize
 from vlmconv.registry import register
 from vlmconv.running.media import Media
-from vlmconv.verification.references.base import Pairing, Trial
+from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, nowhere
 
 
@@ -29,15 +29,12 @@ class HunyuanVL(DynamicSize):
     parts = ("model.vision_tower",)
     optional = r"image_sep$"
 
-    @property
-    def name(self) -> str:
-        return f"{super().name} with vLLM's position sampling"
+    def for_file(self, metadata: Mapping[str, Any]) -> Reference:
+        return self._stretched
 
-    def build(self) -> nn.Module:
-        model: Any = super().build()
-        stem = model.model.vision_tower.embeddings
-        stem.interpolate_pos_encoding = partial(_positions, stem)
-        return model  # type: ignore[no-any-return]
+    @cached_property
+    def _stretched(self) -> Reference:
+        return Stretched(self)
 
     def count(self, media: Media) -> int:
         columns, rows = self.cells(self.preprocess(media))
@@ -55,6 +52,29 @@ class HunyuanVL(DynamicSize):
     def boxes(self, trial: Trial) -> Boxes:
         lines = np.split(super().boxes(trial), self.cells(trial.inputs)[1])
         return np.concatenate([nowhere(1), *(part for line in lines for part in (line, nowhere(1))), nowhere(1)])
+
+
+class Stretched(HunyuanVL):
+    name = f"transformers' {HunyuanVL.model_class} with vLLM's position sampling"
+
+    def __init__(self, original: HunyuanVL) -> None:
+        super().__init__(original.checkpoint, original.declaration)
+        self._original, self._processor_changes = original, original._processor_changes
+
+    def for_file(self, metadata: Mapping[str, Any]) -> Reference:
+        return self
+
+    @cached_property
+    def model(self) -> Any:
+        return self._original.model
+
+    def forward(self, inputs: Inputs) -> Any:
+        stem = self.model.model.vision_tower.embeddings
+        stem.interpolate_pos_encoding = partial(_positions, stem)
+        try:
+            return super().forward(inputs)
+        finally:
+            del stem.interpolate_pos_encoding
 
 
 def _positions(stem: Any, _: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

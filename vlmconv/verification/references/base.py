@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,19 +17,22 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from vlmconv.declaration import Difference, Model
+from vlmconv.extras import unsuitable
 from vlmconv.registry import Part
 from vlmconv.running.encoding import Encoding
 from vlmconv.running.media import Image, Media, Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.tensor import Floats, Tensor
+from vlmconv.verification.parity.requests import BLOCK_TAP
 from vlmconv.verification.references.geometry import Boxes, grid
-from vlmconv.verification.references.loading import load_weights, restore_buffers
-from vlmconv.verification.requests import BLOCK_TAP
+from vlmconv.verification.references.independent import Independent
+from vlmconv.verification.references.loading import load_weights, parameter_finder, restore_buffers
 
 Inputs = Mapping[str, Any]
 
 # Settings that choose precision, kernels or code to run. A reference is always plain float32.
 _IGNORED = re.compile(r"(torch_)?dtype|quantization_config|auto_map|_?(attn|experts)_implementation.*")
+_PUBLISHED = "The processor's NAMES: no file states that, so both sides have the value of the published checkpoints."
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Trial:
 
     media: Any  # An Image, Sound or Video, as the reference's modality says.
     inputs: Inputs  # From `Reference.preprocess`.
-    expected: Floats  # The original model's rows.
+    expected: Floats  # The original model's embeddings.
     actual: Encoding  # The file's.
     metadata: Mapping[str, Any]  # The file's, only to learn which workarounds it holds.
 
@@ -70,6 +73,8 @@ class Reference:
     optional: ClassVar[str] = r"(?!)"
     #: The runtime's name for the outputs of `blocks()`.
     block_tap: ClassVar[str] = BLOCK_TAP
+    #: The versions of transformers in which it is known to compute the model. On any other, no file is blamed for it.
+    tested_with: ClassVar[str] = ">=5.26,<5.28"
 
     def __init__(self, checkpoint: Checkpoint, declaration: Model | None = None) -> None:
         self.checkpoint, self.declaration = checkpoint, declaration
@@ -83,6 +88,17 @@ class Reference:
     @property
     def name(self) -> str:
         return f"transformers' {self.model_class}"
+
+    @cached_property
+    def is_tested(self) -> bool:
+        return not unsuitable(f"transformers{self.tested_with}")
+
+    def not_checked(self) -> list[str]:
+        """What it has so far taken from the converter's side, or cannot vouch for."""
+        found = self.checkpoint.not_checked() if isinstance(self.checkpoint, Independent) else []
+        if version := unsuitable(f"transformers{self.tested_with}"):
+            found.append(f"The reference is tested with transformers{self.tested_with}, but ran in {version}.")
+        return found
 
     # Building the model and the processor.
 
@@ -109,6 +125,11 @@ class Reference:
         with torch.device("meta"):
             return self.build().eval().requires_grad_(False)
 
+    def parameter_finder(self) -> Callable[[str], str | None]:
+        """Gives the model's parameter for a tensor's name, whether a checkpoint or an adapter spells it."""
+        find = parameter_finder(self.skeleton(), self.parts)
+        return lambda name: find(_renamed(name, self.renames))
+
     @cached_property
     def model(self) -> Any:
         model = self.skeleton()
@@ -126,6 +147,8 @@ class Reference:
         for key, value in published.items():
             section, _, inner = key.rpartition(".")
             if isinstance(place := settings.setdefault(section, {}) if section else settings, dict):
+                if inner not in place and isinstance(self.checkpoint, Independent):
+                    self.checkpoint.share(_PUBLISHED, key)
                 place.setdefault(inner, list(value) if isinstance(value, tuple) else value)
         for key, value in self._processor_changes.items():
             section, _, inner = key.rpartition(".")
@@ -165,7 +188,7 @@ class Reference:
         return dict(self.processor(images=[PIL.Image.fromarray(media.pixels)], return_tensors="pt"))
 
     def forward(self, inputs: Inputs) -> Any:
-        """The rows that the text model gets, in its order: a tensor, a list of them, or a `pooler_output`."""
+        """The embeddings that the text model gets, in its order: a tensor, a list of them, or a `pooler_output`."""
         kind = {"vision": "image"}.get(self.modality, self.modality)
         return getattr(self.model, f"get_{kind}_features")(**inputs)
 
@@ -175,17 +198,20 @@ class Reference:
             return rows_of(self.forward(inputs))
 
     def count(self, media: Media) -> int:
-        """The number of rows that the model gets in training."""
+        """The number of tokens that the model gets in training."""
         return len(self.embed(self.preprocess(media)))
 
     # Comparing.
 
     def for_file(self, metadata: Mapping[str, Any]) -> Reference:
-        """The reference for a file with these keys: another one, if the file's graph can never equal this model."""
+        """The reference for a file with these keys: an altered one, if the file's graph can never equal this model.
+
+        An altered reference only explains a difference. The status is measured against this one.
+        """
         return self
 
     def as_in_file(self, rows: Floats, metadata: Mapping[str, Any]) -> Floats:
-        """The model's rows in the form that a workaround of the file gives them."""
+        """The model's embeddings in the form that a workaround of the file gives them."""
         return rows
 
     def last_view(self, inputs: Inputs) -> tuple[Inputs, int] | None:
@@ -262,16 +288,17 @@ def is_named(checkpoint: Checkpoint, prefix: str, model_type: str) -> bool:
     )
 
 
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 class _Renamed(Mapping[str, Tensor]):
     """Lazy, because looking a tensor up may fetch a header, or fail for a text model's quantized weight."""
 
     def __init__(self, tensors: Mapping[str, Tensor], renames: Mapping[str, str]) -> None:
-        self._tensors, self._names = tensors, {}
-        for stored in tensors:
-            name = stored
-            for pattern, replacement in renames.items():
-                name = re.sub(pattern, replacement, name)
-            self._names[name] = stored
+        self._tensors, self._names = tensors, {_renamed(stored, renames): stored for stored in tensors}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[self._names[name]]

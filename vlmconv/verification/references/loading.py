@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +54,7 @@ def load_weights(
     `resident` keeps every block loaded, whatever the size.
     """
     wanted = wanted_tensors(model, parts)
+    wanted = {name: each for name, each in wanted.items() if each.is_floating_point() or not re.search(optional, name)}
     stored, converted = _Matcher(model, wanted).match(tensors)
     shapes = {name: tuple(value.shape) for found in (stored, converted) for name, value in found.items()}
     if missing := [name for name in wanted if name not in shapes and not re.search(optional, name)]:
@@ -98,6 +99,17 @@ def _read_all(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> dict[str
     return {name: _read(tensor) for name, tensor in tensors.items()}
 
 
+def parameter_finder(model: nn.Module, parts: Sequence[str]) -> Callable[[str], str | None]:
+    """Gives the parameter that a tensor of this name is loaded into unchanged."""
+    matcher = _Matcher(model, wanted_tensors(model, parts))
+
+    def find(name: str) -> str | None:
+        target, rule = matcher.target(name) or (None, None)
+        return None if rule else target
+
+    return find
+
+
 class _Matcher:
     """Finds the parameter of each stored tensor, by its name or by transformers' own rules for older names."""
 
@@ -116,7 +128,7 @@ class _Matcher:
         stored, converted = {}, {}
         groups: dict[str, list[tuple[Tensor, str]]] = {}
         for name in tensors:
-            target, pattern = self._target(name) or (None, None)
+            target, pattern = self.target(name) or (None, None)
             if target and pattern:
                 groups.setdefault(target, []).append((tensors[name], pattern))
             elif target:
@@ -125,7 +137,7 @@ class _Matcher:
             converted.update(self._convert(target, group))
         return stored, converted
 
-    def _target(self, name: str) -> tuple[str, str | None] | None:
+    def target(self, name: str) -> tuple[str, str | None] | None:
         """The parameter's name, and the pattern of the rule if the values must be converted too."""
         from transformers.core_model_loading import rename_source_key
 

@@ -19,6 +19,7 @@ _PART = re.compile(r"((model|transformer)\.)?\w*(vis|image|vpm|proj|mlp1|connect
 
 class Remote(Reference):
     name = "the checkpoint's own code"
+    tested_with = ""  # That code is the model, in whichever version it runs.
 
     def _load(self, auto_class: str, **options: object) -> Any:
         folder = os.path.expanduser(self.checkpoint.label)

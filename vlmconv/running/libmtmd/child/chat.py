@@ -11,6 +11,7 @@ from .library import floats
 from .session import Request, Session
 
 _BATCH = 512
+_DECODE = 1  # In enum llama_process_type.
 
 
 class Chat(Session):
@@ -110,11 +111,7 @@ class _Sequence:
     def add_tokens(self, tokens: list[int]) -> None:
         for start in range(0, len(tokens), _BATCH):
             some = tokens[start : start + _BATCH]
-            array, first = c.c_int32 * len(some), self.position.value
-            ids, positions = array(*some), array(*range(first, first + len(some)))
-            batch = self.library.llama_batch_get_one(ids, len(some))
-            batch.pos = c.addressof(positions)  # After rows with positions of several axes, its own guess is wrong.
-            self._check(self.library.llama_decode(self.context, batch))
+            self._check((self._process if self.library.has("llama_process") else self._decode)(some))
             self.position.value += len(some)
 
     def add_rows(self, chunk: int, rows: bytes, batch: int) -> None:
@@ -125,6 +122,27 @@ class _Sequence:
     def logits(self) -> Any:
         count = self.library.llama_vocab_n_tokens(self.session.vocabulary)
         return floats(self.library.llama_get_logits_ith(self.context, -1), count)
+
+    def _process(self, tokens: list[int]) -> int:
+        lib = self.library
+        batch = lib.llama_batch_ext_init(self.context)
+        try:
+            for position, token in enumerate(tokens, self.position.value):
+                if (index := lib.llama_batch_ext_add_token(batch, 0, token)) < 0:
+                    return int(index)
+                lib.llama_batch_ext_set_pos(batch, index, c.byref(c.c_int32(position)))
+            lib.llama_batch_ext_set_output_logits(batch, len(tokens) - 1, True)
+            return int(lib.llama_process(self.context, _DECODE, batch))
+        finally:
+            lib.llama_batch_ext_free(batch)
+
+    def _decode(self, tokens: list[int]) -> int:
+        """For builds from before llama_process."""
+        array, first = c.c_int32 * len(tokens), self.position.value
+        ids, positions = array(*tokens), array(*range(first, first + len(tokens)))
+        batch = self.library.llama_batch_get_one(ids, len(tokens))
+        batch.pos = c.addressof(positions)  # After M-RoPE embeddings, its own guess is wrong.
+        return int(self.library.llama_decode(self.context, batch))
 
     def _check(self, status: int) -> None:
         if status:

@@ -1,0 +1,1 @@
+"""The user's images, audio and video, as each side reads them."""

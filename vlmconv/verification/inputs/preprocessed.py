@@ -1,0 +1,49 @@
+"""For `verify --preprocess`: llama.cpp gets the reshaped image, and the model the original."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import PIL.Image
+
+from vlmconv.declaration import Affects, Difference
+from vlmconv.preprocessing.geometry import Geometry
+from vlmconv.preprocessing.pictures import Stored
+from vlmconv.preprocessing.pieces import OVERVIEW, RESIZED_TWICE
+from vlmconv.preprocessing.shaping import Flags, shape
+from vlmconv.running.media import Image
+
+#: The error that a second resize may leave.
+SOFTENING = 1e-2
+
+NOT_CURED = Difference(
+    "not cured", "`preprocess` calls its result exact, but the embeddings are not the model's", "Please report this."
+)
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    image: Image
+    flags: Flags
+    remains: tuple[Difference, ...]
+
+    @classmethod
+    def of(cls, original: Image, geometry: Geometry) -> "Preprocessed":
+        shaping = shape(geometry, original.size, f"a {original}")
+        picture = Stored(PIL.Image.fromarray(original.pixels), None).reshaped(shaping.steps)
+        remains = tuple(replace(left, preprocess=False) for left in shaping.remains)
+        return cls(Image(np.asarray(picture)), shaping.flags, remains)
+
+    @property
+    def keeps_order(self) -> bool:
+        """Each embedding is to equal the model's in the same place."""
+        return all(left in (OVERVIEW, RESIZED_TWICE) for left in self.remains)
+
+    def met(self, agrees: bool, in_order: bool, error: float | None) -> tuple[Difference, ...]:
+        """The differences to report, by what was measured. A little softening is no fault of the input."""
+        if agrees and in_order:
+            return ()
+        if not self.remains:
+            return (NOT_CURED,)
+        if in_order and error is not None and error < SOFTENING:
+            return tuple(replace(left, affects=Affects.EVERY_INPUT) for left in self.remains)
+        return self.remains
