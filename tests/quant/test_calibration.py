@@ -14,7 +14,7 @@ from tests.families.test_gemma4 import CASES as GEMMA4_CASES
 from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.helpers import by_name, error
 from vlmconv.calibration import measuring
-from vlmconv.calibration.effects import fit_reach, groups_of
+from vlmconv.calibration.sensitivity import fit_sensitivity, groups_of
 from vlmconv.calibration.timeline import Timeline
 from vlmconv.cli.console import Console
 from vlmconv.mmproj.types import Q4_K
@@ -39,7 +39,9 @@ def test_it_lowers_the_error_and_predicts_it(measured, wide, wide_f16, tmp_path)
     predicted = sum(errors[Q4_K] for errors in Calibration.load(measured.saved).errors.values()) ** 0.5
     assert predicted == pytest.approx(actual, rel=0.3)
     assert not measured.plan.warnings
-    assert {"calibrating: vision activations", "calibrating: vision effects"} < {step.step for step in measured.steps}
+    assert {"calibrating: vision activations", "calibrating: vision sensitivity"} < {
+        step.step for step in measured.steps
+    }
 
 
 def test_it_tells_the_time_left(measured):
@@ -106,12 +108,14 @@ def test_it_is_locked_like_any_input(measured, wide, tmp_path):
     assert (tmp_path / "small.gguf").read_bytes() == measured.file.read_bytes()
 
 
-def test_reach_is_recovered_from_groups():
+def test_sensitivity_is_recovered_from_groups():
     kinds, depths = {"a": 1.0, "b": 7.0}, {"0": 3.0, "1": 0.5, "2": 1.0}
     true = {kind + depth: x * y for kind, x in kinds.items() for depth, y in depths.items()}
     own = dict(zip(true, np.random.default_rng(0).uniform(0.5, 2, 6), strict=True))
     groups = [[name for name in true if letter in name] for letter in "ab012"]
-    assert fit_reach(own, groups, [sum(true[n] * own[n] for n in group) for group in groups]) == pytest.approx(true)
+    assert fit_sensitivity(own, groups, [sum(true[n] * own[n] for n in group) for group in groups]) == pytest.approx(
+        true
+    )
 
 
 @pytest.mark.parametrize("depth", [2, 12, 27])

@@ -56,19 +56,19 @@ def prepare_policy(
     threads: int | None = None,
     locked_type: str | None = None,
 ) -> PreparedPolicy:
-    """Load or measure the policy's calibration, unless the policy is at fault in a way that shows without it."""
+    """Load or measure the policy's calibration, unless the policy has an error that shows without it."""
     calibration: Calibration | None = None
 
     def typed(findings: Findings, overflows: Overflows | None) -> tuple[str, Contents]:
         if calibration and (unseen := _unmeasured(draft, calibration)):
-            findings.warn(f"no calibration input reached {some(unseen, 3)}; they are rounded without measurements")
+            findings.warn(f"no calibration input reached {some(unseen, 3)}; they are quantized without it")
         return assign(draft, policy, findings, overflows, calibration, locked_type)
 
     if policy == Policy():
         return PreparedPolicy(typed)
-    trial = Findings()
-    types = {entry.type for entry in typed(trial, None)[1].entries}
-    if trial.problems:
+    early = Findings()
+    types = {entry.type for entry in typed(early, None)[1].entries}
+    if early.problems:
         return PreparedPolicy(typed)
     provenance = {}
     if policy.is_budget or any(map(is_small, types)):  # A budget may come to small types in a later plan.

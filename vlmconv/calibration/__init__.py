@@ -1,4 +1,4 @@
-"""Runs a model on the user's images or sounds, and measures what rounding and the choice of types need."""
+"""Runs a model on the user's images or audio, and measures activation statistics (an imatrix) and sensitivities."""
 
 from vlmconv.calibration.measuring import calibrate
 

@@ -1,4 +1,4 @@
-"""Turns a folder of media into an endless series of varied inputs, each worth one pass through the encoder."""
+"""Turns a folder of media into an endless series of calibration samples, each one pass through the encoder."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -17,11 +17,11 @@ _SUFFIXES = {
 }
 #: In encoders that take an image whole, time grows with the square of its area.
 _LONGEST_SIDE = 1280
-_LONGEST_SOUND = 60  # seconds
+_LONGEST_AUDIO = 60  # seconds
 
 
-class Excerpt(NamedTuple):
-    """One of the chunks (tiles, or stretches of sound) into which the runtime cuts an input."""
+class Sample(NamedTuple):
+    """One of the chunks (tiles, or stretches of audio) into which the runtime cuts an input."""
 
     media: Media
     chunk: int
@@ -37,7 +37,7 @@ def no_media(folder: Path, modalities: Sequence[str]) -> UsageError:
     return UsageError(f"{folder} holds nothing that this model takes; put a few typical inputs there ({suffixes})")
 
 
-def excerpts(files: Sequence[Path], modality: str, runtime: Runtime) -> Iterator[Excerpt]:
+def excerpts(files: Sequence[Path], modality: str, runtime: Runtime) -> Iterator[Sample]:
     """Goes round the files: first as they are, then cut at random, as a few inputs must stand for many."""
     random = np.random.default_rng(0)
     shuffled = [files[index] for index in random.permutation(len(files))]
@@ -48,7 +48,7 @@ def excerpts(files: Sequence[Path], modality: str, runtime: Runtime) -> Iterator
                 media = Video(media.pixels[None])
             chunks = sum(isinstance(part, int) for part in runtime.layout(media))
             # Most tiling encoders end with an overview of the whole image.
-            yield Excerpt(media, chunks - 1 if turn == 0 and modality == "vision" else int(random.integers(chunks)))
+            yield Sample(media, chunks - 1 if turn == 0 and modality == "vision" else int(random.integers(chunks)))
 
 
 def _image(path: Path, random: np.random.Generator, turn: int) -> Image:
@@ -66,6 +66,6 @@ def _image(path: Path, random: np.random.Generator, turn: int) -> Image:
 def _sound(path: Path, random: np.random.Generator, turn: int, runtime: Runtime) -> Sound:
     sound = Sound.read(path, runtime.sample_rate)
     total = len(sound.samples)
-    length = min(total if turn == 0 else round(total * random.uniform(0.6, 1)), _LONGEST_SOUND * sound.rate)
+    length = min(total if turn == 0 else round(total * random.uniform(0.6, 1)), _LONGEST_AUDIO * sound.rate)
     start = int(random.integers(total - length + 1))
     return Sound(sound.samples[start : start + length], sound.rate)

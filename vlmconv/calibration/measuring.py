@@ -7,11 +7,11 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from vlmconv.calibration.bench import Bench
-from vlmconv.calibration.effects import RoundedMatrix, groups_of, measure_effects, try_types
 from vlmconv.calibration.excerpts import excerpts, media_files, no_media
 from vlmconv.calibration.rewriting import apply_rewrites, rewritten
-from vlmconv.calibration.survey import MatrixInputs, Survey, summarize
+from vlmconv.calibration.scratch_model import ScratchModel
+from vlmconv.calibration.sensitivity import QuantizedMatrix, groups_of, measure_sensitivity, try_types
+from vlmconv.calibration.survey import ActivationStatistics, InputStatistics, summarize
 from vlmconv.calibration.timeline import Timeline
 from vlmconv.errors import OutputError
 from vlmconv.extras import require_extra
@@ -26,9 +26,9 @@ from vlmconv.quant.shrinking import unshrunk
 from vlmconv.writing.pieces import worker_count
 from vlmconv.writing.temporary import temporary_folder
 
-#: Inputs on which effects are measured, more if they are small. The rounding was not fitted to them.
+#: Held-out samples on which sensitivity is measured, more if they are small.
 _LEAST_PROBES, _PROBES = 2, 4
-#: For the time left: what a pass of the survey costs beside a plain one, and how many tokens take as long as rounding.
+#: For the time left: the cost of a pass that records activations, in plain ones, and that of GPTQ, in tokens.
 _TAPPED_PASS, _ROUNDING_TOKENS = 1.2, 10_000
 #: Each worker holds a sample of activations.
 _MOST_WORKERS = 4
@@ -49,7 +49,7 @@ def calibrate(
     try:
         for modality, files in media.items():
             with temporary_folder(Path(tempfile.gettempdir())) as scratch:
-                part = _measure(Bench(scratch, threads), Timeline(progress), unshrunk(draft), modality, files)
+                part = _measure(ScratchModel(scratch, threads), Timeline(progress), unshrunk(draft), modality, files)
             rewrites, inputs, errors = rewrites | part.rewrites, {**inputs, **part.inputs}, {**errors, **part.errors}
     except OSError as error:
         raise OutputError(
@@ -58,54 +58,56 @@ def calibrate(
     return Calibration(tuple(fingerprints(draft, inputs)), rewrites, inputs, errors)
 
 
-def _measure(bench: Bench, timeline: Timeline, draft: Draft, modality: str, files: Sequence[Path]) -> Calibration:
+def _measure(
+    model: ScratchModel, timeline: Timeline, draft: Draft, modality: str, files: Sequence[Path]
+) -> Calibration:
     matrices = [name for name, role in roles(draft.metadata, draft.tensors).items() if role is Role.MATRIX]
-    survey = Survey(bench.folder, {name: draft.tensors[name].shape[-1] for name in matrices})
-    surveying, weighing = f"{modality} activations", f"{modality} effects"
-    timeline.report(surveying, 0, survey.passes)
-    bench.write(draft)
-    with bench.open() as runtime:
+    activations = ActivationStatistics(model.folder, {name: draft.tensors[name].shape[-1] for name in matrices})
+    collecting, probing = f"{modality} activations", f"{modality} sensitivity"
+    timeline.report(collecting, 0, activations.passes)
+    model.write(draft)
+    with model.open() as runtime:
         series = excerpts(files, modality, runtime)
-        while survey.done < survey.passes:
-            survey.add(runtime, next(series))
+        while activations.done < activations.passes:
+            activations.add(runtime, next(series))
             timeline.work = {
-                surveying: survey.passes * _TAPPED_PASS,
-                "rewrites": _probe_count(survey) + 2,
-                "rounding": _ROUNDING_TOKENS / survey.tokens,
-                weighing: _probe_count(survey) * len(groups_of(list(survey.readings))),
+                collecting: activations.passes * _TAPPED_PASS,
+                "rewrites": _probe_count(activations) + 2,
+                "rounding": _ROUNDING_TOKENS / activations.tokens,
+                probing: _probe_count(activations) * len(groups_of(list(activations.by_matrix))),
             }
-            timeline.report(surveying, survey.done, max(survey.passes, survey.done))
-        probes = list(islice(series, _probe_count(survey)))
+            timeline.report(collecting, activations.done, max(activations.passes, activations.done))
+        probes = list(islice(series, _probe_count(activations)))
     timeline.report("rewrites", 0, 1)
-    rewrites, first = apply_rewrites(bench, draft, survey.readings, probes[0])
-    exact = [first, *bench.run(probes[1:])]
-    inputs, trials = _try_all(bench, timeline, survey.readings, rewrites)
-    errors = measure_effects(bench, trials, probes, exact, partial(timeline.report, weighing, unit="group"))
+    rewrites, first = apply_rewrites(model, draft, activations.by_matrix, probes[0])
+    exact = [first, *model.run(probes[1:])]
+    inputs, quantized = _quantize_all(model, timeline, activations.by_matrix, rewrites)
+    errors = measure_sensitivity(model, quantized, probes, exact, partial(timeline.report, probing, unit="group"))
     return Calibration((), rewrites, inputs, errors)
 
 
-def _probe_count(survey: Survey) -> int:
-    return min(max(survey.passes // 12, _LEAST_PROBES), _PROBES)
+def _probe_count(activations: ActivationStatistics) -> int:
+    return min(max(activations.passes // 12, _LEAST_PROBES), _PROBES)
 
 
-def _try_all(
-    bench: Bench, timeline: Timeline, readings: Mapping[str, MatrixInputs], rewrites: Rewrites
-) -> tuple[dict[str, Inputs], dict[str, RoundedMatrix]]:
-    tensors = bench.tensors()
+def _quantize_all(
+    model: ScratchModel, timeline: Timeline, by_matrix: Mapping[str, InputStatistics], rewrites: Rewrites
+) -> tuple[dict[str, Inputs], dict[str, QuantizedMatrix]]:
+    tensors = model.tensors()
     inputs: dict[str, Inputs] = {}
-    trials: dict[str, RoundedMatrix] = {}
+    quantized: dict[str, QuantizedMatrix] = {}
 
-    def try_readers(reading: MatrixInputs) -> None:
-        names = [name for name in readings if readings[name] is reading]
-        sample, rms = (rewritten(rows, names[0], rewrites, tensors) for rows in (reading.sample(), reading.rms()))
+    def quantize_readers(statistics: InputStatistics) -> None:
+        names = [name for name in by_matrix if by_matrix[name] is statistics]
+        sample, rms = (rewritten(rows, names[0], rewrites, tensors) for rows in (statistics.sample(), statistics.rms()))
         summary = summarize(sample, rms)
         inputs.update(dict.fromkeys(names, summary))
-        trials.update(try_types({name: tensors[name] for name in names}, summary, sample))
+        quantized.update(try_types({name: tensors[name] for name in names}, summary, sample))
 
-    pool = ThreadPoolExecutor(min(worker_count(bench.threads), _MOST_WORKERS))
+    pool = ThreadPoolExecutor(min(worker_count(model.threads), _MOST_WORKERS))
     try:
-        for _ in pool.map(try_readers, dict.fromkeys(readings.values())):
-            timeline.report("rounding", len(trials), len(readings), "tensor")
+        for _ in pool.map(quantize_readers, dict.fromkeys(by_matrix.values())):
+            timeline.report("rounding", len(quantized), len(by_matrix), "tensor")
     finally:
         pool.shutdown(cancel_futures=True)
-    return {name: inputs[name] for name in readings}, {name: trials[name] for name in readings}
+    return {name: inputs[name] for name in by_matrix}, {name: quantized[name] for name in by_matrix}

@@ -1,4 +1,4 @@
-"""Chooses the exact rewrites that make blocks of weights, and of their inputs, more even."""
+"""Chooses the SmoothQuant-style scales and the order of FFN units that even out blocks of weights and activations."""
 
 from collections.abc import Iterator, Mapping
 from functools import reduce
@@ -6,33 +6,33 @@ from operator import or_
 
 import numpy as np
 
-from vlmconv.calibration.bench import Bench, distance
-from vlmconv.calibration.excerpts import Excerpt
-from vlmconv.calibration.survey import MatrixInputs
+from vlmconv.calibration.excerpts import Sample
+from vlmconv.calibration.scratch_model import ScratchModel, distance
+from vlmconv.calibration.survey import InputStatistics
 from vlmconv.mmproj.contents import Draft
 from vlmconv.quant import conditioning
 from vlmconv.quant.conditioning import LARGEST_FOLD, Rewrites, Tensors
 from vlmconv.tensor import Floats
 
-#: How far a fold evens out the inputs; for the rest, it evens out the weights.
-_BALANCE = 0.35
+#: SmoothQuant's alpha: how far the scales even out the activations, and not the weights.
+_ALPHA = 0.35
 #: The runtime's own F16 steps move the embeddings by about a tenth of this when sums are merely reordered.
 _TOLERANCE = 0.01
 
 
 def apply_rewrites(
-    bench: Bench, draft: Draft, readings: Mapping[str, MatrixInputs], excerpt: Excerpt
+    model: ScratchModel, draft: Draft, by_matrix: Mapping[str, InputStatistics], sample: Sample
 ) -> tuple[Rewrites, Floats]:
-    """Give the bench those kinds of rewrite that leave the embeddings as they are; return them, and the embeddings.
+    """Apply the kinds of rewrite that leave the embeddings as they are. Returns them, and the embeddings.
 
-    A fold changes them, for one, where blocks end in their norm.
+    Scaling a norm changes them in a post-norm block, for example.
     """
-    before = bench.run([excerpt])
-    proposals = list(_proposals(Draft(draft.metadata, bench.tensors()), readings))
+    before = model.run([sample])
+    proposals = list(_proposals(Draft(draft.metadata, model.tensors()), by_matrix))
 
     def run_with(rewrites: Rewrites) -> list[Floats]:
-        bench.write(Draft(draft.metadata, rewrites.apply(draft.tensors)))
-        return bench.run([excerpt])
+        model.write(Draft(draft.metadata, rewrites.apply(draft.tensors)))
+        return model.run([sample])
 
     kept = reduce(or_, proposals)
     if distance(after := run_with(kept), before) >= _TOLERANCE:
@@ -55,20 +55,20 @@ def rewritten(rows: Floats, name: str, rewrites: Rewrites, tensors: Tensors) -> 
     return rows
 
 
-def _proposals(draft: Draft, readings: Mapping[str, MatrixInputs]) -> Iterator[Rewrites]:
+def _proposals(draft: Draft, by_matrix: Mapping[str, InputStatistics]) -> Iterator[Rewrites]:
     tensors = draft.tensors
     orders = {}
     for block in conditioning.plain_ffns(draft.metadata, tensors):
-        if (down := f"{block}.ffn_down.weight") in readings:
-            loudness = readings[down].rms() / _column_rms(tensors, [down])
-            orders[block] = np.argsort(loudness, kind="stable").astype(np.int32)
+        if (down := f"{block}.ffn_down.weight") in by_matrix:
+            salience = by_matrix[down].rms() / _column_rms(tensors, [down])
+            orders[block] = np.argsort(salience, kind="stable").astype(np.int32)
     yield Rewrites(orders=orders)
     for kind in conditioning.NORMS:
         folds = {}
         for norm in (name.removesuffix(".weight") for name in tensors if name.endswith(f".{kind}.weight")):
             names = conditioning.readers(tensors, norm)
-            if names and all(name in readings and readings[name] is readings[names[0]] for name in names):
-                factors = readings[names[0]].rms() ** _BALANCE / _column_rms(tensors, names) ** (1 - _BALANCE)
+            if names and all(name in by_matrix and by_matrix[name] is by_matrix[names[0]] for name in names):
+                factors = by_matrix[names[0]].rms() ** _ALPHA / _column_rms(tensors, names) ** (1 - _ALPHA)
                 folds[norm] = (factors / np.median(factors)).clip(1 / LARGEST_FOLD, LARGEST_FOLD)
         yield Rewrites(folds=folds)
 

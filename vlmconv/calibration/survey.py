@@ -1,4 +1,4 @@
-"""Records what each matrix reads while the model runs, and sums it up."""
+"""Activation statistics: the mean squares of each matrix's inputs (an imatrix), and a low-rank Hessian for GPTQ."""
 
 import re
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.calibration.bench import embed
-from vlmconv.calibration.excerpts import Excerpt
+from vlmconv.calibration.excerpts import Sample
+from vlmconv.calibration.scratch_model import embed
 from vlmconv.mmproj.types import BF16
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.feedback import Inputs
@@ -16,19 +16,19 @@ from vlmconv.running.encoding import Taps
 from vlmconv.running.runner import Runtime
 from vlmconv.tensor import Floats, widen
 
-#: The survey makes as many passes as give this many tokens, within these bounds.
+#: There are as many passes as give this many tokens, within these bounds.
 _TOKENS, _LEAST_PASSES, _PASSES = 24 * 1024, 8, 48
 #: Of each matrix's inputs, and of all together.
 _SAMPLE_ROWS, _SAMPLE_BYTES = 12 * 1024, 4e9
 _RANK = 256
-#: So many rows are enough for the rounds that only come near the factors.
+#: The tokens that suffice for the first rounds of the subspace iteration.
 _ROUGH_ROWS = 3000
 #: The next norm shrinks a token with massive values, and its errors with it; so it counts as this many median ones.
 _LONGEST_TOKEN = 3
 
 
-class MatrixInputs:
-    """The rows that enter one or several matrices: the squares of all, and a sample of about `size` on disk."""
+class InputStatistics:
+    """The activations that enter one or several matrices: the squares of all, and about `size` tokens on disk."""
 
     def __init__(self, path: Path, width: int, size: float) -> None:
         self._path = path
@@ -50,7 +50,7 @@ class MatrixInputs:
             file.write(encode(rows[sample], "F32", BF16).data)
 
     def rms(self) -> Floats:
-        """With a floor, since a unit that was silent here may not be on other inputs."""
+        """With a floor, since a unit that was inactive here may not be on other inputs."""
         squares = self._squares / self.count
         return np.sqrt(squares + 0.05 * np.median(squares) + 1e-30).astype(np.float32)
 
@@ -58,46 +58,46 @@ class MatrixInputs:
         return widen(np.fromfile(self._path, np.uint16), "BF16").reshape(-1, len(self._squares))
 
 
-class Survey:
-    """Gathers a reading for each of the matrices in `widths` that the inputs pass through."""
+class ActivationStatistics:
+    """Collects statistics for each of the matrices in `widths` that the samples pass through."""
 
     def __init__(self, folder: Path, widths: Mapping[str, int]) -> None:
-        self.readings: dict[str, MatrixInputs] = {}
+        self.by_matrix: dict[str, InputStatistics] = {}
         self.done = 0
         self._folder, self._widths = folder, widths
-        #: Matrices that read what another does.
-        self._followers: set[str] = set()
-        self._latest: list[tuple[MatrixInputs, Floats]] = []
+        #: Matrices that have the same input as an earlier one.
+        self._sharing: set[str] = set()
+        self._latest: list[tuple[InputStatistics, Floats]] = []
 
     @property
     def tokens(self) -> float:
         """In an average pass so far."""
-        return max((reading.count / self.done for reading in self.readings.values()), default=1)
+        return max((statistics.count / self.done for statistics in self.by_matrix.values()), default=1)
 
     @property
     def passes(self) -> int:
         """How many are needed, as far as those done tell."""
         return _passes(self.tokens)
 
-    def add(self, runtime: Runtime, excerpt: Excerpt) -> None:
-        wanted = "|".join(re.escape(name) for name in self._widths if name not in self._followers)
-        embed(runtime, excerpt, Taps(f"into:({wanted})", self._receive))
+    def add(self, runtime: Runtime, sample: Sample) -> None:
+        wanted = "|".join(re.escape(name) for name in self._widths if name not in self._sharing)
+        embed(runtime, sample, Taps(f"into:({wanted})", self._receive))
         self.done += 1
 
     def _receive(self, tap: str, values: Floats) -> None:
         name = tap.removeprefix("into:")
         width = self._widths[name]
-        if name in self._followers or width != values.shape[-1] or not np.isfinite(values).all():
+        if name in self._sharing or width != values.shape[-1] or not np.isfinite(values).all():
             return
-        if name not in self.readings:
-            if same := next((reading for reading, seen in self._latest if np.array_equal(seen, values)), None):
-                self.readings[name] = same
-                self._followers.add(name)
+        if name not in self.by_matrix:
+            if same := next((statistics for statistics, seen in self._latest if np.array_equal(seen, values)), None):
+                self.by_matrix[name] = same
+                self._sharing.add(name)
                 return
             size = min(_SAMPLE_ROWS, _SAMPLE_BYTES / (2 * sum(self._widths.values())))
-            self.readings[name] = MatrixInputs(self._folder / f"inputs-{len(self.readings)}", width, size)
-            self._latest = [*self._latest[-1:], (self.readings[name], values)]
-        self.readings[name].add(values.reshape(-1, width))
+            self.by_matrix[name] = InputStatistics(self._folder / f"inputs-{len(self.by_matrix)}", width, size)
+            self._latest = [*self._latest[-1:], (self.by_matrix[name], values)]
+        self.by_matrix[name].add(values.reshape(-1, width))
 
 
 def _passes(tokens: float) -> int:

@@ -93,7 +93,7 @@ class _Parts:
     def levels(self) -> Iterator[Grid]:
         most, limit = (-self.lowest, 127) if self.lowest else (self.highest, 63)
         origin = self.zero if self.lowest else np.minimum(self.low, 0)
-        range_ = self.signed_step() * most if self.lowest else self.high - origin
+        range_: Floats = np.asarray(self.signed_step() * most if self.lowest else self.high - origin)
         self.scale_unit = self.offset_unit = np.ones_like(self.low)
         grids = ((range_ / steps, origin) for steps in range(most, most // 2, -1))
         (step, _), _ = self.best(grids, range_ * range_ * 2.0**-20)

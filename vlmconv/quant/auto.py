@@ -1,7 +1,7 @@
 """What `--outtype auto` means: the 16-bit type that the model was made to run in.
 
 A model that was trained in BF16 may have activations beyond F16's range, and some GPU back ends sum the products of
-F16 weights in F16. So the model's type counts for more than that of the save at hand.
+F16 weights in F16. So the model's type counts for more than that of the checkpoint.
 """
 
 from collections import Counter

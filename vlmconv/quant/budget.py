@@ -1,4 +1,4 @@
-"""Spends a number of bytes on tensors, where each byte removes the most error."""
+"""Mixed precision: chooses the types that give the least error within a size."""
 
 import heapq
 from collections.abc import Collection, Mapping, Sequence

@@ -78,7 +78,7 @@ class Calibration:
 
     @staticmethod
     def load(path: Path) -> Calibration:
-        advice = "Give --calibrate a folder of images or sounds, or a file that --save-calibration wrote"
+        advice = "Give --calibrate a folder of images or audio, or a file that --save-calibration wrote"
         if not os.path.isfile(path):
             raise FormatError(f"{path} is neither a folder nor a file. {advice}")
         try:
@@ -148,7 +148,7 @@ def _is_plausible(calibration: Calibration) -> bool:
 def _are_plausible(inputs: Inputs) -> bool:
     if inputs.factors.ndim != 2 or inputs.rms.shape != inputs.factors.shape[:1] or not inputs.rms.size:
         return False
-    # Every RMS has a floor near the median, which is itself near zero only where most inputs are silent.
+    # Every RMS has a floor near the median, which is itself near zero only where most inputs are inactive.
     median = float(np.median(inputs.rms))
     most = 1e6 * median if median > 1e-12 else 1e6
     correlations = np.square(inputs.factors, dtype=np.float32).sum(axis=1)  # Of each input with itself: about 1.

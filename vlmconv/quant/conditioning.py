@@ -101,7 +101,7 @@ def readers(tensors: Tensors, norm: str) -> list[str]:
 
 
 def fold(tensors: Tensors, norm: str, factors: Floats) -> dict[str, Tensor]:
-    """The norm's output divided by `factors`, and the columns that read it multiplied by them."""
+    """SmoothQuant-style scaling: divides the norm's output by `factors`, and multiplies the columns that read it."""
     own = [name for name in (f"{norm}.weight", f"{norm}.bias") if name in tensors]
     return {
         **{name: tensors[name].map_rows(lambda rows: rows / factors, "rescaled") for name in own},

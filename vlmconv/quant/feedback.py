@@ -1,8 +1,8 @@
-"""Rounding with error feedback: each weight makes up for the rounding of those before it, as far as inputs correlate.
+"""GPTQ: each weight makes up for the rounding of those before it, as far as their inputs correlate.
 
-A row with errors `e` adds `e H e'` to the squared error of its output, where H is the second moment of the matrix's
+A row with errors `e` adds `e H e'` to the squared error of its output, where the Hessian H is the second moment of its
 inputs. With `H = R R'` and R upper triangular, that is a sum of one square per column, and each involves only that
-column and earlier ones; so columns are rounded in turn, each to keep its own square small (GPTQ, Frantar et al. 2022).
+column and earlier ones; so columns are rounded in turn, each to keep its own square small (Frantar et al. 2022).
 H is held as a diagonal plus a few factors, which is small to save, generalizes from few inputs, and lets a short
 state vector stand for all earlier errors.
 
@@ -33,7 +33,7 @@ _BATCH = 1 << 22  # values
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """What a matrix reads: each column's root mean square, and the leading factors of their correlation matrix."""
+    """A matrix's activation statistics: each input's root mean square, and the leading factors of their correlation."""
 
     rms: Floats
     factors: NDArray[np.float16]
@@ -132,7 +132,7 @@ def _round_panel(
 
 
 class Rounded(Tensor):
-    """A matrix with the inputs to round it for. It does not stream, so that the writer asks for all rows at once."""
+    """A matrix that is quantized by GPTQ. It does not stream, so that the writer asks for all rows at once."""
 
     def __init__(self, matrix: Tensor, inputs: Inputs, type_: TensorType) -> None:
         super().__init__(matrix.shape, matrix.dtype, matrix.origin, [matrix], streams=False)

@@ -38,7 +38,7 @@ class Policy:
     tensor_type: tuple[tuple[str, str], ...]
     #: Of the whole file, in bytes.
     max_size: int | None
-    #: A folder of images or sounds, or a saved calibration.
+    #: A folder of images or audio, or a saved calibration.
     calibrate: Path | None
     save_calibration: Path | None
 

@@ -1,4 +1,4 @@
-"""What rounding a matrix is expected to cost when nothing has been measured on this model."""
+"""The expected quantization error of a matrix, for a model without a calibration."""
 
 import re
 from collections.abc import Collection
@@ -14,13 +14,13 @@ _WEIGHT_ERROR = {
 #: ...and, by block size, that of rounding its inputs to 8 bits, as the CPU back end does.
 _INPUT_ERROR = {1: 0, 32: 7e-5, 256: 3e-4}
 
-#: How a matrix's squared relative error reaches the embeddings, as measured in the 12 blocks of SmolVLM-256M.
-_REACH = {
+#: The share of a matrix's squared relative error that arrives at the embeddings, as measured on SmolVLM-256M.
+_SENSITIVITY = {
     "attn_q": 0.03, "attn_k": 0.03, "attn_v": 0.14, "attn_qkv": 0.2, "attn_out": 0.1,
     "ffn_up": 0.25, "ffn_gate": 0.25, "ffn_down": 0.23,
 }  # fmt: skip
 #: Twice what was measured there, since all of the output passes through a projector.
-_OTHER_REACH = 0.24
+_OTHER_SENSITIVITY = 0.24
 
 _BLOCK = re.compile(r"(.*\.blk)\.(\d+)\.(.*)\.weight")
 
@@ -38,9 +38,9 @@ def place(name: str, names: Collection[str]) -> tuple[str, str, int, int] | None
 
 def expected_errors(name: str, names: Collection[str]) -> dict[TensorType, float]:
     """Per type, the matrix's share of the embeddings' squared relative error."""
-    reach = _OTHER_REACH
+    sensitivity = _OTHER_SENSITIVITY
     if found := place(name, names):
         _, kind, index, depth = found
         early = 1 - (index + 0.5) / depth
-        reach = _REACH.get(kind, 0.1) * (0.8 + 0.4 * early) * sqrt(12 / depth)
-    return {type_: reach * (error + _INPUT_ERROR[type_.block]) for type_, error in _WEIGHT_ERROR.items()}
+        sensitivity = _SENSITIVITY.get(kind, 0.1) * (0.8 + 0.4 * early) * sqrt(12 / depth)
+    return {type_: sensitivity * (error + _INPUT_ERROR[type_.block]) for type_, error in _WEIGHT_ERROR.items()}

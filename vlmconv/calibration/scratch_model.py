@@ -1,4 +1,4 @@
-"""A scratch mmproj in floats, which can be changed and run again and again."""
+"""An unquantized scratch mmproj, whose matrices can be replaced between runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.calibration.excerpts import Excerpt
+from vlmconv.calibration.excerpts import Sample
 from vlmconv.errors import RunError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Draft
@@ -25,7 +25,7 @@ from vlmconv.writing.sinks import emit
 _F32_LIMIT = 10**9
 
 
-class Bench:
+class ScratchModel:
     def __init__(self, folder: Path, threads: int | None) -> None:
         self.folder = folder
         self.threads = threads
@@ -46,13 +46,13 @@ class Bench:
     def open(self) -> Runtime:
         return open_runner(read_mmproj(self._path), threads=self.threads, flash_attention=True)
 
-    def run(self, excerpts: Sequence[Excerpt]) -> list[Floats]:
+    def run(self, samples: Sequence[Sample]) -> list[Floats]:
         with self.open() as runtime:
-            return [embed(runtime, excerpt) for excerpt in excerpts]
+            return [embed(runtime, sample) for sample in samples]
 
     @contextmanager
     def changed(self, names: Sequence[str], values: Callable[[str], Floats]) -> Iterator[None]:
-        """Gives the named matrices other values for a while."""
+        """Replaces the named matrices within the block."""
         stored, kept = read_mmproj(self._path).tensors, self.folder / "kept"
         with open(self._path, "r+b") as file, open(kept, "w+b") as originals:
             for name in names:
@@ -67,11 +67,11 @@ class Bench:
                 file.write(originals.read(stored[name].nbytes))
 
 
-def embed(runtime: Runtime, excerpt: Excerpt, taps: Taps | None = None) -> Floats:
-    rows = runtime.encode(excerpt.media, taps, chunks=[excerpt.chunk]).rows
-    if not np.isfinite(rows).all():
-        raise RunError(f"the embeddings of {excerpt.media} are not finite, so this model cannot be calibrated")
-    return rows
+def embed(runtime: Runtime, sample: Sample, taps: Taps | None = None) -> Floats:
+    embeddings = runtime.encode(sample.media, taps, chunks=[sample.chunk]).rows
+    if not np.isfinite(embeddings).all():
+        raise RunError(f"the embeddings of {sample.media} are not finite, so this model cannot be calibrated")
+    return embeddings
 
 
 def distance(ours: Sequence[Floats], theirs: Sequence[Floats]) -> float:

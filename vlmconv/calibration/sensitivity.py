@@ -1,8 +1,8 @@
-"""What each matrix in each type costs the embeddings.
+"""How much each matrix, in each type, adds to the error of the embeddings.
 
-That is the error of the matrix's own output, measured per matrix and type, times its *reach*: how much of such an
-error arrives at the embeddings. Reach is measured by rounding a group of matrices and running the model. Each matrix is
-in two groups, one for its kind and one for its depth, so that the number of runs does not grow with the tower.
+That is the error of the matrix's own output, measured per matrix and type, times its sensitivity: the share of such an
+error that arrives at the embeddings. Sensitivity is measured by quantizing a group of matrices and running the model.
+Each matrix is in two groups, one for its kind and one for its depth, so deeper towers take no more runs.
 """
 
 from collections import defaultdict
@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmconv.calibration.bench import Bench, distance
-from vlmconv.calibration.excerpts import Excerpt
+from vlmconv.calibration.excerpts import Sample
+from vlmconv.calibration.scratch_model import ScratchModel, distance
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import Q4_K, TensorType
 from vlmconv.quant.blocks import LAYOUTS
@@ -21,28 +21,28 @@ from vlmconv.quant.priors import place
 from vlmconv.tensor import Bytes, Floats, Tensor
 
 _DEPTHS = 6
-#: Errors in either reach the output only through their product, and so alike.
+#: Errors in either sensitivity the output only through their product, and so alike.
 _SAME_KIND = {"attn_k": "attn_q"}
 _SAMPLED_ROWS = 64
-_TRIAL = Q4_K
+_PROBE_TYPE = Q4_K
 
 
 @dataclass(frozen=True)
-class RoundedMatrix:
-    """One matrix, rounded on its own. Errors are squared, and relative to the size of its weights and inputs."""
+class QuantizedMatrix:
+    """One matrix, quantized on its own. Errors are squared, and relative to the size of its weights and inputs."""
 
     shape: tuple[int, ...]
-    #: The whole matrix in the trial type, padded to fill its blocks.
+    #: The whole matrix in the type that sensitivity is measured with, padded to fill its blocks.
     data: Bytes
     weight_errors: Mapping[TensorType, float]
     #: From the CPU back end's rounding of the inputs to 8 bits, by block size.
     input_errors: Mapping[int, float]
 
     def values(self) -> Floats:
-        return decode(self.data, _TRIAL).reshape(-1, _filled(self.shape[-1]))[:, : self.shape[-1]]
+        return decode(self.data, _PROBE_TYPE).reshape(-1, _filled(self.shape[-1]))[:, : self.shape[-1]]
 
 
-def try_types(matrices: Mapping[str, Tensor], inputs: Inputs, sample: Floats) -> dict[str, RoundedMatrix]:
+def try_types(matrices: Mapping[str, Tensor], inputs: Inputs, sample: Floats) -> dict[str, QuantizedMatrix]:
     """For matrices that all read `inputs`, of which `sample` holds some."""
     width = _filled(sample.shape[1])
     inputs = inputs.padded(width)
@@ -51,7 +51,7 @@ def try_types(matrices: Mapping[str, Tensor], inputs: Inputs, sample: Floats) ->
     steps = {block: sizes.reshape(len(sizes), -1, block).max(axis=2) / 127 for block in (32, 256)}
     variances = {block: np.square(each).mean(axis=0).repeat(block) / 12 for block, each in steps.items()}
 
-    def try_matrix(matrix: Tensor) -> RoundedMatrix:
+    def try_matrix(matrix: Tensor) -> QuantizedMatrix:
         weights = matrix.reshape(-1, matrix.shape[-1]).pad_last(width).numpy()
         rows, squares = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)], np.square(weights).mean(axis=0)
         energy = float(squares.mean() * np.square(inputs.rms).sum()) or 1
@@ -61,40 +61,46 @@ def try_types(matrices: Mapping[str, Tensor], inputs: Inputs, sample: Floats) ->
             outputs = np.square(errors) @ diagonal + np.square(errors @ low).sum(axis=1)
             weight_errors[type_] = float(outputs.mean() / energy)
         input_errors = {block: float(squares @ variance / energy) for block, variance in variances.items()}
-        return RoundedMatrix(matrix.shape, rounder.encode(weights, _TRIAL), weight_errors, input_errors)
+        return QuantizedMatrix(matrix.shape, rounder.encode(weights, _PROBE_TYPE), weight_errors, input_errors)
 
     return {name: try_matrix(matrix) for name, matrix in matrices.items()}
 
 
-def measure_effects(
-    bench: Bench,
-    trials: Mapping[str, RoundedMatrix],
-    excerpts: Sequence[Excerpt],
+def measure_sensitivity(
+    model: ScratchModel,
+    quantized: Mapping[str, QuantizedMatrix],
+    samples: Sequence[Sample],
     exact: Sequence[Floats],
     report: Callable[[int, int], None],
 ) -> dict[str, dict[TensorType, float]]:
-    """Per matrix and type, its share of the squared relative error against the `exact` embeddings of `excerpts`."""
-    groups, measured = groups_of(list(trials)), []
+    """Per matrix and type, its share of the squared relative error against the `exact` embeddings of `samples`."""
+    groups, measured = groups_of(list(quantized)), []
     for done, group in enumerate(groups):
         report(done, len(groups))
-        with bench.changed(group, lambda name: trials[name].values()):
-            measured.append(distance(bench.run(excerpts), exact) ** 2)
-    reach = fit_reach({name: trial.weight_errors[_TRIAL] for name, trial in trials.items()}, groups, measured)
+        with model.changed(group, lambda name: quantized[name].values()):
+            measured.append(distance(model.run(samples), exact) ** 2)
+    sensitivity = fit_sensitivity(
+        {name: matrix.weight_errors[_PROBE_TYPE] for name, matrix in quantized.items()}, groups, measured
+    )
     return {
-        name: {t: reach[name] * (error + trial.input_errors[t.block]) for t, error in trial.weight_errors.items()}
-        for name, trial in trials.items()
+        name: {
+            t: sensitivity[name] * (error + matrix.input_errors[t.block]) for t, error in matrix.weight_errors.items()
+        }
+        for name, matrix in quantized.items()
     }
 
 
-def fit_reach(own: Mapping[str, float], groups: Sequence[Sequence[str]], measured: Sequence[float]) -> dict[str, float]:
+def fit_sensitivity(
+    own: Mapping[str, float], groups: Sequence[Sequence[str]], measured: Sequence[float]
+) -> dict[str, float]:
     """A factor per matrix such that each group's `own` errors add up to what was measured, by proportional fitting."""
-    reach = dict.fromkeys(own, 1.0)
+    sensitivity = dict.fromkeys(own, 1.0)
     for _ in range(30):
         for group, error in zip(groups, measured, strict=True):
-            if predicted := sum(reach[name] * own[name] for name in group):
+            if predicted := sum(sensitivity[name] * own[name] for name in group):
                 for name in group:
-                    reach[name] *= max(error, 1e-12) / predicted
-    return reach
+                    sensitivity[name] *= max(error, 1e-12) / predicted
+    return sensitivity
 
 
 def groups_of(names: Sequence[str]) -> list[tuple[str, ...]]:
@@ -102,7 +108,7 @@ def groups_of(names: Sequence[str]) -> list[tuple[str, ...]]:
     for name in names:
         if found := place(name, names):
             tower, kind, index, depth = found
-            # The last block stands alone: no later one evens out its errors, so its reach is unlike its neighbour's.
+            # The last block is a group of its own: no later one evens out its errors.
             level = _DEPTHS - 1 if index == depth - 1 else min(index * _DEPTHS // depth, _DEPTHS - 2)
             groups[f"{tower} at {level}"].append(name)
             groups[f"{tower} {_SAME_KIND.get(kind, kind)}"].append(name)
@@ -112,4 +118,4 @@ def groups_of(names: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def _filled(width: int) -> int:
-    return width + -width % _TRIAL.block
+    return width + -width % _PROBE_TYPE.block
