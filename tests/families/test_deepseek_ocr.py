@@ -3,6 +3,7 @@ time here, in proportion to the number of heads."""
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 import vlmconv
@@ -14,6 +15,8 @@ from vlmconv.families.deepseek_ocr import convert as deepseek_ocr
 from vlmconv.families.deepseek_ocr import convert_ocr2 as deepseek_ocr2
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_DEFAULTS
 from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.running.libmtmd import Mtmd
+from vlmconv.verification.metrics import USUAL_COSTS, token_errors
 
 PROCESSOR = "preprocessor_config.json"
 SAM, ENCODER = "vision_config.sam_config", "vision_config.encoder_config"
@@ -74,6 +77,13 @@ SIZES = {"layers": 5, "intermediate_size": 96, "num_attention_heads": 4}
 ORIGINAL_OCR2 = Tiny(original("DeepseekOCR2ForCausalLM", {"qwen2-0-5b": QWEN2 | {"dim": 64}}, **SIZES))
 OCR2 = Tiny(converted("DeepseekOcr2", "deepseek_ocr2", QWEN2 | {"rope_parameters": {"rope_theta": 1e6}}))
 NARROW_OCR2 = narrowed(OCR2).but({f"{ENCODER}.rms_norm_eps": 1e-2})
+#: Tiles get CLIP's positions only at the published width.
+CLIP_L = narrowed(UNLIMITED).but({
+    f"{ENCODER}.hidden_size": 1024, f"{ENCODER}.num_attention_heads": 16, f"{ENCODER}.num_hidden_layers": 2,
+    f"{SAM}.downsample_channels": [8, 1024],
+})  # fmt: skip
+PAGE = image(902, 451)
+PAGES = Case("clip-l", CLIP_L, inputs=[PAGE], variant=True)
 TWO_HEADS = {f"{SAM}.num_attention_heads": 2}
 SIDES = (300, 2500)
 ROWS = ("v.image_newline", "v.view_seperator")
@@ -87,11 +97,12 @@ CASES = [
     Case("unlimited-ocr-narrow", narrowed(UNLIMITED), remains=REMAINS, costly=True, sides=SIDES, swap=ROWS,
          differs=[("tile positions", image(400, 800))], thorough=True),
     Case("tiles-without-positions", without_positions(narrowed(UNLIMITED)), inputs=[image(1100, 1100)], variant=True),
+    PAGES,
     Case("deepseek-ocr-2", ORIGINAL_OCR2.laid_out(as_published), variant=True,
          layouts={"transformers": OCR2.laid_out(prefixed("model."))}),
     Case("two-heads", narrowed(OCR2).but(TWO_HEADS), inputs=[image(800, 400)], variant=True, thorough=True),
     Case("deepseek-ocr-2-narrow", NARROW_OCR2, remains={"odd margin": None, "resized twice": 5e-2}, sides=SIDES,
-         swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"), inputs=[image(902, 451)], costly=True),
+         swap=("v.blk.0.ln1.weight", "v.blk.0.ln2.weight"), inputs=[PAGE], costly=True),
     Case("deepseek-ocr-2-plain", NARROW_OCR2, differs=[("tile positions", image(900, 450))], variant=True,
          options={"runtime": "plain"}),
 ]  # fmt: skip
@@ -121,6 +132,20 @@ class TestDeepSeekOCR(FamilyChecks):
         ("DeepseekOcr2Config.vision_config.encoder_config", deepseek_ocr2.ENCODER_DEFAULTS),
         ("DeepseekOcr2ImageProcessorPil", deepseek_ocr2.DeepSeekOCR2.processor_defaults),
     ]
+
+    @pytest.mark.parametrize(("scale", "outtype"), [(2**-8, "f16"), (2**8, "f16"), (1, "q8_0")])
+    def test_every_token_of_a_tile_finds_its_position(self, benches, scale, outtype):
+        """However large SAM's output is beside CLIP's table."""
+        bench = benches(Case("scaled", replace(CLIP_L, values={r"proj\.conv2": lambda kernel: scale * kernel})))
+        reference = bench.references["vision"]
+        with Mtmd(bench.file(outtype), flash_attention=True) as runtime:
+            errors = token_errors(runtime.encode(PAGE).rows, reference.embed(reference.preprocess(PAGE)))
+        assert errors.max() < USUAL_COSTS[outtype]
+
+    def test_the_lookup_is_read_and_can_be_left_out(self, benches, tmp_path):
+        plain = vlmconv.convert(benches(PAGES).source, tmp_path / "plain.gguf", outtype="f16", runtime="plain")
+        assert "vlmconv.workarounds" not in plain.plan.metadata and "wrong axes" in " ".join(plain.plan.warnings)
+        assert_read_alike(plain.path, benches(PAGES).file("f16"), tmp_path, image=(1240, 1754))
 
     def test_a_released_file_is_still_read(self, benches, tmp_path):
         old = released_file(benches(CASES[-1]), "8d452befbcb1d7614c1bfae8ddd5f322", tmp_path)

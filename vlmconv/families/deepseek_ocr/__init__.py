@@ -6,6 +6,7 @@ TILE_POSITIONS = Difference(
     "tile positions",
     "for tiles, llama.cpp resizes CLIP's position table along the wrong axes, and SAM's without antialiasing",
     "An image no larger than a tile avoids it.",
+    only_if="converted with --runtime plain, or the encoder is not CLIP-L",
     source="tools/mtmd/models/deepseekocr.cpp:335 (mtmd_graph_deepseekocr::build)",
 )
 SAM_POSITIONS = Difference(

@@ -3,11 +3,13 @@
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Bare, Drop, Names
-from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR, UNLIMITED_OCR
+from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR, TILE_POSITIONS, UNLIMITED_OCR
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, OnSam
+from vlmconv.families.deepseek_ocr.convert_tiles import LOOKUP, fits, look_up_positions
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_PIXELS, clip_names
 from vlmconv.mmproj.graphs import deepseekocr
+from vlmconv.mmproj.metadata import Value
 from vlmconv.registry import register
 from vlmconv.tensor import Tensor
 
@@ -52,6 +54,14 @@ class DeepSeekOCR(OnSam):
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
         fuse_attention(tensors)  # transformers holds Q, K and V apart.
+
+    def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
+        if not LOOKUP.suits(self.job.runtime) or not fits(hparams):
+            self.warn_of(TILE_POSITIONS)
+            return
+        self.solve_sam_table(tensors, deepseekocr.DeepSeekOCR.tile)
+        look_up_positions(tensors, metadata, hparams)
+        self.apply(LOOKUP)
 
 
 @register(UNLIMITED_OCR)

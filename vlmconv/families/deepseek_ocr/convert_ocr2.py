@@ -3,23 +3,13 @@
 from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Names
-from vlmconv.conversion.rewrites.two_sizes import Resampling, solved_table
-from vlmconv.conversion.workarounds import Workaround
 from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR2, SAM_POSITIONS
-from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, OnSam
-from vlmconv.families.shared.towers.resampling import antialiased_matrix, bicubic_matrix
+from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, TWO_SIZES, OnSam
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
 from vlmconv.mmproj.graphs import deepseekocr
 from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.registry import register
 from vlmconv.tensor import Tensor
-
-TWO_SIZES = Workaround(
-    deepseekocr.TABLE_FOR_TWO_SIZES,
-    "stored SAM's position table in a form that is right for tiles too, because llama.cpp shrinks it without "
-    "antialiasing",
-    needs_the_fault=True,
-)
 
 ENCODER_DEFAULTS = {
     "hidden_size": 4096,
@@ -83,12 +73,7 @@ class DeepSeekOCR2(OnSam):
         )
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Vision) -> None:
-        if not TWO_SIZES.suits(self.job.runtime):
+        if TWO_SIZES.suits(self.job.runtime):
+            self.solve_sam_table(tensors, deepseekocr.DeepSeekOCR2.tile)
+        else:
             self.warn_of(SAM_POSITIONS)
-            return
-        own, tile = (pixels // deepseekocr.PATCH for pixels in (deepseekocr.OVERVIEW, deepseekocr.DeepSeekOCR2.tile))
-        stored = deepseekocr.SOLVED_SIDE
-        sizes = [Resampling(antialiased_matrix(own, side), bicubic_matrix(stored, side)) for side in (own, tile)]
-        table = tensors[deepseekocr.SAM_TABLE].reshape(own, own, -1)
-        tensors[deepseekocr.SAM_TABLE] = solved_table(table, bicubic_matrix(own, stored), sizes)
-        self.apply(TWO_SIZES)

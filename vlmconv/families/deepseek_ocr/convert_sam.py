@@ -7,9 +7,28 @@ from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import ACTIVATIONS, Vision, depth, pixel_statistics, text_width
 from vlmconv.conversion.names import Bare, Names, Rule
+from vlmconv.conversion.rewrites.two_sizes import Resampling, solved_table
+from vlmconv.conversion.workarounds import Workaround
+from vlmconv.families.shared.towers.resampling import antialiased_matrix, bicubic_matrix
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.deepseekocr import GLOBAL_BLOCKS, MOST_TILES, OVERVIEW, PATCH
+from vlmconv.mmproj.graphs.deepseekocr import (
+    GLOBAL_BLOCKS,
+    MOST_TILES,
+    OVERVIEW,
+    PATCH,
+    SAM_TABLE,
+    SOLVED_SIDE,
+    TABLE_FOR_TWO_SIZES,
+)
 from vlmconv.mmproj.metadata import Value, u32
+from vlmconv.tensor import Tensor
+
+TWO_SIZES = Workaround(
+    TABLE_FOR_TWO_SIZES,
+    "stored SAM's position table in a form that is right for tiles too, because llama.cpp shrinks it without "
+    "antialiasing",
+    needs_the_fault=True,
+)
 
 SAM_DEFAULTS = {
     "hidden_size": 768,
@@ -67,6 +86,14 @@ class OnSam(Converter[Vision]):
             output_width=text_width(config, "text_config", "language_config", ""),
             keys={**_sam_keys(sam), **_tile_keys(self.processor, tile), **keys},
         )
+
+    def solve_sam_table(self, tensors: dict[str, Tensor], tile: int) -> None:
+        own = OVERVIEW // PATCH
+        sides = own, tile // PATCH
+        sizes = [Resampling(antialiased_matrix(own, side), bicubic_matrix(SOLVED_SIDE, side)) for side in sides]
+        table = tensors[SAM_TABLE].reshape(own, own, -1)
+        tensors[SAM_TABLE] = solved_table(table, bicubic_matrix(own, SOLVED_SIDE), sizes)
+        self.apply(TWO_SIZES)
 
 
 def _sam_keys(sam: Config) -> dict[str, Value]:

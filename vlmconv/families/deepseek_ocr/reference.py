@@ -130,6 +130,9 @@ class UnlimitedOCR(_OnSam):
     def preprocess(self, media: Image) -> Inputs:
         return {**super().preprocess(media), "patches_grid": [self._grid(media.size)]}
 
+    def added_blocks(self, metadata: Mapping[str, Any]) -> int:
+        return 2 * ("clip-table-by-lookup" in metadata.get("vlmconv.workarounds", ()))
+
     def _lines(self, columns: int, rows: int, within: Sequence[float] = (0, 0, 1, 1)) -> Boxes:
         """A newline token ends each line."""
         lines = grid(columns, rows, within).reshape(rows, columns, 4)

@@ -22,6 +22,8 @@ CELL = 4 * PATCH
 SAM_TABLE = "v.sam.pos_embd.weight"
 #: The workaround that stores that table with a larger side. The graph resamples it from any side.
 TABLE_FOR_TWO_SIZES, SOLVED_SIDE = "sam-table-for-two-sizes", 128
+#: The workaround that puts two blocks before CLIP's, and makes the neck's last bias a table of this side.
+TABLE_BY_LOOKUP, NECK_PERIOD = "clip-table-by-lookup", 8
 
 
 class _OnSam(Graph):
@@ -56,9 +58,10 @@ class _OnSam(Graph):
             yield from self._sam_block(index, width)
         yield _kernel("v.sam.neck.0", "neck width", width, 1)
         yield from parts.norm("v.sam.neck.1", "neck width")
-        yield _kernel("v.sam.neck.2", "neck width", "neck width", 3)
-        yield from parts.norm("v.sam.neck.3", "neck width")
-        yield _kernel("v.sam.net_2", "width after net_2", "neck width", 3)
+        neck = "widened neck" if TABLE_BY_LOOKUP in self.workarounds else "neck width"
+        yield _kernel("v.sam.neck.2", neck, "neck width", 3)
+        yield from parts.norm("v.sam.neck.3", neck)
+        yield _kernel("v.sam.net_2", "width after net_2", neck, 3)
         yield _kernel("v.sam.net_3", self.width, "width after net_2", 3)
 
     def _sam_block(self, index: int, width: int) -> Iterator[Slot]:
@@ -112,6 +115,18 @@ class DeepSeekOCR(_OnSam):
     usual_tiles = 9
 
     def slots(self) -> Iterator[Slot]:
+        return self._with_lookup() if TABLE_BY_LOOKUP in self.workarounds else self._ordinary()
+
+    def _with_lookup(self) -> Iterator[Slot]:
+        """Block 0 looks a tile's positions up, and block 1 takes the place of `pre_ln`."""
+        gains = ("0.ffn_post_norm", "0.out_scale", "1.ls2", "1.out_scale")
+        tables: dict[str, tuple[Dimension, ...]] = {f"v.blk.{gain}.weight": (self.width,) for gain in gains}
+        tables["v.sam.neck.3.bias"] = (NECK_PERIOD, NECK_PERIOD, "widened neck")
+        for slot in parts.kept_precise(parts.with_tables(self._ordinary(), tables), "v.blk.0.", "v.blk.1."):
+            if not slot.name.startswith("v.pre_ln."):
+                yield slot._replace(role=Role.LOOKUP) if slot.name == "v.blk.0.ffn_down.weight" else slot
+
+    def _ordinary(self) -> Iterator[Slot]:
         yield from super().slots()
         yield Slot("v.class_embd", (self.width,))
         yield Slot("v.position_embd.weight", ((OVERVIEW // CELL) ** 2 + 1, self.width))
