@@ -74,11 +74,10 @@ def peer_file(peer: Path, source: Path, output: Path) -> str | None:
 
 
 def outcome(bench: Any, file: Path, inputs: Inputs, modalities: Sequence[str]) -> Outcome:
-    """`verify`'s status is measured against the unaltered model."""
     try:
         if not {encoder.modality for encoder in vlmconv.inspect(file).encoders} >= set(modalities):
             return Outcome(Rank.DOES_NOT_RUN, "lacks an encoder")
-        statuses = {check.status for check in bench.checks(file, accept=())}
+        statuses = set(map(_status, bench.checks(file, accept=())))
         images = inputs.image_errors(file, exported=file.name != THEIRS) if "vision" in modalities else ("", "")
         audio = inputs.audio_error(file) if "audio" in modalities else ""
     except vlmconv.VlmconvError as error:
@@ -86,6 +85,13 @@ def outcome(bench: Any, file: Path, inputs: Inputs, modalities: Sequence[str]) -
         return Outcome(Rank.DOES_NOT_RUN, "does not run")
     verdict = next(words for status, words in _VERDICTS.items() if status in statuses)
     return Outcome(Rank.RIGHT if statuses == {"pass"} else Rank.NOT_RIGHT, verdict, *images, audio)
+
+
+def _status(check: Any) -> str:
+    """`verify` passes a mild difference of llama.cpp that no input avoids. Here only the unaltered model counts."""
+    error = check.delivery.paired_error
+    is_off = check.status == "pass" and not (error is not None and error < tables.DELIVERED)
+    return "runtime_mismatch" if is_off else str(check.status)
 
 
 def differences(ours: Path, theirs: Path) -> str:

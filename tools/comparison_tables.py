@@ -59,8 +59,13 @@ def save(path: Path, rows: Iterable[Row]) -> None:
 
 
 def summary(rows: Iterable[Row]) -> str:
-    """A family that only vlmconv converts does not count against the other side."""
-    judged = [row for row in rows if row.theirs.rank > Rank.NO_FILE]
+    """A family that only vlmconv converts does not count against the other side.
+
+    Nor does a file that does not run with generated settings: that converter may have the published sizes built in.
+    """
+    judged = [
+        row for row in rows if row.theirs.rank > (Rank.DOES_NOT_RUN if row.settings == GENERATED else Rank.NO_FILE)
+    ]
     seeing, hearing = ([row for row in judged if kind in row.modalities] for kind in ("vision", "audio"))
     listed = upstream.ARCHITECTURES
 

@@ -94,11 +94,6 @@ def pages_of(picture: Picture) -> list[int]:
     return pages or [0]
 
 
-def check_steps(steps: Sequence[Step], name: str) -> None:
-    for step in steps:
-        check_size(step.size, f"a step in reshaping {name}")
-
-
 def readable_suffixes() -> set[str]:
     formats = Image.registered_extensions()
     readable = {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _UNDECODED}

@@ -11,7 +11,7 @@ from vlmconv.mmproj.graphs.geometry import Size
 Colour = tuple[int, ...]
 Pair = tuple[float, float]
 
-BLACK, WHITE = (0, 0, 0), (255, 255, 255)
+BLACK = (0, 0, 0)
 
 #: The limit on an image and on each size that it passes through. Such an image takes 320 MB once it is decoded.
 MAX_PIXELS = 80_000_000

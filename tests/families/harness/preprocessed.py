@@ -11,7 +11,6 @@ import pytest
 
 import vlmconv
 from vlmconv.api.options import SourceOptions
-from vlmconv.api.preprocessor import Preprocessor
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.media import Image
@@ -59,7 +58,7 @@ def preprocessed(bench, random):
     paths = [_stored(image, random, bench.folder / f"photo-{index}.png") for index, image in enumerate(originals)]
     options = {key: value for key, value in bench.case.options.items() if key in SourceOptions.__optional_keys__}
     result = vlmconv.preprocess(file.path, paths, bench.folder / "preprocessed", source=bench.source, **options)
-    flags = dict(flag.split() for flag in Preprocessor(file.path, bench.source, **options).flags)
+    flags = dict(flag.split() for flag in vlmconv.Preprocessor(file.path, bench.source, **options).flags)
     assert {flag.split()[0] for flag in result.flags} <= set(flags)
     tokens = tuple(int(flags.get(f"--image-{end}-tokens", 0)) or None for end in ("min", "max"))
     with closing(open_runner(file, flash_attention=True, image_tokens=tokens)) as runner:
