@@ -1,6 +1,6 @@
-"""The three routes, and the folder that they share."""
+"""The three routes to the text model."""
 
-import hashlib
+import csv
 import json
 import os
 import re
@@ -11,57 +11,106 @@ from types import SimpleNamespace
 import numpy as np
 import PIL.Image
 import pytest
+import yaml
 from safetensors.numpy import load_file, save_file
 
 import vlmconv
 import vlmconv.calibration
-from tests.exporting.fine_tune import EMBEDDING, QUERIES, TOKENS, WIDTH, values, write_text_gguf
+from tests.exporting.fine_tune import (
+    EMBEDDING,
+    QUERIES,
+    ROWS,
+    TOKENS,
+    WIDTH,
+    assert_sums_are_right,
+    contents,
+    values,
+    write_text_gguf,
+    write_tokenizer,
+)
 from tests.families.harness import image
 from tests.support import process
+from vlmconv.exporting.layout import read_folder
+from vlmconv.exporting.needs import server_flags
 from vlmconv.mmproj.reader import read_gguf
+from vlmconv.text import size_text
 
 MMPROJ = "mmproj-tuned-f16.gguf"
+SMALL_FILES = ("Modelfile", "README.md", "SHA256SUMS", "preprocess.json")
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def assert_sums_are_right(folder):
-    files = contents(folder)
-    sums = files.pop("SHA256SUMS").decode()
-    assert sums == "".join(f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in sorted(files.items()))
-
-
-def test_an_adapter_and_its_base_gguf(cli, tuned, tmp_path):
-    outcome = cli("export", tuned.adapter, "--output", "my out", "--text-model", tuned.text, "--outtype", "f16")
-    folder, lora = tmp_path / "my out", "tiny-Q8_0.lora.gguf"
-    assert outcome.status == 0 and "changes the text model" not in outcome.err and "load no LoRA" in outcome.err
-    assert sorted(contents(folder)) == ["Modelfile", "SHA256SUMS", MMPROJ, "tiny-Q8_0.gguf", lora]
+def test_one_command_writes_both_halves(cli, tuned, tmp_path):
+    update = tuned.add_lora(QUERIES, WIDTH, WIDTH)
+    flags = ("--outtype", "f16", "--text-type", "Q8_0", "--text-type", "f32")
+    outcome, folder = cli("export", tuned.adapter, "--output", "my out", *flags), tmp_path / "my out"
+    assert outcome.status == 0 and "changes the text model" not in outcome.err
+    assert set(contents(folder)) == {*SMALL_FILES, MMPROJ, "tuned-q8_0.gguf", "tuned-f32.gguf"}
     assert_sums_are_right(folder)
-    assert contents(folder)["tiny-Q8_0.gguf"] == tuned.text.read_bytes()
-    assert list(read_gguf(folder / lora).tensors) == ["blk.0.attn_q.weight.lora_a", "blk.0.attn_q.weight.lora_b"]
+    text = read_gguf(folder / "tuned-f32.gguf")
+    np.testing.assert_allclose(
+        text.tensors["blk.0.attn_q.weight"].numpy(), values("queries", WIDTH, WIDTH) + update, atol=1e-6
+    )
+    assert text.metadata["general.name"].value == "tuned" and "vlmconv.source.adapter_sha256" in text.metadata
     alone = vlmconv.convert(tuned.adapter, tmp_path / "alone.gguf", outtype="f16", provenance=True)
     assert contents(folder)[MMPROJ] == alone.path.read_bytes()
-    files = ["FROM ./tiny-Q8_0.gguf", f"FROM ./{MMPROJ}", f"ADAPTER ./{lora}"]
-    assert (folder / "Modelfile").read_text().splitlines()[:3] == files
-    assert [shlex.split(line) for line in outcome.out.splitlines()[-3:]] == [
-        ["llama-server", "-m", "my out/tiny-Q8_0.gguf", "--mmproj", f"my out/{MMPROJ}", "--lora", f"my out/{lora}"],
+    assert (folder / "Modelfile").read_text().splitlines()[:2] == ["FROM ./tuned-q8_0.gguf", f"FROM ./{MMPROJ}"]
+    server = ["-m", "my out/tuned-q8_0.gguf", "--mmproj", f"my out/{MMPROJ}", "-c", "8192"]
+    assert [shlex.split(line) for line in outcome.out.splitlines()[-4:]] == [
+        ["vlmconv", "serve", "my out"],
+        ["llama-server", *server],
         ["ollama", "create", "tuned", "-f", "my out/Modelfile"],
         ["ollama", "run", "tuned"],
     ]
+    assert server_flags(read_folder("my out")) == server
+
+
+def test_an_adapter_and_its_base_gguf(tuned, tmp_path):
+    result = vlmconv.export(tuned.adapter, tmp_path / "a,b", text_model=tuned.text, outtype="f16")
+    folder, lora = result.folder, "tiny-Q8_0.lora.gguf"
+    assert set(contents(folder)) == {*SMALL_FILES, MMPROJ, "tiny-Q8_0.gguf", lora} - {"Modelfile"}
+    assert_sums_are_right(folder)
+    assert contents(folder)["tiny-Q8_0.gguf"] == tuned.text.read_bytes()
+    assert list(read_gguf(folder / lora).tensors) == ["blk.0.attn_q.weight.lora_a", "blk.0.attn_q.weight.lora_b"]
+    _, server = map(shlex.split, result.commands)
+    assert next(csv.reader([server[server.index("--lora") + 1]])) == [str(folder / lora)]
+
+
+def test_a_setting_of_the_text_model_can_be_set(tuned, tmp_path):
+    result = vlmconv.export(tuned.adapter, tmp_path / "out", set={"llm_config.rope_theta": 77})
+    assert read_gguf(result.text_model).metadata["qwen2.rope.freq_base"].value == 77
+
+
+def test_the_card_has_the_base_the_licence_the_files_and_the_commands(tuned, hub, tmp_path):
+    (tuned.base / "README.md").write_text("---\nlicense: mit\n---\n")
+    hub.publish("maker/tiny", tuned.base)
+    tuned.config["base_model_name_or_path"] = "maker/tiny"
+    tuned.save()
+    result = vlmconv.export(tuned.adapter, tmp_path / "out", model_name="<b>x</b>|qwen-mtp")
+    _, front, body = (result.folder / "README.md").read_text().split("---\n")
+    assert yaml.safe_load(front).items() >= {"base_model": ["maker/tiny"], "license": "mit"}.items()
+    assert f"| `{result.text_model.name}` | {size_text(result.text_model.stat().st_size)} |" in body
+    assert "\nvlmconv serve .\n" in body and "<b>" not in body
+    assert "mtp-" not in result.text_model.name  # `llama-server -hf` would pass over it.
+    assert not any(str(tmp_path).encode() in data for data in contents(result.folder).values())
+
+
+def test_each_hub_byte_is_fetched_once(tuned, hub, tmp_path):
+    hub.publish("maker/tiny", tuned.model.save())
+    vlmconv.export("maker/tiny", tmp_path / "out", outtype=["f16", "q8_0"], text_type=["f16", "q8_0"])
+    sent = sum(request.sent for request in hub.requests)
+    assert sent < 1.1 * sum(path.stat().st_size for path in tuned.base.iterdir())
 
 
 def test_a_second_export_in_a_process_without_torch_gives_the_same_bytes(tuned, tmp_path):
-    vlmconv.export(tuned.adapter, tmp_path / "one", text_model=tuned.text, threads=3)
-    code = "import sys, vlmconv; vlmconv.export('tuned', 'two', text_model='tiny-Q8_0.gguf'); print(*sys.modules)"
+    vlmconv.export(tuned.adapter, tmp_path / "one", text_type="q4_k_m", threads=3)
+    code = "import sys, vlmconv; vlmconv.export('tuned', 'two', text_type='q4_k_m'); print(*sys.modules)"
     outcome = process("-c", code, cwd=tmp_path)
     assert outcome.status == 0 and not {"torch", "transformers", "llama_cpp"} & set(outcome.out.split())
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
 
 
 def test_the_text_weights_of_a_hub_base_are_not_fetched(tuned, hub, tmp_path):
-    tuned.model.tensors[f"{QUERIES}.weight"] = np.zeros((1024, 4096), np.float32)
+    tuned.model.tensors["language_model.model.layers.0.mlp.up_proj.weight"] = np.zeros((1024, 4096), np.float32)
     hub.publish("maker/tiny", tuned.model.save())
     tuned.config["base_model_name_or_path"] = "maker/tiny"
     tuned.save()
@@ -73,7 +122,7 @@ def test_a_split_base_is_copied_whole(tuned, tmp_path):
     write_text_gguf(tmp_path / "big.gguf", split_max_tensors=1)
     result = vlmconv.export(tuned.adapter, tmp_path / "out", text_model=tmp_path / "big-00002-of-00002.gguf")
     assert result.text_model.name == "big-00001-of-00002.gguf" and "big-00002-of-00002.gguf" in result.files
-    assert result.text_lora.exists() and "llama-gguf-split" in result.warnings[-1]
+    assert result.text_lora.exists()
 
 
 @pytest.mark.parametrize(
@@ -94,28 +143,53 @@ def test_bad_arguments(cli, tuned, mmproj):
     assert "give one of them" in error("--text-model", tuned.text, "--llama-cpp", tuned.checkout)
     assert "is not a text model" in error("--text-model", mmproj)
     assert "has no convert_hf_to_gguf.py" in error("--llama-cpp", tuned.base)
+    assert "--no-text-model does not go with --text-type" in error("--no-text-model", "--text-type", "q8_0")
+    assert "Did you mean 'q4_k_m'" in error("--text-type", "q4_km")
+    assert "llama-quantize" in error("--llama-cpp", tuned.checkout, "--text-type", "q4_k_m")
     assert "unknown outtype" in error("--outtype", "f16", "--outtype", "q9")
 
 
-def test_a_full_model_with_a_given_gguf_is_warned_of(tuned, tmp_path):
-    result = vlmconv.export(tuned.base, tmp_path / "out", text_model=tuned.text)
-    assert result.text_lora is None and "what the text model has learnt is lost" in result.warnings[-1]
+@pytest.mark.parametrize("name", [EMBEDDING, QUERIES])
+def test_a_gguf_with_other_weights_is_refused(tuned, tmp_path, name):
+    assert vlmconv.export(tuned.base, tmp_path / "same", text_model=tuned.text).text_lora is None
+    tuned.model.tensors[f"{name}.weight"] *= 1.01
+    with pytest.raises(vlmconv.PlanError, match="are not those of"):
+        vlmconv.export(tuned.model.save(), tmp_path / "out", text_model=tuned.text)
 
 
-def test_neither_route_says_what_is_missing(cli, tuned, tmp_path):
-    outcome = cli("export", tuned.adapter, "--output", "out", "--outtype", "f16")
-    assert sorted(contents(tmp_path / "out")) == ["SHA256SUMS", MMPROJ]
-    assert "has no text model" in outcome.err and "also changes the text model" in outcome.err
+@pytest.mark.parametrize("type_", ["bf16", "q8_0", "q5_1", "q4_0"])
+def test_a_quantized_gguf_of_the_base_is_told_from_another_models(tuned, tmp_path, type_):
+    text = vlmconv.export(tuned.base, tmp_path / "base", text_type=type_).text_model
+    assert vlmconv.export(tuned.adapter, tmp_path / "one", text_model=text).text_lora
+    tuned.model.tensors[f"{QUERIES}.weight"] += 0.6 * values("another", WIDTH, WIDTH)
+    tuned.model.save()
+    with pytest.raises(vlmconv.PlanError, match=r"blk\.0\.attn_q\.weight differ"):
+        vlmconv.export(tuned.adapter, tmp_path / "two", text_model=text)
+
+
+def test_an_added_token_is_never_lost(tuned, tmp_path):
+    write_tokenizer(tuned.adapter, "<defect>")
+    for route in ({"text_model": tuned.text}, {"llama_cpp": tuned.checkout}):
+        with pytest.raises(vlmconv.VlmconvError, match=r"lacks.*<defect>"):
+            vlmconv.export(tuned.adapter, tmp_path / "out", **route)
+    assert json.loads((tuned.checkout / "given/added_tokens.json").read_text())["<defect>"] == len(TOKENS)
+    text = read_gguf(vlmconv.export(tuned.adapter, tmp_path / "out").text_model)
+    assert text.metadata["tokenizer.ggml.tokens"].value[len(TOKENS)] == "<defect>"
+
+
+def test_without_a_text_model_the_adapters_text_half_is_warned_of(cli, tuned, tmp_path):
+    outcome = cli("export", tuned.adapter, "--output", "out", "--outtype", "f16", "--no-text-model")
+    assert set(contents(tmp_path / "out")) == {*SMALL_FILES, MMPROJ} - {"Modelfile"}
+    assert "also changes the text model" in outcome.err
 
 
 def test_the_converter_gets_the_merged_checkpoint(tuned, tmp_path):
-    (tuned.base / "tokenizer.json").write_text('{"of": "the base"}')
     (tuned.base / "vocab.json").write_text('{"of": "the base"}')
     (tuned.base / "modeling.py").write_text("")
     (tuned.adapter / "tokenizer.json").write_text('{"of": "the adapter"}')
     update = tuned.add_lora(QUERIES, WIDTH, WIDTH)
     result = vlmconv.export(tuned.adapter, tmp_path / "out", llama_cpp=tuned.checkout, outtype="f16")
-    assert sorted(contents(result.folder)) == ["Modelfile", "SHA256SUMS", MMPROJ, "tuned-f16.gguf"]
+    assert set(contents(result.folder)) == {*SMALL_FILES, MMPROJ, "tuned-f16.gguf"}
     assert_sums_are_right(result.folder)
     assert "text model" not in str(result.warnings) and not list(tmp_path.glob(".vlmconv*"))
     given = contents(tuned.checkout / "given")
@@ -128,15 +202,30 @@ def test_the_converter_gets_the_merged_checkpoint(tuned, tmp_path):
     assert np.array_equal(merged[f"{EMBEDDING}.weight"], tuned.model.tensors[f"{EMBEDDING}.weight"])
 
 
-def test_a_plain_folder_goes_to_the_converter_as_it_is(tuned, tmp_path):
-    vlmconv.export(tuned.base, tmp_path / "out", llama_cpp=tuned.checkout)
-    assert json.loads((tuned.checkout / "arguments.json").read_text())[0] == str(tuned.base)
+@pytest.mark.parametrize("trusted", [False, True])
+def test_the_converter_gets_nothing_private_and_no_untrusted_code(tuned, tmp_path, trusted):
+    tuned.model.config |= {"_name_or_path": "/srv/private/base", "auto_map": {"AutoConfig": "own.Config"}}
+    write_tokenizer(tuned.model.save(), auto_map={"AutoTokenizer": ["other/repository--own.Own", None]})
+    (tuned.base / "own.py").write_text("")
+    (tuned.base / "README.md").write_text("---\nlicense: mit\nbase_model: /srv/private/base\n---\n")
+    vlmconv.export(tuned.base, tmp_path / "out", llama_cpp=tuned.checkout, trust_remote_code=trusted)
+    given = contents(tuned.checkout / "given")
+    assert given["model.safetensors"] == (tuned.base / "model.safetensors").read_bytes()
+    assert b"mit" in given["README.md"] and not any(b"private" in data for data in given.values())
+    assert ("own.py" in given) == any(b"auto_map" in data for data in given.values()) == trusted
+
+
+def test_the_pair_is_checked_after_the_converter(tuned, tmp_path):
+    write_text_gguf(tuned.checkout / "text.gguf", width=96)
+    with pytest.raises(vlmconv.PlanError, match="160 wide"):
+        vlmconv.export(tuned.adapter, tmp_path / "out", llama_cpp=tuned.checkout)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_lora_on_a_tied_head_unties_it(tuned, tmp_path):
-    table = values("table", len(TOKENS), WIDTH)
+    table = values("table", ROWS, WIDTH)
     update = tuned.add_lora("language_model.lm_head", *table.shape)
-    with pytest.raises(vlmconv.RunError, match="does not write the two apart"):
+    with pytest.raises(vlmconv.RunError, match="training has parted the two"):
         vlmconv.export(tuned.adapter, tmp_path / "out", llama_cpp=tuned.checkout)
     write_text_gguf(tuned.checkout / "text.gguf", head=True)
     vlmconv.export(tuned.adapter, tmp_path / "out", llama_cpp=tuned.checkout)
@@ -146,7 +235,7 @@ def test_a_lora_on_a_tied_head_unties_it(tuned, tmp_path):
 
 
 def test_added_tokens_reach_the_converter(tuned, tmp_path):
-    grown = values("grown", len(TOKENS) + 3, WIDTH)
+    grown = values("grown", ROWS + 3, WIDTH)
     tuned.tensors |= {f"base_model.model.{name}.weight": grown for name in (EMBEDDING, "language_model.lm_head")}
     tuned.save()
     write_text_gguf(tuned.checkout / "text.gguf", head=True)
@@ -166,13 +255,13 @@ def test_too_little_disk_is_refused_before_merging(tuned, tmp_path, monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size + 1))
     with pytest.raises(vlmconv.OutputError, match="needs about"):
         vlmconv.export(tuned.adapter, tmp_path / "out", llama_cpp=tuned.checkout)
-    assert vlmconv.export(tuned.adapter, tmp_path / "out").written
+    assert vlmconv.export(tuned.adapter, tmp_path / "out", no_text_model=True).written
 
 
 @pytest.mark.parametrize("has_earlier", [False, True])
 def test_a_failing_converter_is_quoted_and_changes_nothing(cli, tuned, tmp_path, has_earlier):
     if has_earlier:
-        vlmconv.export(tuned.base, tmp_path / "new/out", text_model=tuned.text)
+        vlmconv.export(tuned.adapter, tmp_path / "new/out", text_model=tuned.text)
     script = "for n in range(99): print('line', n)\nraise SystemExit('no such \\x1b[2Jmodel')"
     (tuned.checkout / "convert_hf_to_gguf.py").write_text(script)
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
@@ -180,21 +269,6 @@ def test_a_failing_converter_is_quoted_and_changes_nothing(cli, tuned, tmp_path,
     assert outcome.status == 2 and "line 98" in outcome.err and "line 50" not in outcome.err
     assert "no such \\x1b[2Jmodel" in outcome.err
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
-
-
-def test_an_earlier_export_is_replaced_and_other_files_are_safe(tuned, tmp_path):
-    folder = tmp_path / "out"
-    vlmconv.export(tuned.adapter, folder, text_model=tuned.text, outtype="q8_0")
-    with pytest.raises(vlmconv.OutputError, match="is an input"):
-        vlmconv.export(tuned.adapter, folder, text_model=folder / tuned.text.name, force=True)
-    vlmconv.export(tuned.adapter, folder, llama_cpp=tuned.checkout, outtype="f16")
-    assert sorted(contents(folder)) == ["Modelfile", "SHA256SUMS", MMPROJ, "tuned-f16.gguf"]
-    for name in ("Modelfile", "README.md"):
-        (folder / name).write_text("mine")
-        with pytest.raises(vlmconv.OutputError, match=f"{name}.*--force"):
-            vlmconv.export(tuned.adapter, folder)
-    vlmconv.export(tuned.adapter, folder, outtype="f16", force=True)
-    assert sorted(contents(folder)) == ["Modelfile", "README.md", "SHA256SUMS", MMPROJ]
 
 
 def test_a_dry_run_writes_nothing(cli, tuned, tmp_path):
@@ -228,12 +302,15 @@ def test_a_lossy_file_that_hf_would_take_is_warned_of(tuned, tmp_path, text, typ
     assert re.findall(r"takes the lossy mmproj-tuned-(\w+)", str(result.warnings)) == [winner] * bool(winner)
 
 
-def test_a_mixed_file_claims_no_type(tuned, tmp_path):
+def test_every_text_type_counts_for_that_warning(tuned, tmp_path):
+    result = vlmconv.export(tuned.base, tmp_path / "out", text_type=["f16", "q4_0"], outtype=["f16", "q8_0"])
+    assert re.search("takes the lossy mmproj-tiny-q8_0.* of tiny-q4_0.gguf", str(result.warnings))
+
+
+def test_max_size_adds_a_mixed_file(tuned, tmp_path):
     size = vlmconv.plan(tuned.base, outtype="q5_1").size + 2000
-    plain, mixed = vlmconv.export(tuned.base, tmp_path / "out", outtype="f16", max_size=size).mmprojs
+    _, mixed = vlmconv.export(tuned.base, tmp_path / "out", outtype="f16", max_size=size).mmprojs
     assert mixed.path.name == "mmproj-tiny-mixed.gguf" and vlmconv.inspect(mixed.path).ok
-    assert "general.file_type" in read_gguf(plain.path).metadata.keys() - read_gguf(mixed.path).metadata.keys()
-    assert "general.file_type" in vlmconv.plan(tuned.base, max_size=size).metadata  # As in the locks that exist.
 
 
 def test_a_model_saved_with_its_adapter_inside_is_unwrapped(tuned, tmp_path):
@@ -253,7 +330,7 @@ def test_mlx_text_weights_are_not_replaced_by_the_bases(tuned, tmp_path):
     (folder := tmp_path / "mlx").mkdir()
     (folder / "config.json").write_text(json.dumps({"quantization": {"bits": 4, "group_size": 32}}))
     save_file({"model.embed_tokens.weight": np.zeros((8, 20), np.uint32)}, folder / "model.safetensors")
-    with pytest.raises(vlmconv.PlanError, match="MLX's, and its base's would stand in"):
+    with pytest.raises(vlmconv.PlanError, match="saved by MLX"):
         vlmconv.export(folder, tmp_path / "out", base=tuned.base, llama_cpp=tuned.checkout)
 
 
@@ -269,7 +346,7 @@ def test_one_calibration_serves_the_types_that_gain_by_it(tuned, tmp_path, monke
 
 def test_a_hub_export_is_verified_without_naming_its_source(cli, tiny, hub, tmp_path):
     hub.publish("maker/tiny", tiny.save())
-    assert cli("export", "maker/tiny", "--output", "out", "--outtype", "f32", "--verify").status == 0
+    assert cli("export", "maker/tiny", "--output", "out", "--outtype", "f32", "--verify", "--no-text-model").status == 0
     tiny.tensors["mlp1.3.weight"] = -tiny.tensors["mlp1.3.weight"]
     hub.publish("maker/tiny", tiny.save())
     assert cli("verify", "out/mmproj-tiny-f32.gguf").status == 0

@@ -10,16 +10,22 @@ from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console, plain, table
 from vlmconv.option import TEXTS, Option
 from vlmconv.text import size_text
+from vlmconv.text_models import TEXT_TYPES
 
 _TEXT = {
-    "text_model": Option("for an adapter: its base's text GGUF, which is copied and gets a LoRA file", "GGUF"),
-    "llama_cpp": Option("a clone of llama.cpp, whose converter writes the text model with adapters merged", "DIR"),
+    "text_type": Option(f"one of {', '.join(TEXT_TYPES)}", "TYPE", default="auto", form=TEXTS),
+    "imatrix": Option("llama.cpp's importance matrix, for a quantized text model", "FILE"),
+    "no_text_model": Option("write only the mmproj files"),
+    "text_model": Option("for an adapter: copy its base's text GGUF and add a LoRA file, for llama-server", "GGUF"),
+    "llama_cpp": Option("have this clone's converter write it, for an architecture that vlmconv lacks", "DIR"),
+    "trust_remote_code": Option("let llama.cpp's converter run the checkpoint's tokenizer code"),
 }
 _OUTPUT = {
-    "force": Option("write into a folder that holds other files"),
+    "force": Option("write into a folder that holds other or edited files"),
     "dry_run": OUTPUT["dry_run"],
     "threads": OUTPUT["threads"],
     **BUILDING,
+    "verify": Option("verify the mmproj and the text model together, before the folder takes its name"),
 }
 
 
@@ -48,7 +54,7 @@ def _lines(result: ExportResult, is_dry: bool) -> Iterator[str]:
     if is_dry:
         for mmproj in result.mmprojs:
             yield from plans.dry_run_lines(mmproj)
-        yield from (f"Would write {path}" for path in (result.text_model, result.text_lora) if path)
+        yield from (f"Would write {path}" for path in (*result.text_models, result.text_lora) if path)
         return
     if checks := [check for mmproj in result.mmprojs for check in mmproj.verification]:
         from vlmconv.cli.verify import result_lines

@@ -1,27 +1,40 @@
-"""Which of a repository's mmproj files `llama-server -hf` takes, by the rule of llama.cpp's common/download.cpp."""
+"""Which of a repository's files `llama-server -hf` takes, by the rules of llama.cpp's common/download.cpp."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from vlmconv.exporting.text_model import stem
 from vlmconv.findings import Findings
 from vlmconv.quant.policy import LOSSLESS
+from vlmconv.text import plain_name, some
 
 #: The text model that `-hf` looks for first.
-_USUAL = "model-Q4_K_M.gguf"
+_USUAL = "Q4_K_M"
+#: A file with one of these in its name is taken for a model's companion, and never for the model.
+_RESERVED = re.compile(r"imatrix|mmproj|(mtp|dflash|eagle3|dspark)(?=-|$)")
 
 
-def review_choice(mmprojs: Mapping[str, str], text_model: str | None, findings: Findings) -> None:
+def file_stem(name: str, limit: int = 60) -> str:
+    """A model's name as the start of a file name. `-hf` finds its reserved words only in lower case."""
+    return _RESERVED.sub(lambda word: word[0].upper(), plain_name(name, limit))
+
+
+def review_choice(mmprojs: Mapping[str, str], text_models: Sequence[str], findings: Findings) -> None:
     """Warn if a lossy file would be taken in place of a better one. `mmprojs` maps file names to their types."""
-    wanted = _bits(text_model or _USUAL)
-    chosen = min(sorted(mmprojs), key=lambda name: abs(_bits(name) - wanted))
     best = max(sorted(mmprojs), key=_bits)
-    if mmprojs[chosen] not in LOSSLESS and chosen != best:
-        findings.warn(
-            f"from a repository with these files, `llama-server -hf` takes the lossy {chosen} and not {best}, as the "
-            f"bits in its name are nearest those of {text_model or 'a Q4_K_M text model'}. Publish it in a subfolder, "
-            "where -hf does not look, or leave it out"
-        )
+    chosen = {model: _chosen(sorted(mmprojs), model) for model in text_models or [f"model-{_USUAL}.gguf"]}
+    for name in dict.fromkeys(chosen.values()):
+        if mmprojs[name] not in LOSSLESS and name != best:
+            beside = some(model for model in text_models if chosen[model] == name) or f"a {_USUAL} text model"
+            findings.warn(
+                f"from a repository with these files, `llama-server -hf` takes the lossy {name} and not {best}, as the "
+                f"bits in its name are nearest those of {beside}. Publish it in a subfolder, where -hf does not look, "
+                "or leave it out"
+            )
+
+
+def _chosen(mmprojs: Sequence[str], text_model: str) -> str:
+    return min(mmprojs, key=lambda name: abs(_bits(name) - _bits(text_model)))
 
 
 def _bits(name: str) -> int:

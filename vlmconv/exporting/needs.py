@@ -112,7 +112,7 @@ def _image_tokens(graph: Graph, context: int) -> tuple[int, int] | None:
     from vlmconv.preprocessing.geometry import geometry_class
 
     empty, geometry = Config(Document("", {}), SettingsLog(Findings())), geometry_class(graph)
-    limits = geometry and geometry(graph, graph, empty, empty, False).token_limits
+    limits = geometry(graph, graph, empty, empty, False).token_limits if geometry else None
     least, most = limits or graph.default_cells
     most = min(most, max(context - _LEAST_ROOM, context // 2))
     is_default = (least, most) == graph.default_cells and graph.most_tokens == most

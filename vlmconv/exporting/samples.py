@@ -13,7 +13,7 @@ from vlmconv.text import quoted
 _S, _U1, _A1, _U2, _A2, _U3 = "Sample0z", "Usample1z", "Asample2z", "Usample3z", "Asample4z", "Usample5z"
 _ROLES = {"S": "system", "U": "user", "A": "assistant"}
 _SHORT, _LONG = (_U1,), (_U1, _A1, _U2, _A2, _U3)
-_CONVERSATIONS = (_SHORT, (_U1, _A1, _U2), _LONG, (_S, *_SHORT), (_S, *_LONG))
+_CONVERSATIONS: Sequence[tuple[str, ...]] = (_SHORT, (_U1, _A1, _U2), _LONG, (_S, *_SHORT), (_S, *_LONG))
 #: Placeholders for the tokens, so that a template is run once, before the vocabulary is known.
 _TOKENS = {"bos_token": "<Bsample6z>", "eos_token": "<Esample7z>"}
 #: Further variables, each tried on one question.

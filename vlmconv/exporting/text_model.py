@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ class TextModel:
     @property
     def path(self) -> Path:
         return self.files[0].path
+
+    def at(self, paths: Sequence[Path]) -> "TextModel":
+        """The same header, for files that have other names or lie elsewhere."""
+        files = tuple(replace(file, path=path) for file, path in zip(self.files, paths, strict=True))
+        return replace(self, files=files)
 
     @property
     def architecture(self) -> str:

@@ -36,7 +36,7 @@ def _deepstack_fault(given: int, declared: int, width: int, text: GgufFile) -> s
     """The widths agree, so the two may well be of one model, and one of them was converted without the layers."""
     lacking = "the text model" if declared < given else "the mmproj"
     return (
-        f"the mmproj gives rows {width * (1 + given)} wide, with {counted(given, 'deepstack feature')}, but "
+        f"the mmproj gives embeddings {width * (1 + given)} wide, with {counted(given, 'deepstack feature')}, but "
         f"{text.path} declares {counted(declared, 'deepstack layer')} and so takes {width * (1 + declared)}; if both "
         f"are of one model, convert {lacking} again from the whole checkpoint, with a current converter"
     )
@@ -45,11 +45,12 @@ def _deepstack_fault(given: int, declared: int, width: int, text: GgufFile) -> s
 def _input_width(text: GgufFile) -> tuple[int, int]:
     architecture = text.metadata.get("general.architecture")
     prefix = architecture.value if architecture else ""
-    width = text.metadata.get(f"{prefix}.embedding_length")
-    if text.is_mmproj or width is None or not isinstance(width.value, int):
+    stated, table = text.metadata.get(f"{prefix}.embedding_length"), text.tensors.get("token_embd.weight")
+    width = stated.value if stated else table.shape[-1] if table and table.shape else None
+    if text.is_mmproj or not isinstance(width, int):
         raise FormatError(f"{text.path} is not a text model; --text-model takes the GGUF that goes with the mmproj")
     deepstack = text.metadata.get(f"{prefix}.n_deepstack_layers")
-    return width.value, deepstack.value if deepstack and isinstance(deepstack.value, int) else 0
+    return width, deepstack.value if deepstack and isinstance(deepstack.value, int) else 0
 
 
 def _spellings(marker: str) -> set[str]:
