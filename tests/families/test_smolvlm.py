@@ -53,4 +53,4 @@ def test_the_trained_model_passes(smolvlm, tmp_path):
     result = vlmconv.convert(smolvlm, tmp_path / "mmproj.gguf", verify=True)
     (check,) = result.verification[0].checks
     assert result.written and check.passed, check
-    assert (check.stored_type, check.compared_tokens) == ("bf16", 64)
+    assert (check.cost.stored_type, check.delivery.compared_tokens) == ("bf16", 64)

@@ -16,7 +16,7 @@ from vlmconv.mmproj.metadata import Value
 from vlmconv.tensor import Array, Tensor, full
 
 #: A block can only add to the residual stream. At this gain, the final norm sees only what this one added.
-_GAIN = 2.0**32
+_GAIN = 2.0**24
 _ROPE_THETA = 10_000.0
 
 
