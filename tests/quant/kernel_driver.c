@@ -1,6 +1,7 @@
 /* Runs the kernels without Python: `kernel_driver LEVEL ROWS WIDTH` reads the floats of the rows and then a row of
  * importance. For each format that suits the width, it writes the bytes and the two sums that compare them with the
- * rows, without importance and with it. Every buffer has its exact size, so that a sanitizer sees any step beyond. */
+ * rows, without importance and with it; for a float format, also a multiple and the rows' squares.
+ * Every buffer has its exact size, so that a sanitizer sees any step beyond. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -28,6 +29,15 @@ int main(int argc, char **argv) {
             fwrite(sums, 1, sizeof sums, stdout);
         }
         if (format < Q8_0) convert(level, out, format, NULL, format, count, (Importance){NULL, 0});
+        if (format < Q8_0) {
+            void *scaled = malloc(2 * count), *squares = malloc(8 * (count / width));
+            multiply(level, out, format, 0.25f, scaled, BF16, count);
+            weighted_squares(level, out, format, (Importance){weights, width}, count / width, squares);
+            fwrite(scaled, 2, count, stdout);
+            fwrite(squares, 8, count / width, stdout);
+            free(scaled);
+            free(squares);
+        }
         free(out);
     }
     free(rows);

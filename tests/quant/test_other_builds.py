@@ -15,7 +15,8 @@ from tests.support import ROOT
 from tests.thorough import thorough
 from vlmconv.mmproj.kernels import LEVELS, backend
 from vlmconv.mmproj.types import F32, TYPES
-from vlmconv.quant.encoding import compare, encode
+from vlmconv.quant.encoding import compare, encode, multiply, weighted_squares
+from vlmconv.tensor import FLOAT_STORAGE
 
 KERNELS = ROOT / "vlmconv/quant/_kernels"
 FLAGS = ast.literal_eval(re.search(r"^FLAGS = (.*)", (ROOT / "setup.py").read_text(), re.MULTILINE)[1])
@@ -41,6 +42,10 @@ def assert_like_the_extension(command):
             for weights in (None, importance(width)):
                 data = encode(rows, "F32", type_, weights)
                 expected += data.tobytes() + struct.pack("dd", *compare(rows.view(np.uint8), F32, data, type_))
+            if type_.block == 1:
+                values = data.view(FLOAT_STORAGE[dtype := type_.name.upper()])
+                expected += multiply(values, dtype, 0.25, "BF16").tobytes()
+                expected += weighted_squares(values.reshape(rows.shape), dtype, importance(width)).tobytes()
         assert run(command, rows) == expected
 
 

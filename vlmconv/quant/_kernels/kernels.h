@@ -36,6 +36,12 @@ enum { PORTABLE, WITH_AVX2, WITH_AVX512 };
 #define AVX512 __attribute__((target("avx2,f16c,fma,avx512f,avx512bw,avx512dq,avx512vl"))) static
 #endif
 
+#if defined(__aarch64__) && defined(__GNUC__)
+#define IS_ARM 1
+#else
+#define IS_ARM 0
+#endif
+
 /* Defines `name(level, ...)`, which runs the one source `name_body(level, ...)` as compiled for that instruction set. */
 #define UNWRAP(...) __VA_ARGS__
 #ifdef HAVE_AVX2

@@ -5,6 +5,8 @@
 
 #ifdef HAVE_AVX2
 #include <immintrin.h>
+#elif IS_ARM
+#include <arm_neon.h>
 #endif
 
 /* Adding the float just below one half, then truncating, rounds ties away from zero. */
@@ -136,17 +138,34 @@ AVX2 void narrow_avx2(int format, const float *tile, uint8_t *out, size_t count)
         narrow_any(format, tile, out, count);
     }
 }
-#else
-#define widen_avx2 widen_any
-#define narrow_avx2 narrow_any
 #endif
 
 void widen(int level, int format, const uint8_t *in, float *tile, size_t count) {
-    if (level) widen_avx2(format, in, tile, count);
-    else widen_any(format, in, tile, count);
+#ifdef HAVE_AVX2
+    if (level != PORTABLE) {
+        widen_avx2(format, in, tile, count);
+        return;
+    }
+#elif IS_ARM
+    if (format == F16) {
+        for (size_t i = 0; i < count; i += 4) vst1q_f32(tile + i, vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(in + 2 * i))));
+        return;
+    }
+#endif
+    widen_any(format, in, tile, count);
 }
 
 void narrow(int level, int format, const float *tile, uint8_t *out, size_t count) {
-    if (level) narrow_avx2(format, tile, out, count);
-    else narrow_any(format, tile, out, count);
+#ifdef HAVE_AVX2
+    if (level != PORTABLE) {
+        narrow_avx2(format, tile, out, count);
+        return;
+    }
+#elif IS_ARM
+    if (format == F16) {
+        for (size_t i = 0; i < count; i += 4) vst1_u8(out + 2 * i, vreinterpret_u8_f16(vcvt_f16_f32(vld1q_f32(tile + i))));
+        return;
+    }
+#endif
+    narrow_any(format, tile, out, count);
 }

@@ -12,12 +12,6 @@
 
 #include "floats.h"
 
-#if defined(__aarch64__) && defined(__GNUC__)
-#define IS_ARM 1
-#else
-#define IS_ARM 0
-#endif
-
 enum { LANES = 32 };
 #define EACH_LANE for (size_t lane = 0; lane < LANES; lane++)
 
