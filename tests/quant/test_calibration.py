@@ -19,7 +19,7 @@ from vlmconv.calibration.timeline import Timeline
 from vlmconv.cli.console import Console
 from vlmconv.mmproj.types import Q4_K
 from vlmconv.quant import conditioning
-from vlmconv.quant.calibration import Calibration
+from vlmconv.quant.calibration_file import Calibration
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,19 @@ import pytest
 import vlmconv
 from tests.encoders.files import write_sound
 from tests.families.harness import audio
+from tests.families.test_deepseek_ocr import CLIP_L
 from tests.families.test_glm_asr import GLM
 from tests.families.test_llava import LLAVA
 from tests.families.test_omni import OMNI25
 from tests.quant.helpers import error
+from vlmconv.api.plan import draft_source
+from vlmconv.mmproj.graphs import roles
+from vlmconv.mmproj.types import Role
+from vlmconv.quant.blocks import LAYOUTS
+from vlmconv.quant.calibration_file import Calibration, fingerprints
+from vlmconv.quant.calibration_transfer import transferred
+from vlmconv.quant.conditioning import Rewrites
+from vlmconv.quant.feedback import Inputs
 
 RELEASED = sorted(Path(__file__).with_name("released").iterdir())
 each_released = pytest.mark.parametrize("saved", RELEASED, ids=lambda path: path.stem)
@@ -68,3 +77,22 @@ def test_one_of_the_plain_tower_applies_to_wider_heads(write, tmp_path, brief):
     write_sound(tmp_path / "sound.wav", audio(4).samples * (20000 / 32767))
     vlmconv.plan(source, outtype="q4_1", calibrate=tmp_path, save_calibration=saved, runtime="plain", **options)
     assert_applies(saved, source, tmp_path, [audio(3, seed=4)], **options)
+
+
+def test_statistics_follow_their_columns_into_a_wider_tower(tmp_path):
+    """DeepSeek-OCR is too slow to measure here, so each column's statistic is its first weight."""
+    source = CLIP_L(tmp_path)
+    plain, wider = (draft_source(source, options)[0] for options in ({"runtime": "plain"}, {}))
+
+    def first_rows(draft):
+        names = (name for name, role in roles(draft.metadata, draft.tensors).items() if role is Role.MATRIX)
+        return {name: np.abs(draft.tensors[name].floats(0, draft.tensors[name].shape[-1])) for name in names}
+
+    inputs = {name: Inputs(row, np.zeros((len(row), 1), np.float16)) for name, row in first_rows(plain).items()}
+    folds = Rewrites(folds={"v.blk.0.ln1": np.full(plain.tensors["v.blk.0.ln1.weight"].size, 2, np.float32)})
+    errors = {name: dict.fromkeys(LAYOUTS, 1.0) for name in inputs}
+    calibration = Calibration(tuple(fingerprints(plain, inputs)), folds, inputs, errors)
+    moved = transferred(calibration, wider)
+    assert not calibration.suits(wider) and moved.digest == calibration.digest
+    assert set(moved.rewrites.folds["v.blk.2.ln1"]) == {1, 2}
+    np.testing.assert_equal({name: each.rms for name, each in moved.inputs.items()}, first_rows(wider))

@@ -129,6 +129,11 @@ def test_other_towers_are_read_once(wide_f16, tmp_path, monkeypatch):
     assert set(reads.values()) == {1}
 
 
+@pytest.mark.parametrize("tower", ["qwen ffn", "internvl ffn", "siglip"], indirect=True)
+def test_verify_passes_the_file(tower, tmp_path):
+    assert vlmconv.convert(tower[1], tmp_path, outtype="q8_0", verify=True).written
+
+
 @pytest.mark.parametrize("tower", ["qwen ffn"], indirect=True)
 def test_a_tower_whose_last_block_tells_is_written_once(tower, tmp_path, monkeypatch):
     written = []

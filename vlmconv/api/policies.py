@@ -22,7 +22,7 @@ from vlmconv.text import some
 from vlmconv.writing.atomic import Output
 
 if TYPE_CHECKING:
-    from vlmconv.quant.calibration import Calibration
+    from vlmconv.quant.calibration_file import Calibration
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _check_writable(path: Path) -> None:
 
 
 def _load(path: Path, draft: Draft) -> Calibration:
-    from vlmconv.quant.calibration import Calibration
+    from vlmconv.quant.calibration_file import Calibration
     from vlmconv.quant.calibration_transfer import transferred
 
     if not (calibration := transferred(Calibration.load(path), draft)):

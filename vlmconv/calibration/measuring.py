@@ -7,22 +7,23 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from vlmconv.calibration.excerpts import excerpts, media_files, no_media
 from vlmconv.calibration.rewriting import apply_rewrites, rewritten
+from vlmconv.calibration.samples import samples
 from vlmconv.calibration.scratch_model import ScratchModel
 from vlmconv.calibration.sensitivity import QuantizedMatrix, groups_of, measure_sensitivity, try_types
 from vlmconv.calibration.survey import ActivationStatistics, InputStatistics, summarize
 from vlmconv.calibration.timeline import Timeline
-from vlmconv.errors import OutputError
+from vlmconv.errors import OutputError, UsageError
 from vlmconv.extras import require_extra
 from vlmconv.findings import ProgressCallback
 from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.graphs import graphs_of, roles
 from vlmconv.mmproj.types import Role, TensorType
-from vlmconv.quant.calibration import Calibration, fingerprints
+from vlmconv.quant.calibration_file import Calibration, fingerprints
 from vlmconv.quant.conditioning import Rewrites
 from vlmconv.quant.feedback import Inputs
 from vlmconv.quant.shrinking import unshrunk
+from vlmconv.running.media import media_in
 from vlmconv.writing.pieces import worker_count
 from vlmconv.writing.temporary import temporary_folder
 
@@ -39,10 +40,13 @@ def calibrate(
 ) -> Calibration:
     """Measure each encoder for which `folder` holds inputs."""
     graphs = graphs_of(draft.metadata, draft.tensors)
-    media = {graph.modality: files for graph in graphs if (files := media_files(folder, graph.modality))}
+    require_extra("verify", "calibrating", "llama_cpp", "PIL")
+    media = {graph.modality: files for graph in graphs if (files := media_in(folder, graph.modality)[0])}
     if not media:
-        raise no_media(folder, [graph.modality for graph in graphs])
-    require_extra("verify", "calibrating", "llama_cpp", *("PIL" if kind == "vision" else "av" for kind in media))
+        wanted = " or ".join("images" if graph.modality == "vision" else "audio files" for graph in graphs)
+        raise UsageError(f"{folder} holds nothing that this model takes; put a few typical {wanted} there")
+    if "audio" in media:
+        require_extra("verify", "calibrating", "av")
     rewrites = Rewrites()
     inputs: dict[str, Inputs] = {}
     errors: dict[str, Mapping[TensorType, float]] = {}
@@ -67,7 +71,7 @@ def _measure(
     timeline.report(collecting, 0, activations.passes)
     model.write(draft)
     with model.open() as runtime:
-        series = excerpts(files, modality, runtime)
+        series = samples(files, modality, runtime)
         while activations.done < activations.passes:
             activations.add(runtime, next(series))
             timeline.work = {

@@ -6,7 +6,7 @@ from operator import or_
 
 import numpy as np
 
-from vlmconv.calibration.excerpts import Sample
+from vlmconv.calibration.samples import Sample
 from vlmconv.calibration.scratch_model import ScratchModel, distance
 from vlmconv.calibration.survey import InputStatistics
 from vlmconv.mmproj.contents import Draft

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.calibration.excerpts import Sample
+from vlmconv.calibration.samples import Sample
 from vlmconv.errors import RunError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.contents import Draft

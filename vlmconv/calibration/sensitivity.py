@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmconv.calibration.excerpts import Sample
+from vlmconv.calibration.samples import Sample
 from vlmconv.calibration.scratch_model import ScratchModel, distance
 from vlmconv.mmproj.decoding import decode
 from vlmconv.mmproj.types import Q4_K, TensorType

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.calibration.excerpts import Sample
+from vlmconv.calibration.samples import Sample
 from vlmconv.calibration.scratch_model import embed
 from vlmconv.mmproj.types import BF16
 from vlmconv.quant.encoding import encode

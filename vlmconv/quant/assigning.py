@@ -27,7 +27,7 @@ from vlmconv.tensor import Tensor
 from vlmconv.text import quoted, some
 
 if TYPE_CHECKING:
-    from vlmconv.quant.calibration import Calibration
+    from vlmconv.quant.calibration_file import Calibration
 
 #: For rows that do not fill blocks of 256: the smallest type with blocks of 32 that is no less accurate.
 _NEAREST = {Q4_K: Q4_1, Q5_K: Q5_1, Q6_K: Q8_0}

@@ -19,7 +19,7 @@ from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.graphs import Graph, graphs_of, roles
 from vlmconv.mmproj.graphs.whisper import WINDOWS_IN_BIASES
 from vlmconv.mmproj.types import BF16, Role, TensorType
-from vlmconv.quant.calibration import Calibration, fingerprint
+from vlmconv.quant.calibration_file import Calibration, fingerprint
 from vlmconv.quant.conditioning import Rewrites
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.feedback import Inputs
@@ -28,9 +28,9 @@ from vlmconv.tensor import ShapeError, Tensor, concat, constant, full, widen
 T = TypeVar("T", bound=np.generic)
 
 _IN_BLOCK = re.compile(r"([va])\.blk\.(\d+)(.*)")
-#: For each kind of matrix, one that has as many columns as it has rows.
+#: For each kind of matrix, one that has as many columns as it has rows, or as each of its fused parts has.
 _READERS = {
-    **dict.fromkeys(("attn_q", "attn_k", "attn_v"), "attn_out"),
+    **dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_qkv"), "attn_out"),
     **dict.fromkeys(("attn_out", "ffn_down"), "ffn_up"),
     **dict.fromkeys(("ffn_up", "ffn_gate"), "ffn_down"),
 }
@@ -99,7 +99,7 @@ class _Transfer:
             row = widen(encode(row, "F32", BF16).view(np.uint16), "BF16") if from_bf16 else row
         block, _, kind = name.removesuffix(".weight").rpartition(".")
         reader = self._old.inputs.get(f"{block}.{_READERS.get(kind)}.weight")
-        rows = len(reader.rms) if reader else matrix.size // matrix.shape[-1]
+        rows = len(reader.rms) * (3 if kind == "attn_qkv" else 1) if reader else matrix.size // matrix.shape[-1]
         return concat([constant(row[None], name), full((rows - 1, width), 0)])
 
     def _graph(self, name: str) -> Graph:

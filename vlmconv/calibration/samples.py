@@ -7,14 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlmconv.errors import UsageError
-from vlmconv.running.media import IMAGE_SUFFIXES, Image, Media, Sound, Video
+from vlmconv.running.media import Image, Media, Sound, Video
 from vlmconv.running.runner import Runtime
 
-_SUFFIXES = {
-    "vision": IMAGE_SUFFIXES,
-    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"),
-}
 #: In encoders that take an image whole, time grows with the square of its area.
 _LONGEST_SIDE = 1280
 _LONGEST_AUDIO = 60  # seconds
@@ -27,17 +22,7 @@ class Sample(NamedTuple):
     chunk: int
 
 
-def media_files(folder: Path, modality: str) -> list[Path]:
-    files = (path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES[modality])
-    return sorted(path for path in files if not path.name.startswith(".") and path.is_file())
-
-
-def no_media(folder: Path, modalities: Sequence[str]) -> UsageError:
-    suffixes = ", ".join(suffix for modality in modalities for suffix in _SUFFIXES[modality])
-    return UsageError(f"{folder} holds nothing that this model takes; put a few typical inputs there ({suffixes})")
-
-
-def excerpts(files: Sequence[Path], modality: str, runtime: Runtime) -> Iterator[Sample]:
+def samples(files: Sequence[Path], modality: str, runtime: Runtime) -> Iterator[Sample]:
     """Goes round the files: first as they are, then cut at random, as a few inputs must stand for many."""
     random = np.random.default_rng(0)
     shuffled = [files[index] for index in random.permutation(len(files))]
