@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load_file, save_file
 
-from tests.sources.kit import FC, adapter, assert_tower, in_pieces, review, save, weights, write_json
+from tests.sources.kit import FC, adapter, assert_tower, in_pieces, review, review_text, save, weights, write_json
 from tests.sources.models import LLAVA_ROOTS, assert_weights, llava, randomize, tuned
 from vlmconv.errors import SourceError
 from vlmconv.sources import open_checkpoint
@@ -203,6 +203,15 @@ def test_a_saved_module_that_matches_nothing_is_a_problem(tmp_path):
 def test_adapters_that_cannot_be_merged(tmp_path, options, message):
     with pytest.raises(SourceError, match=message):
         review(open_checkpoint(save(tmp_path / "model"), lora=[adapter(tmp_path / "lora", **options)]))
+
+
+def test_only_an_unknown_option_stops_an_mmproj_that_the_adapter_seems_not_to_change(tmp_path):
+    model, text = save(tmp_path / "model"), {"layers.0.fc.lora_A.weight": (2, 5), "layers.0.fc.lora_B.weight": (5, 2)}
+    checkpoint = open_checkpoint(model, lora=[adapter(tmp_path / "lora", text, use_qalora=True, later_option=None)])
+    assert not review(checkpoint).problems
+    assert "use_qalora is set" in review_text(checkpoint).problems[0]
+    with pytest.raises(SourceError, match="later_option is set"):
+        open_checkpoint(model, lora=[adapter(tmp_path / "lora", text, later_option=2)])
 
 
 def test_published_adapter_configs_are_accepted(published, tmp_path):

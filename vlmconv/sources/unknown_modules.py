@@ -16,7 +16,9 @@ from vlmconv.text import printable, some
 #: The setting that lists modules which the user knows to take no part in the embeddings.
 IGNORED = "ignore_modules"
 #: Parts of published models that make images or speech, and heads on the text model.
-_OUTPUT_SIDE = re.compile(r"^gen_|^generation_|vqmodel|vae|talker|tts|2wav|vocoder|decoder|depth|head|classifier")
+_OUTPUT_SIDE = re.compile(
+    r"^gen_|^generation_|vqmodel|vae|talker|tts|2wav|vocoder|decoder|depth|codebook|head|classifier"
+)
 _BRIDGE = re.compile(r"adapt|mm_|perceiver|q_?former|abstractor|patch_embed")
 _WORDS = {
     "vision": re.compile(r"vis(?:ion|ual)|image|img|video|vpm|(?<![a-z])vit(?![a-z])|siglip"),

@@ -14,7 +14,7 @@ from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.discovery import PROJECTOR_ONLY, Discovery
 from vlmconv.sources.files import Files
-from vlmconv.sources.lora.options import check_options
+from vlmconv.sources.lora.options import refuse_unknown_options, refuse_unmergeable
 from vlmconv.sources.names import canonical, root, sounds_like_encoder
 from vlmconv.sources.shards import Shards, peek
 from vlmconv.sources.stored_checkpoint import StoredCheckpoint
@@ -57,6 +57,7 @@ class Lora(Adapter):
         self.config = config
         if (kind := config.get("peft_type", "LORA")) != "LORA":
             raise self.refusal(f"peft_type is {quoted(kind)}, but only LoRA can be merged. Merge it with peft first")
+        refuse_unknown_options(self)
         self.changes = defaultdict(dict)
         for name in checkpoint.tensors:
             if not within_model or is_adapter_tensor(name):
@@ -79,7 +80,7 @@ class Lora(Adapter):
         return {module for module in self.modules() if root(module) not in roots and not sounds_like_encoder(module)}
 
     def scale(self, factor: Tensor, rank: int | None, parameter: str | None = None) -> float:
-        check_options(self)
+        refuse_unmergeable(self)
         module = re.sub(r"^base_model\.model\.|(?:\.base_layer)*\.lora_.*", "", factor.origin)
         module += f".{parameter}" if parameter else ""
         stated, alpha = (

@@ -218,6 +218,3 @@ def on_grid(factor: Array, axis: int) -> Array:
     _, exponent = np.frexp(np.abs(factor).max(axis=axis, keepdims=True))
     result: Array = np.ldexp(np.rint(np.ldexp(factor.astype(np.float64), bits - exponent)), exponent - bits)
     return result
-
-
-_on_grid = on_grid

@@ -1,5 +1,7 @@
 """Which settings of `adapter_config.json` leave an adapter a plain sum."""
 
+from collections.abc import Iterable
+
 from vlmconv.sources.checkpoint import Adapter
 from vlmconv.text import printable, quoted
 
@@ -16,20 +18,30 @@ _HARMLESS = (
     # Of PEFT before 0.3, of ms-swift, and of Unsloth.
     "merge_weights lora_dtype lorap_lr_ratio lorap_emb_lr swift_type unsloth_fixed unsloth_version"
 )
-_KNOWN = frozenset(f"{_APPLIED} {_HARMLESS}".split())
+#: Under these, a trained layer is not the base plus B times A.
+_UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "fan_in_fan_out", "kasa_config", "use_bdlora", "use_qalora")
+_KNOWN = frozenset(f"{_APPLIED} {_HARMLESS}".split()).union(_UNMERGEABLE)
 #: Initializations that leave the base weights as they are. PiSSA, OLoRA, CorDA, LoftQ, LoRA-GA and Astra do not.
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def check_options(adapter: Adapter) -> None:
-    """PEFT adds variants often, so any other that is set is refused."""
-    for key, value in adapter.config.items():
-        if value and key not in _KNOWN:
-            raise adapter.refusal(
-                f"{printable(key)} is set, so the adapter may not be a plain sum of B times A. Merge it with peft first"
-            )
+def refuse_unknown_options(adapter: Adapter) -> None:
+    """PEFT adds variants often, and nothing tells which modules a new one acts on."""
+    _refuse(adapter, (key for key in adapter.config if key not in _KNOWN))
+
+
+def refuse_unmergeable(adapter: Adapter) -> None:
+    """For a module that is merged. An adapter of these kinds that changes only the text model stops no mmproj."""
+    _refuse(adapter, _UNMERGEABLE)
     if str(start := adapter.config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
         raise adapter.refusal(
             f"init_lora_weights is {quoted(start)}, so the adapter may belong to changed base weights. "
             "Merge it with peft first"
+        )
+
+
+def _refuse(adapter: Adapter, keys: Iterable[str]) -> None:
+    if key := next(filter(adapter.config.get, keys), None):
+        raise adapter.refusal(
+            f"{printable(key)} is set, so the adapter may not be a plain sum of B times A. Merge it with peft first"
         )
