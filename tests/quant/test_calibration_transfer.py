@@ -95,4 +95,6 @@ def test_statistics_follow_their_columns_into_a_wider_tower(tmp_path):
     moved = transferred(calibration, wider)
     assert not calibration.suits(wider) and moved.digest == calibration.digest
     assert set(moved.rewrites.folds["v.blk.2.ln1"]) == {1, 2}
-    np.testing.assert_equal({name: each.rms for name, each in moved.inputs.items()}, first_rows(wider))
+    expected = first_rows(wider)
+    expected["mm.model.fc.weight"][-1] = 0  # An added column that reads SAM's mean has no statistics.
+    np.testing.assert_equal({name: each.rms for name, each in moved.inputs.items()}, expected)
