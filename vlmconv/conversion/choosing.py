@@ -50,6 +50,8 @@ def encoder_roots(checkpoint: Checkpoint) -> dict[str, str]:
     for cls in converters_of(checkpoint):
         converter = cls(Job(checkpoint, SettingsLog(Findings())))
         with suppress(SourceError, ArithmeticError, LookupError, ValueError):  # Converting that encoder reports it.
+            if checkpoint.base is None and (source := converter.tower_source(converter.config)) is not None:
+                converter = cls(Job(checkpoint.with_tower(source), SettingsLog(Findings())))
             roots |= dict.fromkeys(converter.names_in_use.roots, converter.modality())
     return roots
 
