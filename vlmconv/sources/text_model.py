@@ -32,6 +32,7 @@ _TABLES = (
     TextTables("embed_tokens.weight", "lm_head.weight"),
     TextTables("text_model.embed_tokens.weight", "lm_head.weight"),
     TextTables("llm.model.embed_tokens.weight", "llm.lm_head.weight"),
+    TextTables("llm.embed.weight", "llm.unembed.weight"),
     TextTables("tok_embeddings.weight", "output.weight"),
     TextTables("wte.weight", "lm_head.weight"),
 )
@@ -44,7 +45,7 @@ def text_tables(names: Container[str]) -> TextTables | None:
 
 def within(tables: TextTables, name: str) -> str:
     """A tensor's name in the model of `tables`, given its name in a save of the text model alone."""
-    return tables.head if name == _TABLES[0].head else tables.prefix + name
+    return tables[_TABLES[0].index(name)] if name in _TABLES[0] else tables.prefix + name
 
 
 def is_tied(checkpoint: Checkpoint, *, sampled: bool | None = None) -> bool:
