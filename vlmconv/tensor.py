@@ -294,7 +294,7 @@ class _Rowwise(Tensor):
 class _Taken(_Rowwise):
     def __init__(self, base: Tensor, indices: Array) -> None:
         super().__init__((len(indices), *base.shape[1:]), prod(base.shape[1:]), base)
-        self._indices = indices.astype(np.int32)
+        self._indices = indices.astype(np.int32, copy=False)
 
     def _rows(self, first: int, last: int) -> Array:
         """Reads each run of neighbours once, and nothing between the runs."""

@@ -13,6 +13,7 @@ from tests.text_models.tokenizers import SIZE, save_tokenizer
 from vlmconv.findings import Findings
 from vlmconv.sources import open_checkpoint
 from vlmconv.text_models import plan_text_model
+from vlmconv.text_models.choosing import stored_names
 
 #: Longer than the sliding windows and the original contexts below.
 PROMPT = [(37 * at * at + 11) % 490 + 5 for at in range(24)]
@@ -61,6 +62,15 @@ _GEMMA4 = {
     "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5,
     "head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": SIZE, "tie_word_embeddings": True,
     "rope_parameters": {"sliding_attention": _LOCAL, "full_attention": _PROPORTIONAL},
+}  # fmt: skip
+_INKLING2 = {
+    "unpadded_vocab_size": SIZE - 5, "num_hidden_layers": 3,
+    "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"],
+    "head_dim": 16, "swa_head_dim": 32, "swa_num_attention_heads": 3, "swa_num_key_value_heads": 1, "d_rel": 8,
+    "sliding_window_size": 5, "rel_extent": 11, "log_scaling_n_floor": 7, "log_scaling_alpha": 0.3, "route_scale": 1.7,
+    "conv_kernel_size": 3, "moe_intermediate_size": 32, "intermediate_size": 32, "n_routed_experts": 3,
+    "num_experts_per_tok": 2, "n_layers_per_attn_res_block": 2, "qk_l2_clip_threshold": 3.0, "mlp_up_softcap": 1.9,
+    "rel_l2_clip_threshold": 2.2, "mlp_gate_softcap": 1.3, "final_logit_softcapping": 6.0, "eos_token_id": 501,
 }  # fmt: skip
 _GENERATES = "ForConditionalGeneration"
 
@@ -115,6 +125,7 @@ KINDS = {
         "glm4", "glm_ocr_text", f"GlmOcr{_GENERATES}", rope(mrope_section=[4, 6, 6], partial_rotary_factor=1.0) | _WIDE,
         "glm_ocr", "llama-bpe",
     ),
+    "Inkling 2": Kind("inkling2", "inkling2_text", "Inkling2ForCausalLM", _INKLING2, None, "inkling2"),
     "LFM2": Kind(
         "lfm2", "lfm2", "Lfm2ForCausalLM",
         rope() | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.5,
@@ -182,7 +193,7 @@ def logits(model):
 
 
 def planned(folder, text_type="f32", *, imatrix=None, findings=None, **options):
-    checkpoint = open_checkpoint(folder, **options)
+    checkpoint = open_checkpoint(folder, identities=stored_names, **options)
     return plan_text_model(checkpoint, text_type=text_type, imatrix=imatrix, findings=findings or Findings())
 
 

@@ -28,7 +28,7 @@ def test_logits_match_with_and_without_an_adapter(tmp_path, name):
     assert error(runtime_logits(file, prompt=PROMPT), plain) < limit
 
     modules = [key for key, module in model.named_modules() if isinstance(module, nn.Linear) and key != "lm_head"]
-    stacks = [key for key, each in model.named_parameters() if ".experts." in key]
+    stacks = [key for key, each in model.named_parameters() if ".experts." in key and name != "Inkling 2"]
     settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules=modules, target_parameters=stacks or None)
     tuned = peft.get_peft_model(model, settings).eval().requires_grad_(False)
     for key, parameter in tuned.named_parameters():

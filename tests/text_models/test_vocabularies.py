@@ -2,6 +2,7 @@
 
 import base64
 import json
+import unicodedata
 
 import llama_cpp
 import pytest
@@ -163,8 +164,13 @@ def test_real_vocabularies(tmp_path, llama_cpp_clone, name, architecture):
     classes = {"qwen2": "Qwen2Tokenizer", "qwen35": "Qwen3_5Tokenizer", "gemma-4": "GemmaTokenizer"}
     merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
     tokenizer = getattr(transformers, classes[name])(vocab=vocab, merges=merges, add_bos_token=name == "gemma-4")
+    tokenizer.add_tokens(
+        [token for token, at in vocab.items() if keys["token_type"][at] in (3, 4)], special_tokens=True
+    )
     tokenizer.add_tokens([tokenizers.AddedToken("<defect>", normalized=False)])
     tokenizer.save_pretrained(tmp_path)
     texts = AWKWARD + file.with_suffix(".gguf.inp").read_text().split("\n__ggml_vocab_test__\n")
     texts += [(llama_cpp_clone / source).read_text()[:20000] for source in ("README.md", "src/llama-vocab.cpp")]
+    # llama.cpp's BPE ignores the key for NFC, which Qwen's tokenizers apply.
+    texts = texts if name == "gemma-4" else [unicodedata.normalize("NFC", text) for text in texts]
     assert_same_tokens(tmp_path, tokenizer.encode, architecture, texts)

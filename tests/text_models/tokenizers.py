@@ -32,6 +32,10 @@ _TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}"
     r"\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_O200K = _TEKKEN.replace(r"]+|[^\r", r"]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r").replace(
+    r"]*|\p{N}|", r"]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|"
+)
+_ROLES = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "sep_token": "<|user|>"}
 #: Tokens of every tokenizer here, at most.
 SIZE = 512
 
@@ -77,7 +81,8 @@ def _from_pieces(cls, adds_space, **settings):
     model = sentencepiece.SentencePieceProcessor(model_proto=trained_pieces(adds_space))
     vocab = {model.IdToPiece(at): at for at in range(len(model))}
     merges = generate_merges(vocab, {piece: model.GetScore(at) for piece, at in vocab.items()})
-    return cls(vocab=vocab, merges=merges, bos_token="<s>", add_bos_token=True, **settings)
+    settings |= _ROLES | {"bos_token": "<s>", "extra_special_tokens": ["</s>"]}
+    return cls(vocab=vocab, merges=merges, add_bos_token=True, **settings)
 
 
 def _of_class(cls):
@@ -92,6 +97,8 @@ TOKENIZERS = {
     "smollm": lambda: _generic(pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])),
     "llama-bpe": lambda: _generic(_split(TikTokenConverter().pattern), ignore_merges=True, bos=True),
     "dbrx": lambda: _generic(_split(TikTokenConverter().pattern)),
+    "inkling2": lambda: _generic(_split(_O200K), ignore_merges=True),
+    "gpt-4o": lambda: _generic(_split(_O200K)),
     "tekken": lambda: _generic(_split(_TEKKEN), ignore_merges=True, bos=True),
     "llama 2": lambda: _from_pieces(transformers.LlamaTokenizer, True, legacy=True),
     "gemma": lambda: _from_pieces(transformers.GemmaTokenizer, False),
@@ -101,7 +108,7 @@ TOKENIZERS = {
 def save_tokenizer(folder, name):
     """With an end token and an ordinary token added, as by a fine-tune."""
     tokenizer = TOKENIZERS[name]()
-    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+    tokenizer.add_special_tokens(dict(_ROLES))
     tokenizer.add_tokens([tokenizers.AddedToken("<defect>", normalized=False)])
     tokenizer.save_pretrained(folder)
     return tokenizer

@@ -1,13 +1,15 @@
 """Finds the text model in a checkpoint's config and tensor names, and the converter for it."""
 
 import re
+from collections.abc import Callable
 
-from vlmconv.config import Config, SettingsLog
+from vlmconv.config import Config, Document, SettingsLog
 from vlmconv.discovery import import_all
 from vlmconv.errors import PlanError
 from vlmconv.findings import Findings
 from vlmconv.sources import Checkpoint
 from vlmconv.sources.discovery import MISTRAL_CONFIG
+from vlmconv.sources.names import sounds_like_encoder
 from vlmconv.text import printable, quoted
 from vlmconv.text_models.converter import CONVERTERS, TextConverter
 
@@ -29,20 +31,34 @@ def text_name(name: str) -> str:
 
 def architecture_of(checkpoint: Checkpoint) -> str | None:
     """The `general.architecture` that vlmconv writes for this text model, if it writes it."""
-    chosen = _chosen(*_configs(checkpoint, SettingsLog(Findings())))
+    chosen = _chosen(*_configs(checkpoint.config(), SettingsLog(Findings())))
     return chosen.architecture if chosen else None
 
 
 def architectures_for(checkpoint: Checkpoint) -> tuple[str, ...]:
     """All that a GGUF of this text model may have, whoever wrote it. Empty if the model is not known."""
-    model, text = _configs(checkpoint, SettingsLog(Findings()))
+    model, text = _configs(checkpoint.config(), SettingsLog(Findings()))
     if (model_type := _model_type(model, text)) in ("minicpmv", "minicpmo"):
         return ()
     return tuple(sorted({each.architecture for each in converters() if model_type in each.model_types}))
 
 
+def stored_names(config: Document) -> Callable[[str], str | None]:
+    """Gives the same for a text tensor's stored name and for the one in memory, in a model where the two differ."""
+    model, text = _configs(config, SettingsLog(Findings()))
+    renamed = chosen.renamed_on_loading if (chosen := _chosen(model, text)) else {}
+
+    def stored(name: str) -> str | None:
+        if not renamed or sounds_like_encoder(name):
+            return None
+        ending = next((ending for ending in renamed if name.endswith(ending)), "")
+        return text_name(name).removesuffix(ending) + renamed.get(ending, "")
+
+    return stored
+
+
 def choose(checkpoint: Checkpoint, reading: SettingsLog) -> TextConverter:
-    model, text = _configs(checkpoint, reading)
+    model, text = _configs(checkpoint.config(), reading)
     if chosen := _chosen(model, text):
         return chosen(checkpoint, model, text)
     known = ", ".join(sorted({each.architecture for each in converters() if not each.lora_only}))
@@ -58,8 +74,8 @@ def _chosen(model: Config, text: Config) -> type[TextConverter] | None:
     return next((each for each in fitting if each.accepts(model, text)), None)
 
 
-def _configs(checkpoint: Checkpoint, reading: SettingsLog) -> tuple[Config, Config]:
-    model = Config(checkpoint.config(), reading).section("thinker_config", "")
+def _configs(config: Document, reading: SettingsLog) -> tuple[Config, Config]:
+    model = Config(config, reading).section("thinker_config", "")
     return model, model.section(*_SECTIONS)
 
 

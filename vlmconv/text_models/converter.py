@@ -48,6 +48,8 @@ class TextConverter:
     #: `@register` sets these: the values of the text config's `model_type`, without `_text`.
     model_types: ClassVar[tuple[str, ...]] = ()
     names: Names
+    #: The endings of stored names, by those that transformers gives the tensors in memory, and so PEFT in an adapter.
+    renamed_on_loading: ClassVar[Mapping[str, str]] = {}
     #: What the model's code takes for absent settings.
     defaults: ClassVar[Mapping[str, Any]] = {}
     #: Settings that llama.cpp has no key for, with the one value that it computes.
@@ -110,6 +112,10 @@ class TextConverter:
 
     def finish(self, tensors: dict[str, Tensor], hparams: Hparams) -> None:
         """Add or change tensors, by GGUF name. Any of them may be absent, which is reported afterwards."""
+
+    def token_count(self, hparams: Hparams, rows: int) -> int:
+        """The vocabulary's size, from the rows of the token embeddings."""
+        return rows
 
     def shapes(self, hparams: Hparams, tokens: int) -> Shapes:
         """Of the tensors outside the blocks."""

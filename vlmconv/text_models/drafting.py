@@ -52,13 +52,14 @@ def draft_text_model(checkpoint: Checkpoint, findings: Findings) -> TextDraft:
                 converter.finish(run.tensors, hparams)
                 run.check()
         table = run.tensors.get(_EMBEDDING)
-        rows = table.shape[0] if table and table.shape else None
+        rows = converter.token_count(hparams, table.shape[0]) if table and table.shape else None
         vocabulary = read_vocabulary(checkpoint, findings, rows=rows, architecture=converter.architecture).metadata
     except SourceError as error:
         findings.problem(str(error))
     reading.report()
     if findings.problems:
         raise PlanError(printable(checkpoint.label), findings.problems)
+    hparams["vocab_size"] = run.tensors[_EMBEDDING].shape[0]
     own = {f"{converter.architecture}.{key}": typed(value) for key, value in hparams.items()}
     general = {"general.architecture": string(converter.architecture), "general.type": string("model")}
     metadata = {**general, **own, **vocabulary}

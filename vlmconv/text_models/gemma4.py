@@ -27,7 +27,7 @@ _PER_LAYER, _SHARED = "embedding_length_per_layer_input", "attention.shared_kv_l
 _STILL = 1e30
 
 
-@register("gemma4", "gemma4_unified")
+@register("gemma4")
 class Gemma4(Gemma):
     architecture = "gemma4"
     names = (
@@ -144,3 +144,12 @@ class Gemma4(Gemma):
 
     def head_dim(self, hparams: Hparams, block: int) -> int:
         return int(hparams[f"{HEAD_DIM}_swa" if hparams.at(SLIDING, block) else HEAD_DIM])
+
+
+@register("gemma4_unified")
+class Gemma4Unified(Gemma4):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Gemma4.defaults,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+    }

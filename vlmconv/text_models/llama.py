@@ -42,8 +42,6 @@ class Llama(TextConverter):
     def finish(self, tensors: dict[str, Tensor], hparams: Hparams) -> None:
         if divisors := rope.llama3_divisors(self.config, hparams[HEAD_DIM]):
             tensors["rope_freqs.weight"] = divisors
-        if table := tensors.get("token_embd.weight"):
-            hparams["vocab_size"] = table.shape[0]
 
     def shapes(self, hparams: Hparams, tokens: int) -> Shapes:
         return super().shapes(hparams, tokens) | {"rope_freqs": Maybe((hparams[HEAD_DIM] // 2,))}

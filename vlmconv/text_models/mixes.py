@@ -32,8 +32,8 @@ TEXT_TYPES = ("auto", *MIXES)
 _SHORT_NAMES = {"q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 #: For rows that are no multiple of 256. They cannot be padded, since the widths are keys.
 _NARROW = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
-#: Routers, and kernels that llama.cpp's operations take only so.
-_ALWAYS_F32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "shortconv.conv")
+#: The endings of routers, and of kernels and tables that llama.cpp's operations take only so.
+_ALWAYS_F32 = ("ffn_gate_inp", "conv", "conv1d", "_clip", "_res_query", "attn_rel_bias")
 _VALUES = ("attn_v", "attn_qkv")
 
 
@@ -51,7 +51,9 @@ def mix_named(name: str) -> Mix | None:
 def is_matrix(name: str, tensor: Tensor) -> bool:
     """Whether a tensor takes the mix's types."""
     return (
-        sum(side > 1 for side in tensor.shape) > 1 and name.endswith(".weight") and _split(name)[1] not in _ALWAYS_F32
+        sum(side > 1 for side in tensor.shape) > 1
+        and name.endswith(".weight")
+        and not _split(name)[1].endswith(_ALWAYS_F32)
     )
 
 
