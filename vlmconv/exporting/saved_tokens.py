@@ -66,5 +66,7 @@ def _read(files: Files) -> tuple[dict[int, Mapping[str, Any]], dict[int, str]]:
 
 
 def _spelling(token: str) -> str:
-    """Converters write SentencePiece's mark for a space as a space in added tokens."""
+    """Converters write SentencePiece's mark for a space as a space in added tokens, and some a character as a byte."""
+    if token.startswith("<0x") and re.fullmatch("<0x[0-7][0-9A-F]>", token):
+        return chr(int(token[3:5], 16))
     return token.replace("\u2581", " ")
