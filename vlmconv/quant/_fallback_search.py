@@ -95,7 +95,7 @@ class _Parts:
         origin = self.zero if self.lowest else np.minimum(self.low, 0)
         range_: Floats = np.asarray(self.signed_step() * most if self.lowest else self.high - origin)
         self.scale_unit = self.offset_unit = np.ones_like(self.low)
-        grids = ((range_ / steps, origin) for steps in range(most, most // 2, -1))
+        grids = ((np.asarray(range_ / steps, np.float32), origin) for steps in range(most, most // 2, -1))
         (step, _), _ = self.best(grids, range_ * range_ * 2.0**-20)
         self.scale_unit, self.offset_unit = self.units(step, 124 if self.lowest else 60), -self.units(origin, 60)
         for coarser, shift in product((-1, 0, 1), (0,) if self.lowest else (-1, 0, 1)):
