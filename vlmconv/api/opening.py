@@ -62,9 +62,13 @@ def open_recorded(file: GgufFile, options: SourceOptions, trust_remote_code: boo
 
 def _identities(config: Document) -> Callable[[str], Hashable]:
     """Two names mean one tensor if the family gives both the same place in the file."""
-    tables = name_tables(config)
+    from vlmconv.text_models.choosing import stored_names  # Only an adapter needs it.
+
+    tables, stored = name_tables(config), stored_names(config)
 
     def identity(name: str) -> Hashable:
+        if text_name := stored(name):
+            return text_name
         matches = (table.match(name) for table in tables if name.partition(".")[0] in table.roots)
         targets = next((match.targets for match in matches if match), ())
         # Layouts that call Q and K differently may also order their rows differently, for the rotary embedding.
