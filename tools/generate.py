@@ -1,4 +1,4 @@
-"""Generate text about an image: vlmconv encodes it, and libllama runs the text model. See docs/generating.md."""
+"""Generate text about an image: vlmconv encodes it, and libllama runs the text model. See docs/encoders.md."""
 
 import argparse
 import ctypes
