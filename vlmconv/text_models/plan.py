@@ -66,12 +66,13 @@ class TextDraft:
         mixer = Mixer(mix, self.architecture, self.hparams, self.tensors, imatrix is not None)
         usual = [Entry(name, mixer.type_of(name, self._sixteen_bits), "", each) for name, each in self.tensors.items()]
         entries = [replace(each, type=_off_grid(each)) if each.name in self._adapted else each for each in usual]
-        moved = Counter(new.type for old, new in zip(usual, entries, strict=True) if old.type != new.type)
-        for type_, count in moved.items():
-            findings.note(
-                f"{mix.name} would round the adapter's update away, since the base's weights lie on its grid. "
-                f"Wrote {counted(count, 'merged tensor')} as {type_}"
-            )
+        if moved := [new.type for old, new in zip(usual, entries, strict=True) if old.type != new.type]:
+            wrote = f"wrote {counted(len(moved), 'merged tensor')} as {moved[0]}"
+            why = f"since {mix.name} would round much of the adapter's update back to the base's weights"
+            if mix.type == BF16:
+                findings.note(f"{wrote}, {why}")
+            else:
+                findings.warn(f"{wrote}, {why}. For a file of the usual size, name the unquantized model with --base")
         if imatrix is not None:
             entries = self._weighted(entries, Imatrix(imatrix), findings)
         own = {"general.file_type": u32(mix.file_type), "general.quantization_version": u32(_QUANTIZATION_VERSION)}
@@ -112,12 +113,14 @@ class TextDraft:
 
 
 def _off_grid(entry: Entry) -> TensorType:
-    """A type for a merged matrix. Weights that a type holds exactly go back to those values, without the update."""
+    """A type for a merged matrix. Weights that take few values round the same way with and without a small update.
+
+    That needs no common grid: Q4_K keeps half of an update on NF4 weights, and Q6_K a tenth of one on 4-bit integers.
+    """
     if entry.type == BF16:
         return F16
-    grid = source_grid(entry.tensor)
-    if entry.type.block == 1 or grid is None or not grid.is_integer:
+    if entry.type.block == 1 or (grid := source_grid(entry.tensor)) is None:
         return entry.type
-    if grid.bits >= 8:
-        return F16 if entry.type == Q8_0 else entry.type
-    return Q8_0
+    if grid.bits < 8:
+        return Q8_0
+    return F16 if grid.is_integer and entry.type == Q8_0 else entry.type
