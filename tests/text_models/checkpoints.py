@@ -10,10 +10,9 @@ from torch import nn
 
 from tests.families.harness.checkpoints import seeded
 from tests.text_models.tokenizers import SIZE, save_tokenizer
+from vlmconv.api.opening import open_source
 from vlmconv.findings import Findings
-from vlmconv.sources import open_checkpoint
 from vlmconv.text_models import plan_text_model
-from vlmconv.text_models.choosing import stored_names
 
 #: Longer than the sliding windows and the original contexts below.
 PROMPT = [(37 * at * at + 11) % 490 + 5 for at in range(24)]
@@ -193,7 +192,7 @@ def logits(model):
 
 
 def planned(folder, text_type="f32", *, imatrix=None, findings=None, **options):
-    checkpoint = open_checkpoint(folder, identities=stored_names, **options)
+    checkpoint = open_source(folder, options)
     return plan_text_model(checkpoint, text_type=text_type, imatrix=imatrix, findings=findings or Findings())
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from vlmconv.errors import PlanError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.reader import read_gguf
 from vlmconv.sources import open_checkpoint
-from vlmconv.text_models import architecture_of, draft_text_model, plan_text_model
+from vlmconv.text_models import plan_text_model
 from vlmconv.writing import pieces
 
 
@@ -232,23 +231,3 @@ def test_an_added_token_without_a_row_is_named(tmp_path):
     generate(tmp_path, "Qwen2", vocab_size=SIZE - 100)
     with pytest.raises(PlanError, match="412 rows"):
         planned(tmp_path)
-
-
-def test_real_configs_and_shapes(tmp_path, stand_ins):
-    """Each one of an architecture that vlmconv writes, and whose tensors.json has the text model's blocks."""
-    import runpy
-
-    tool, outcomes = runpy.run_path(str(stand_ins / "standin.py")), {}
-    save_tokenizer(tmp_path / "tokenizer", "gemma")
-    for listing in sorted(stand_ins.glob("*/tensors.json")):
-        shapes = dict(tool["expand"](json.loads(listing.read_text())["tensors"]))
-        folder = shutil.copytree(listing.parent, tmp_path / listing.parent.name)
-        shutil.copytree(tmp_path / "tokenizer", folder, dirs_exist_ok=True)
-        tool["write_sparse"](folder / "model.safetensors", shapes)
-        if architecture_of(checkpoint := open_checkpoint(folder)):
-            try:
-                outcomes[folder.name] = draft_text_model(checkpoint, Findings()).architecture
-            except PlanError as error:
-                outcomes[folder.name] = [each[:200] for each in error.problems[:2]]
-    print(*outcomes.items(), sep="\n")
-    assert 0

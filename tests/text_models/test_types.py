@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.text_models.checkpoints import edit_weights, generate, planned, written
+from tests.text_models.checkpoints import edit_config, edit_weights, generate, planned, written
 from vlmconv.errors import FormatError, PlanError, UsageError
 from vlmconv.findings import Findings
 from vlmconv.mmproj.reader import read_gguf
@@ -47,6 +47,29 @@ def test_an_update_below_the_step_of_bf16_survives(tmp_path, text_type):
     update, before = small_adapter(tmp_path / "adapter", size), values(written(base))
     after = values(written(base, text_type, lora=[tmp_path / "adapter"]))
     assert np.sum((after - before) * update) / np.sum(update**2) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("text_type", ["q4_0", "q4_k_m", "q6_k"])
+def test_an_update_of_quantized_weights_survives(tmp_path, text_type):
+    generate(base := tmp_path / "base", "Qwen3", torch.bfloat16)
+    module = "model.layers.0.self_attn.q_proj"
+
+    def quantize(tensors):
+        groups = tensors.pop(f"{module}.weight").float().reshape(192, 3, 32)
+        scales = groups.abs().amax(-1, keepdim=True) / 7.5
+        codes = ((groups / scales).round().clamp(-8, 7) + 8).long().reshape(192, -1, 8)
+        packed = (codes << 4 * torch.arange(8)).sum(-1).to(torch.int32)
+        parts = {"weight_packed": packed, "weight_scale": scales[..., 0], "weight_shape": torch.tensor([192, 96])}
+        return tensors | {f"{module}.{name}": part for name, part in parts.items()}
+
+    edit_weights(base, quantize)
+    scheme = {"weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": scheme}}
+    edit_config(base, lambda config: config.update(quantization_config=settings))
+    update, before, findings = small_adapter(tmp_path / "adapter", 2e-2), values(written(base)), Findings()
+    after = values(written(base, text_type, lora=[tmp_path / "adapter"], findings=findings))
+    assert np.sum((after - before) * update) / np.sum(update**2) == pytest.approx(1, abs=0.05)
+    assert any("1 merged tensor as q8_0" in warning for warning in findings.warnings)
 
 
 def test_an_unknown_type_and_values_beyond_a_type_are_named(tmp_path):

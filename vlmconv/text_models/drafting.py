@@ -1,6 +1,6 @@
 """Runs a text converter, and checks its tensors against the shapes that llama.cpp loads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vlmconv.config import SettingsLog
@@ -13,8 +13,8 @@ from vlmconv.sources.text_model import states_untied
 from vlmconv.tensor import Shape, Tensor
 from vlmconv.text import natural_key, printable, quoted, shape_text, some
 from vlmconv.text_models.choosing import choose, text_name
-from vlmconv.text_models.converter import Maybe, Shapes, TextConverter
-from vlmconv.text_models.hparams import BLOCKS, Hparams
+from vlmconv.text_models.converter import Maybe, Shapes
+from vlmconv.text_models.hparams import BLOCKS
 from vlmconv.text_models.mixes import mix_named
 from vlmconv.text_models.plan import TextDraft, TextPlan
 from vlmconv.text_models.vocabularies import read_vocabulary
@@ -39,26 +39,17 @@ def plan_text_model(
 
 def draft_text_model(checkpoint: Checkpoint, findings: Findings) -> TextDraft:
     """The keys and lazy tensors that all types share. Raises PlanError with every problem that headers show."""
-    reading = SettingsLog(findings)
-    converter = choose(checkpoint, reading)
-    hparams = converter.hparams(converter.config)
-    run = _Run(converter, hparams)
-    vocabulary: Metadata = {}
+    run = _Run(checkpoint, findings)
+    converter, hparams = run.converter, run.hparams
+    if run.used:
+        checkpoint.review_text(run.used, findings)
+    table = run.tensors.get(_EMBEDDING)
+    rows = converter.token_count(hparams, table.shape[0]) if table and table.shape else None
     try:
-        if not reading.incomplete:
-            run.map()
-            checkpoint.review_text(run.used, findings)
-            if not findings.problems:
-                converter.finish(run.tensors, hparams)
-                run.check()
-        table = run.tensors.get(_EMBEDDING)
-        rows = converter.token_count(hparams, table.shape[0]) if table and table.shape else None
         vocabulary = read_vocabulary(checkpoint, findings, rows=rows, architecture=converter.architecture).metadata
     except SourceError as error:
         findings.problem(str(error))
-    reading.report()
-    if findings.problems:
-        raise PlanError(printable(checkpoint.label), findings.problems)
+    run.raise_problems()
     hparams["vocab_size"] = run.tensors[_EMBEDDING].shape[0]
     own = {f"{converter.architecture}.{key}": typed(value) for key, value in hparams.items()}
     general = {"general.architecture": string(converter.architecture), "general.type": string("model")}
@@ -70,18 +61,41 @@ def draft_text_model(checkpoint: Checkpoint, findings: Findings) -> TextDraft:
         metadata,
         run.tensors,
         frozenset(run.used),
-        frozenset(reading.asked),
+        frozenset(run.reading.asked),
     )
 
 
+def text_tensors(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+    """The draft's tensors alone, whatever the tokenizer. Raises PlanError."""
+    run = _Run(checkpoint, Findings())
+    run.raise_problems()
+    return run.tensors
+
+
 class _Run:
-    def __init__(self, converter: TextConverter, hparams: Hparams) -> None:
-        self.converter, self.hparams = converter, hparams
-        self.checkpoint, self.findings = converter.checkpoint, converter.findings
+    """Each step goes as far as the problems found before it allow."""
+
+    def __init__(self, checkpoint: Checkpoint, findings: Findings) -> None:
+        self.checkpoint, self.findings, self.reading = checkpoint, findings, SettingsLog(findings)
+        self.converter = choose(checkpoint, self.reading)
+        self.hparams = self.converter.hparams(self.converter.config)
         self.tensors: dict[str, Tensor] = {}
         self.used: set[str] = set()
+        try:
+            if not self.reading.incomplete:
+                self._map()
+            if not findings.problems:
+                self.converter.finish(self.tensors, self.hparams)
+                self._check()
+        except SourceError as error:
+            findings.problem(str(error))
+        self.reading.report()
 
-    def map(self) -> None:
+    def raise_problems(self) -> None:
+        if self.findings.problems:
+            raise PlanError(printable(self.checkpoint.label), self.findings.problems)
+
+    def _map(self) -> None:
         names, strays = self.converter.names, []
         for stored in sorted(self.checkpoint.tensors, key=natural_key):
             name = self.converter.rename_tensor(text_name(stored), self.hparams)
@@ -116,7 +130,7 @@ class _Run:
                 "original model with --base, or if they are one, add --set tie_word_embeddings=true"
             )
 
-    def check(self) -> None:
+    def _check(self) -> None:
         expected = dict(self._expected())
         self._refuse([tensor.origin for name, tensor in self.tensors.items() if name not in expected])
         if missing := [
@@ -149,9 +163,10 @@ class _Run:
             )
 
     def _source(self, target: str) -> str:
-        sources = sorted(self.converter.names.sources(target), key=lambda name: "self_attn" not in name)
-        known = (name for name in sources if not name.startswith("tok_") and ".feed_forward.w" not in name)
-        return next(known, sources[0] if sources else target)
+        """Of several layouts' names for a target, one in the checkpoint's."""
+        stored = {part for name in self.used for part in name.split(".")}
+        sources = list(self.converter.names.sources(target))[::-1] or [target]
+        return min(sources, key=lambda name: len(set(name.split(".")) - stored))
 
     def _expected(self) -> Iterator[tuple[str, Shape | Maybe]]:
         converter, hparams = self.converter, self.hparams

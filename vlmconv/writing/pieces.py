@@ -16,6 +16,8 @@ from vlmconv.text import printable
 
 #: Values in all workers' pieces together. The file lies idle while one worker wakes the next, so pieces are large.
 _VALUES_IN_WORK = 1 << 22
+#: Where a tensor must be read in larger pieces than that, as transposed experts must, fewer workers run.
+_MOST_VALUES_IN_GRAINS = 1 << 25
 #: Beyond this many workers, pieces get no smaller.
 _MOST_SHARES = 8
 #: Beyond this, a disk or memory is the limit, and each thread only adds its buffers.
@@ -30,6 +32,9 @@ class Piece(NamedTuple):
     first: int
     last: int
     offset: int
+
+
+Sink = Callable[[Piece, Bytes], None]
 
 
 class Overflowed(Exception):
@@ -50,18 +55,22 @@ def worker_count(threads: int | None) -> int:
 
 def stream(
     contents: Contents,
-    sink: Callable[[Piece, Bytes], None],
+    sink: Sink,
     *,
     threads: int,
     ordered: bool,
     report: Callable[[int], None],
+    early_sink: Sink | None = None,
 ) -> None:
     """Hand every piece to `sink`, from worker threads; if `ordered`, one at a time and in file order.
 
-    `report` gets the bytes done so far, on the calling thread. No worker touches the sink after this call.
+    `early_sink` gets each piece before that, as soon as it is encoded. `report` gets the bytes done so far, on the
+    calling thread. No worker touches a sink after this call.
     """
+    grain = max((entry.tensor.grain for entry in contents.entries), default=1)
+    threads = min(threads, max(_MOST_VALUES_IN_GRAINS // grain, 2))
     shares = min(max(threads, 2), _MOST_SHARES)
-    run = _Run(_pieces(contents, _VALUES_IN_WORK // shares), sink, ordered)
+    run = _Run(_pieces(contents, _VALUES_IN_WORK // shares), sink, ordered, early_sink)
     workers = [threading.Thread(target=run.work, name="vlmconv-writer", daemon=True) for _ in range(threads)]
     try:
         for worker in workers:
@@ -104,13 +113,14 @@ def _encode(piece: Piece) -> Bytes:
 
 
 class _Run:
-    def __init__(self, pieces: Iterator[Piece], sink: Callable[[Piece, Bytes], None], ordered: bool) -> None:
+    def __init__(self, pieces: Iterator[Piece], sink: Sink, ordered: bool, early_sink: Sink | None) -> None:
         self.done = 0
         self.errors: dict[int, BaseException] = {}
         self.overflowed: set[str] = set()
         self._pieces = enumerate(pieces)
         self._sink = sink
         self._ordered = ordered
+        self._early_sink = early_sink
         self._changed = threading.Condition()
         self._finished = 0
         self._sinking = 0
@@ -146,17 +156,25 @@ class _Run:
             # Going on finds all such tensors, so that one more pass is enough.
             self.overflowed.add(piece.entry.name)
             data = np.empty(0, np.uint8)
+        if self._early_sink:
+            self._put(self._early_sink, piece, data)
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or not self._ordered or self._finished == index)
-            if self._stopped:
+        self._put(self._sink, piece, data)
+        with self._changed:
+            self._finished += 1
+            self.done += data.size
+            self._changed.notify_all()
+
+    def _put(self, sink: Sink, piece: Piece, data: Bytes) -> None:
+        with self._changed:
+            if self._stopped or self.overflowed:
                 return
             self._sinking += 1
         try:
-            if not self.overflowed:
-                self._sink(piece, data)
+            sink(piece, data)
         finally:
             with self._changed:
                 self._sinking -= 1
-                self._finished += 1
-                self.done += data.size
-                self._changed.notify_all()
+                if self._stopped:
+                    self._changed.notify_all()

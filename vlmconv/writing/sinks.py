@@ -5,10 +5,9 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from vlmconv.findings import Progress, ProgressCallback
 from vlmconv.mmproj.contents import Contents
@@ -25,10 +24,6 @@ class Digests:
 
     file: str
     tensors: Mapping[str, str]
-
-
-class _Sink(Protocol):
-    def put(self, piece: Piece, data: Bytes) -> None: ...
 
 
 def emit(
@@ -51,15 +46,16 @@ def emit(
         if progress:
             progress(Progress("writing" if path else "hashing", done, size))
 
-    with ExitStack() as stack:
-        sinks: list[_Sink] = [stack.enter_context(_opened(path, header, size))] if path else []
-        sinks += [hasher] if hasher else []
-
-        def put(piece: Piece, data: Bytes) -> None:
-            for sink in sinks:
-                sink.put(piece, data)
-
-        stream(contents, put, threads=threads, ordered=digest, report=report)
+    with _opened(path, header, size) if path else nullcontext() as file:
+        # Only the digest needs the pieces in order, so one piece is written while another is hashed.
+        stream(
+            contents,
+            hasher.put if hasher else lambda piece, data: None,
+            threads=threads,
+            ordered=digest,
+            report=report,
+            early_sink=file.put if file else None,
+        )
     report(size)
     return hasher.digests(size) if hasher else None
 

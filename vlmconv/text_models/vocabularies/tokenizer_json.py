@@ -20,7 +20,7 @@ _SLOW_CLASSES = {"Qwen2Tokenizer": "qwen2", "GPT2Tokenizer": "granite-docling"}
 
 
 def read_tokenizer_json(files: Files, file: str) -> Tokenizer:
-    data, merges = _parse(files.content(file, limits.TOKENIZER.size), files.where(file))
+    data, merges = _parse(files, file)
     model = data["model"]
     is_bpe = model.get("type", "BPE") == "BPE"
     ids = model["vocab"] if isinstance(model["vocab"], dict) else {e[0]: at for at, e in enumerate(model["vocab"])}
@@ -109,14 +109,15 @@ def _around(processors: list[Mapping[str, Any]]) -> tuple[list[int], list[int]] 
     return (before, after) if processors else None
 
 
-def _parse(raw: bytes, where: str) -> tuple[dict[str, Any], list[str]]:
+def _parse(files: Files, file: str) -> tuple[dict[str, Any], list[str]]:
     """The document and its merges. Gemma's half a million pairs would take 300 MB if they were parsed at once."""
-    start = _MERGES.search(raw)
-    if start and (found := _merges(raw, start.end())):
-        merges, end = found
-        return parse_object(raw[: start.end()] + raw[end:], where, limits.TOKENIZER), merges
-    data = parse_object(raw, where, limits.TOKENIZER)
-    return data, _joined(data["model"].get("merges") or [])
+    raw = files.content(file, limits.TOKENIZER.size)
+    files.refuse_pointer(file, raw)
+    start = next((match.end() for match in _MERGES.finditer(raw)), None)
+    if found := _merges(raw, start) if start else None:
+        raw = raw[:start] + raw[found[1] :]
+    data = parse_object(raw, files.where(file), limits.TOKENIZER)
+    return data, found[0] if found else _joined(data["model"].get("merges") or [])
 
 
 def _merges(raw: bytes, at: int) -> tuple[list[str], int] | None:
