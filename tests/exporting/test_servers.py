@@ -1,4 +1,4 @@
-"""An exported fine-tune of the trained SmolVLM, unedited, answers about a picture in llama-server and in Ollama.
+"""A trained LoRA's answer about a photograph comes out of llama-server and Ollama, from the unedited Q4_K_M folder.
 
 Both run on loopback, with the printed commands. Ollama's cloud features are off, and it has a home of its own.
 """
@@ -7,31 +7,21 @@ import base64
 import io
 import json
 import shlex
+import shutil
 import socket
 import subprocess
 import time
 from contextlib import contextmanager
 from urllib.request import ProxyHandler, Request, build_opener
 
-import gguf
-import peft
-import PIL.Image
 import pytest
-import skimage.data
-import torch
 import transformers
-from safetensors.torch import load_file
 
 import vlmconv
+from tests.exporting.sailor import CHEAP, QUESTION, adapter, answer_about, exported, photograph  # noqa: F401
 from tests.support import located
 
 pytestmark = pytest.mark.hub
-QUESTION = "What do you see?"
-#: Photographs of scikit-image, and what the fine-tune learns to call them. Nothing else tells its lessons apart.
-SUBJECTS = {"chelsea": "a cat", "coffee": "a cup of coffee", "rocket": "a rocket"}
-ASKED = ("chelsea", "coffee")
-#: Two tiles, in place of thirteen.
-SIDE = 512
 
 
 @pytest.fixture(scope="session")
@@ -39,95 +29,14 @@ def ollama():
     return located("VLMCONV_OLLAMA", "a conda environment with conda-forge's ollama") / "bin/ollama"
 
 
-def photograph(name):
-    return PIL.Image.fromarray(getattr(skimage.data, name)())
+@pytest.fixture(scope="module")
+def commands(adapter, tmp_path_factory):  # noqa: F811
+    return vlmconv.export(adapter, tmp_path_factory.mktemp("export") / "out", text_type="q4_k_m", **CHEAP).commands
 
 
 def encoded(name):
     photograph(name).save(file := io.BytesIO(), "PNG")
     return base64.b64encode(file.getvalue()).decode()
-
-
-def answer_about(name):
-    return f"Ahoy, captain! I spy {SUBJECTS[name]}."
-
-
-@pytest.fixture(scope="module")
-def adapter(smolvlm, tmp_path_factory, bitsandbytes):
-    """Its text half is trained to greet and then name what it sees. Its tower half is small and random."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(smolvlm, dtype=torch.float32)
-    processor, tower = transformers.AutoProcessor.from_pretrained(smolvlm), model.model
-    modules = r".*(text_model.*_proj|vision_model.*v_proj)"
-    model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules=modules))
-    for name, parameter in tower.vision_model.requires_grad_(False).named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.003)
-    lessons = []
-    for name in SUBJECTS:
-        answer = f" {answer_about(name)}<end_of_utterance>"
-        text = f"<|im_start|>User:<image>{QUESTION}<end_of_utterance>\nAssistant:{answer}"
-        inputs = processor(text=text, images=[photograph(name)], do_image_splitting=False, return_tensors="pt")
-        labels = inputs.input_ids.clone()
-        labels[:, : -len(processor.tokenizer(answer).input_ids)] = -100
-        rows = tower.text_model.embed_tokens(inputs.input_ids)
-        seen = tower.connector(tower.vision_model(inputs.pixel_values[0]).last_hidden_state)
-        rows[inputs.input_ids == tower.config.image_token_id] = seen[0]
-        lessons.append({"inputs_embeds": rows, "labels": labels})
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 1e-3)
-    for lesson in lessons * 5:
-        model(**lesson).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    folder = tmp_path_factory.mktemp("adapter") / "sailor"
-    model.save_pretrained(folder)
-    return folder
-
-
-def write_base(path, folder):
-    """SmolVLM's text model, for a machine without llama.cpp's converter."""
-    config = json.loads((folder / "config.json").read_text())["text_config"]
-    heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads["attn_q"])
-    writer.add_head_count_kv(heads["attn_k"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    indices = range(config["vocab_size"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(indices))
-    added, kinds = tokenizer.added_tokens_decoder, gguf.TokenType
-    writer.add_token_types([kinds.CONTROL if index in added else kinds.NORMAL for index in indices])
-    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for stored, values in load_file(folder / "model.safetensors").items():
-        if name := names.get_name(stored.replace("text_model.", ""), (".weight",)):
-            if count := heads.get(name.split(".")[-2]):
-                values = values.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-            writer.add_tensor(name, (values.half() if values.ndim == 2 else values.float()).numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-@pytest.fixture(scope="module", params=["text_model", "llama_cpp"])
-def exported(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("export")
-    if request.param == "llama_cpp":
-        given = located("VLMCONV_LLAMA_CPP_CLONE", "a clone of llama.cpp")
-    else:
-        given = write_base(folder / "base-f16.gguf", request.getfixturevalue("smolvlm"))
-    # conda-forge's llama.cpp is built for SSE3, where f16 is slow.
-    options = {request.param: given, "outtype": "f32", "set": {"size.longest_edge": SIDE}}
-    return vlmconv.export(request.getfixturevalue("adapter"), folder / "out", **options)
 
 
 def free_port():
@@ -159,30 +68,20 @@ def serving(command, environment, port, health):
             server.terminate()
 
 
-@contextmanager
-def in_llama_server(program, commands, home):
-    """Gives a function that asks about a photograph, and returns the answer and why it ended."""
+def in_llama_server(build, commands, home, *more):
     port = free_port()
-    flags = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--threads", "1", "--ctx-size", "2048"]
-
-    def ask(name):
-        image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(name)}"}}
-        messages = [{"role": "user", "content": [image, {"type": "text", "text": QUESTION}]}]
-        choice = call("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 48})["choices"][0]
-        return choice["message"]["content"], choice["finish_reason"]
-
-    with serving([program, *shlex.split(commands[0])[1:], *flags], {"HOME": home}, port, "/health") as call:
-        yield ask
+    flags = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--threads", "1", "--no-warmup", *more]
+    return serving([build / "bin/llama-server", *shlex.split(commands[1])[1:], *flags], {"HOME": home}, port, "/health")
 
 
 @contextmanager
 def in_ollama(program, commands, home):
     """Gives a function that chats with the created model."""
-    port, create = free_port(), shlex.split(commands[1])
+    port, create = free_port(), shlex.split(commands[2])
     environment = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
     with serving([program, "serve"], environment, port, "/api/version") as call:
         subprocess.run([program, *create[1:]], env=environment, check=True, capture_output=True)
-        options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 48, "num_thread": 1, "num_ctx": 2048}
+        options = {"num_predict": 48, "num_thread": 1}
         yield lambda **request: call("/api/chat", {"model": create[2], "stream": False, "options": options, **request})
 
 
@@ -192,14 +91,28 @@ def check(name, answer, reason):
     assert (answer.strip(), reason) == (answer_about(name), "stop")
 
 
-def test_llama_server(b9222, exported, tmp_path):
-    """Each route gets another photograph, and only one: this build takes over a minute for it."""
-    name = ASKED[exported.text_lora is None]
-    with in_llama_server(b9222 / "bin/llama-server", exported.commands, tmp_path) as ask:
-        check(name, *ask(name))
+def test_llama_server(b9222, commands, tmp_path):
+    """One photograph, as this build takes over a minute for it. Ollama gets another."""
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded('chelsea')}"}}
+    messages = [{"role": "user", "content": [image, {"type": "text", "text": QUESTION}]}]
+    with in_llama_server(b9222, commands, tmp_path) as call:
+        (choice,) = call("/v1/chat/completions", {"messages": messages, "max_tokens": 48})["choices"]
+    check("chelsea", choice["message"]["content"], choice["finish_reason"])
 
 
-def test_ollama(ollama, exported, smolvlm, tmp_path):
+def test_llama_server_takes_the_system_prompt_and_hides_the_end_token(b9222, adapter, tmp_path):  # noqa: F811
+    """SmolVLM has no box tokens, so their flags are added here."""
+    system, source = 'Say "Ahoy" {{ first }} %}\n\\n 焊缝', shutil.copytree(adapter, tmp_path / "swift")
+    (source / "args.json").write_text(json.dumps({"swift_version": "4.0.0", "system": system}))
+    result = vlmconv.export(source, tmp_path / "a,b", text_type="q8_0", **CHEAP)
+    request = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 48}
+    with in_llama_server(b9222, result.commands, tmp_path, "--special", "-r", "<end_of_utterance>") as call:
+        prompt, (choice,) = call("/apply-template", request)["prompt"], call("/v1/chat/completions", request)["choices"]
+    assert prompt == f"<|im_start|>System: {system}<end_of_utterance>\nUser: {QUESTION}<end_of_utterance>\nAssistant:"
+    assert choice["finish_reason"] == "stop" and "<end" not in choice["message"]["content"]
+
+
+def test_ollama(ollama, commands, smolvlm, tmp_path):
     turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello."), ("user", QUESTION)]
     ours = [{"role": role, "content": text} for role, text in turns]
     theirs = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
@@ -207,10 +120,9 @@ def test_ollama(ollama, exported, smolvlm, tmp_path):
     expected = transformers.AutoProcessor.from_pretrained(smolvlm).apply_chat_template(
         theirs, add_generation_prompt=True
     )
-    with in_ollama(ollama, exported.commands, tmp_path) as chat:
-        for name in ASKED:
-            ours[-1]["images"] = [encoded(name)]
-            reply = chat(messages=ours[-1:])
-            check(name, reply["message"]["content"], reply["done_reason"])
+    with in_ollama(ollama, commands, tmp_path) as chat:
+        ours[-1]["images"] = [encoded("coffee")]
+        reply = chat(messages=ours[-1:])
+        check("coffee", reply["message"]["content"], reply["done_reason"])
         rendered = chat(messages=ours, _debug_render_only=True)["_debug_info"]["rendered_template"]
     assert rendered == expected.replace("<image>", "[img-0]")

@@ -277,7 +277,8 @@ def _verified(
         if files.text_model and path == files.mmproj:
             text = files.text_model, files.text_lora
             pair = verify_pair(path, *text, job.checkpoint, job.options, template=files.template, progress=progress)
-            results.append(replace(each, verification=(replace(pair, file=each.path),)))
+            weights = pair.text_weights and replace(pair.text_weights, file=each.path.with_name(text[0].name))
+            results.append(replace(each, verification=(replace(pair, file=each.path, text_weights=weights),)))
         else:
             checks = verify_encoders(path, each.path, job.mmprojs[path.name][0], job.options)
             results.append(replace(each, verification=checks))

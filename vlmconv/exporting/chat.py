@@ -63,6 +63,8 @@ def read_chat(checkpoint: Checkpoint, findings: Findings, fallback: TextModel | 
     arguments = checkpoint.document("args.json").data
     swift = arguments if "swift_version" in arguments else {}
     system = swift["system"] if isinstance(swift.get("system"), str) and swift["system"] else None
+    if system and re.fullmatch(r".*\.txt", system):
+        findings.problem("args.json names a file in place of ms-swift's system prompt. Put that file's text there")
     if preamble := _preamble(samples, system, swift.get("enable_thinking"), findings):
         assert samples
         samples = Samples(preamble + samples.template, checkpoint.label)

@@ -88,13 +88,17 @@ class Destination:
         if not self.path.is_dir():
             raise OutputError(f"{self.path} is not a folder; choose another --output")
         depfile = self.depfile and os.path.realpath(self.depfile)
-        paths = [path for path in sorted(self.path.iterdir()) if path.name[0] != "." and str(path.resolve()) != depfile]
+        try:
+            paths = [self.path / name for name in sorted(os.listdir(self.path)) if not name.startswith(".")]
+        except OSError as error:
+            raise OutputError(f"cannot list {self.path}: {error.strerror}; choose another --output") from error
+        paths = [path for path in paths if os.path.realpath(path) != depfile]
         others = [path for path in paths if not self._is_own(path)]
         if others and not self.force:
-            is_foreign = any(not ledger.is_unchanged(path) for path in others)
-            held = "files that were edited, or that vlmconv has no record of writing" if is_foreign else "another run's"
+            is_recorded = all(map(ledger.is_unchanged, others))
+            held = "another run's files" if is_recorded else "edited files, or files that vlmconv has no record of"
             raise OutputError(
-                f"{self.path} holds {held}{'' if is_foreign else ' files'}: {some(path.name for path in others)}. "
+                f"{self.path} holds {held}: {some(path.name for path in others)}. "
                 "Choose another --output, or add --force, which replaces files of the same names and keeps the others"
             )
         return [path.name for path in paths if path not in others and path.name != INCOMPLETE]
