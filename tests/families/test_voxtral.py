@@ -59,11 +59,12 @@ class TestVoxtral(FamilyChecks):
         Refused(NARROW, message="makes 188 rows of a chunk, but it expects 187", options={"runtime": "plain"}),
     ]
 
-    def test_every_row_of_the_unchanged_model_is_compared(self, benches):
+    def test_every_embedding_of_the_unaltered_model_is_compared(self, benches):
         bench = benches(CASES[0])
         (check,) = bench.checks(bench.file("f16"), [audio(33.3)], defaults=False)
         assert check.reference == "transformers' VoxtralModel"
-        assert (check.tokens, check.reference_tokens, check.compared_tokens) == (754, 750, 750)
+        delivery = check.delivery
+        assert (delivery.tokens, delivery.model_tokens, delivery.compared_tokens) == (754, 750, 750)
 
 
 @pytest.mark.parametrize(("model", "ids"), [(VOXTRAL, [7, 41]), (UNTOKENIZED, [25, 1010])], ids=["found", "defaults"])
