@@ -5,6 +5,7 @@ norm's centring, and shrink its variance by a constant factor, which the gains u
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,7 +44,7 @@ class Widening:
         def padded(tensor: Tensor) -> Tensor:
             return tensor.pad_last(self.new)
 
-        steps = {
+        steps: dict[str, list[Callable[[Tensor], Tensor]]] = {
             **{f"{norm}.weight": [self.gain] for norm in ("ln1", "ln2")},
             **{name: [padded] for name in ("ln1.bias", "ln2.bias", "ffn_up.weight")},
             **{name: [self.writer] for name in ("attn_out.bias", "ffn_down.weight", "ffn_down.bias")},

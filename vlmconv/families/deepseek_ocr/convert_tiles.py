@@ -230,8 +230,8 @@ def _norm_block(gain: Tensor, bias: Tensor) -> dict[str, Tensor]:
         "ln2.bias": bias.pad_last(_CLIP.new),
         "ffn_up.weight": signs.pad_last(_CLIP.new),
         "ffn_down.weight": _CLIP.writer(signs.permute(1, 0)),
-        "ls2.weight": full([_CLIP.new], 2.0**30),
-        "out_scale.weight": full([_CLIP.new], 2.0**-30),
+        "ls2.weight": full([_CLIP.new], 2.0**24),
+        "out_scale.weight": full([_CLIP.new], 2.0**-24),
     }
 
 
