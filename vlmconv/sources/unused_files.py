@@ -38,6 +38,8 @@ _TRAINER_FILE = re.compile(
 )
 #: A folder with one of these is a checkpoint of its own.
 _CONFIGS = ("config.json", "adapter_config.json", "trainer_state.json", "params.json")
+#: The folder of a model that turns audio into codes, as in MiMo. Its layers may have a tower's widths.
+_CODEC_FOLDER = re.compile(r"[^/]*(?:tokenizer|codec)/")
 _PARAMETER = re.compile(r"weight|bias|lora")
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 #: A file of up to this many bytes is compared in full even on the hub.
@@ -179,6 +181,8 @@ class UnusedFiles:
                 return None
             return _Content.ADAPTER if any(map(is_adapter_tensor, ours)) else _Content.WEIGHTS
         if not isinstance(part, Encoder) or all(map(part.is_elsewhere, held)):
+            return None
+        if (codec := _CODEC_FOLDER.match(path)) and self._files.has(f"{codec[0]}config.json"):
             return None
         needs_a_tower = self._folder.is_adapter or self._is_from_base
         layers = [name for name in held if _PARAMETER.search(name)]
