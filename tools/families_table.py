@@ -96,10 +96,16 @@ def _row(family: vlmconv.Family, cells: Cells) -> tuple[str, ...]:
 
 def _differences() -> Iterator[str]:
     sections = {model.name: model.differences for model in sorted(built_in_models(), key=lambda m: m.name.lower())}
+    first_in: dict[Difference, str] = {}
     for name, differences in {"Any family": (OTHER_FILTER, OTHER_SIZE), **sections}.items():
         if differences:
             yield f"## {name}"
-            yield "\n".join(map(_item, differences))
+            yield "\n".join(
+                _item(known)
+                if (first := first_in.setdefault(known, name)) == name
+                else f"- **{known.name}**: as for [{first}](#{_anchor(first)})."
+                for known in differences
+            )
 
 
 def _item(known: Difference) -> str:
