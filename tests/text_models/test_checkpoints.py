@@ -61,9 +61,9 @@ def minicpm(folder):
     edit_config(folder, lambda config: config.update(model_type="minicpmv", version=4.5))
 
 
-def llava(folder):
+def llava(folder, name="LlavaLlamaForCausalLM"):
     edit_weights(folder, lambda tensors: tensors | {"model.image_newline": torch.ones(3)})
-    edit_config(folder, lambda config: config.update(model_type="llava"))
+    edit_config(folder, lambda config: config.update(model_type="llava", architectures=[name]))
 
 
 def omni(folder):
@@ -110,6 +110,7 @@ LAYOUTS = {
     "SmolVLM": ("Llama", smolvlm),
     "MiniCPM-V": ("Qwen3", minicpm),
     "LLaVA": ("Vicuna", llava),
+    "LLaVA on Qwen": ("Qwen2", lambda folder: llava(folder, "LlavaQwenForCausalLM")),
     "Omni": ("Qwen2.5-VL", omni),
     "Mistral": ("Ministral 3", mistral),
     "rope_scaling": ("Llama 3", lambda folder: edit_config(folder, older_rope)),

@@ -49,7 +49,7 @@ def test_an_update_below_the_step_of_bf16_survives(tmp_path, text_type):
     assert np.sum((after - before) * update) / np.sum(update**2) == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize("text_type", ["q4_0", "q4_k_m", "q6_k"])
+@pytest.mark.parametrize("text_type", ["q4_0", "q4_k_m", "q5_k_m"])
 def test_an_update_of_quantized_weights_survives(tmp_path, text_type):
     generate(base := tmp_path / "base", "Qwen3", torch.bfloat16)
     module = "model.layers.0.self_attn.q_proj"

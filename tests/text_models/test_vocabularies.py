@@ -137,6 +137,22 @@ def test_what_llama_cpp_would_split_differently_is_refused(tmp_path, name, chang
     assert cause in problem and "--llama-cpp" in problem
 
 
+def test_an_unknown_pre_tokenizer_can_be_named(tmp_path):
+    save_tokenizer(tmp_path, "qwen2")
+    edit(tmp_path / "tokenizer.json", lambda data: data["model"].update(ignore_merges=True))
+    vocabulary, findings = vocabulary_of(tmp_path, settings={"tokenizer_pre": "hunyuan"})
+    assert vocabulary.metadata["tokenizer.ggml.pre"].value == "hunyuan" and not findings.problems
+
+
+def test_the_fine_tunes_pre_tokenizer_wins_over_the_bases(tmp_path):
+    save_tokenizer(base := tmp_path / "base", "smollm")
+    assert vocabulary_of(base)[0].metadata["tokenizer.ggml.pre"].value == "smollm"
+    save_tokenizer(tmp_path / "tuned", "granite-docling")
+    vocabulary, findings = vocabulary_of(tmp_path / "tuned", base=base)
+    assert vocabulary.metadata["tokenizer.ggml.pre"].value == "granite-docling"
+    assert "splits text differently" in findings.warnings[0]
+
+
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [

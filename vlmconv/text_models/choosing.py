@@ -14,7 +14,9 @@ from vlmconv.text import printable, quoted
 from vlmconv.text_models.converter import CONVERTERS, TextConverter
 
 #: What canonical names keep of the modules that some models put around their text model.
-_WRAPPER = re.compile(r"(?:text_model|llm|lfm|mm_streams_embeddings\.embedding_module(?=\.tok_))\.(?:model\.)?")
+_WRAPPER = re.compile(r"(?:text_model|llm|lfm|mm_whisper_embeddings(?=\.tok_))\.(?:model\.)?")
+#: The original LLaVA has one `model_type` for all its text models.
+_ORIGINAL_LLAVA = re.compile(r"Llava(\w+)ForCausalLM")
 _SECTIONS = ("text_config", "llm_config", "language_config", "")
 
 
@@ -83,6 +85,8 @@ def _model_type(model: Config, text: Config) -> str:
     if text.document.file == MISTRAL_CONFIG:
         return "mistral"
     stated = text.get("model_type")
+    if stated == "llava" and (original := _ORIGINAL_LLAVA.search(str(text.get("architectures")))):
+        return f"llava_{original[1].lower()}"
     if stated is None and text.prefix != model.prefix:  # The whole model's class then chooses, and LLaVA's takes Llama.
         stated = model.get("model_type")
     return str(stated).removesuffix("_text")

@@ -9,7 +9,7 @@ from vlmconv.findings import Findings
 from vlmconv.mmproj.metadata import Metadata, string, typed
 from vlmconv.sources import Checkpoint, is_tied
 from vlmconv.sources.names import root, sounds_like_encoder
-from vlmconv.sources.text_model import states_untied
+from vlmconv.sources.text_model import TIED, states_untied
 from vlmconv.tensor import Shape, Tensor
 from vlmconv.text import natural_key, printable, quoted, shape_text, some
 from vlmconv.text_models.choosing import choose, text_name
@@ -18,6 +18,7 @@ from vlmconv.text_models.hparams import BLOCKS
 from vlmconv.text_models.mixes import mix_named
 from vlmconv.text_models.plan import TextDraft, TextPlan
 from vlmconv.text_models.vocabularies import read_vocabulary
+from vlmconv.text_models.vocabularies.vocabulary import PRE_SETTING
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 #: Heads that are trained on a text model for another task than generation.
@@ -61,7 +62,7 @@ def draft_text_model(checkpoint: Checkpoint, findings: Findings) -> TextDraft:
         metadata,
         run.tensors,
         frozenset(run.used),
-        frozenset(run.reading.asked),
+        frozenset({*run.reading.asked, PRE_SETTING, TIED}),
     )
 
 

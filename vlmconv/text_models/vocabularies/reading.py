@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlmconv.errors import SourceError
+from vlmconv.findings import Findings
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
 from vlmconv.text import printable
 from vlmconv.text_models.vocabularies.sentencepiece import read_sentencepiece, stored_scores
 from vlmconv.text_models.vocabularies.tekken import read_tekken
 from vlmconv.text_models.vocabularies.tokenizer import Added, Tokenizer
-from vlmconv.text_models.vocabularies.tokenizer_json import added_token, read_tokenizer_json, read_vocab_json
+from vlmconv.text_models.vocabularies.tokenizer_json import (
+    added_token,
+    read_tokenizer_json,
+    read_vocab_json,
+    stated_patterns,
+)
 
 _JSON, _PIECES, _CONFIG = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
 _READERS = {_JSON: read_tokenizer_json, _PIECES: read_sentencepiece, "tekken.json": read_tekken}
@@ -26,7 +32,8 @@ def tokenizer_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return settings
 
 
-def read_tokenizer(checkpoint: Checkpoint, folders: Sequence[Files], settings: dict[str, Any]) -> Tokenizer:
+def read_tokenizer(checkpoint: Checkpoint, settings: dict[str, Any], findings: Findings) -> Tokenizer:
+    folders = checkpoint.folders
     for index, files in enumerate(folders):
         if file := _main_file(files):
             try:
@@ -41,11 +48,24 @@ def read_tokenizer(checkpoint: Checkpoint, folders: Sequence[Files], settings: d
                     f"{files.where(file)}, or a list of added tokens beside it, is damaged or of an unknown form. "
                     "Save the tokenizer again, with `save_pretrained`"
                 ) from None
+            if file == _JSON and tokenizer.pre:
+                _compare_splitting(files, folders[index + 1 :], findings)
             return tokenizer
     raise SourceError(
         f"{printable(checkpoint.label)} has no tokenizer.json, tokenizer.model or tekken.json, which the text model "
         "needs. Save the tokenizer beside the weights, or name the original model with --base"
     )
+
+
+def _compare_splitting(own: Files, others: Sequence[Files], findings: Findings) -> None:
+    """transformers 5 rebuilds the pre-tokenizer from the tokenizer's class, and so drops SmolVLM's step for digits."""
+    if base := next((files for files in reversed(others) if files.has(_JSON)), None):
+        ours, theirs = (stated_patterns(files, _JSON) for files in (own, base))
+        if ours and theirs and ours != theirs:
+            findings.warn(
+                f"{own.where(_JSON)} splits text differently from {base.where(_JSON)}. Took the first, which the "
+                "fine-tune was trained with"
+            )
 
 
 def _main_file(files: Files) -> str | None:

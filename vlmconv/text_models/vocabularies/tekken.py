@@ -32,8 +32,6 @@ def read_tekken(files: Files, file: str) -> Tokenizer:
         cuts = [at for at in range(1, len(token)) if token[:at] in ids and token[at:] in ids]
         cuts.sort(key=lambda at: ids[token[:at]])
         tokenizer.merges += [f"{token[:at]} {token[at:]}" for at in cuts]
-    if name := pre_tokenizers.name_of([data["config"]["pattern"]], True):
-        tokenizer.pre = name
-    else:
-        tokenizer.faults.append(f"its pattern is not known: {quoted(data['config']['pattern'], 200)}")
+    tokenizer.pre = pre_tokenizers.name_of([data["config"]["pattern"]], True)
+    tokenizer.splitting = quoted(data["config"]["pattern"], 200)
     return tokenizer

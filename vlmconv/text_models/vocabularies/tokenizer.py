@@ -39,8 +39,9 @@ class Tokenizer:
     #: SentencePiece's, by id.
     scores: list[float] | None = None
     types: dict[int, TokenType] = field(default_factory=dict)
-    #: `tokenizer.ggml.pre`
-    pre: str = "default"
+    #: `tokenizer.ggml.pre`, if one of llama.cpp's is known to split alike, and how the file says it splits.
+    pre: str | None = None
+    splitting: str = ""
     nfc: bool = False
     adds_space: bool = False
     #: The ids that are put before and after every text, if the file tells.

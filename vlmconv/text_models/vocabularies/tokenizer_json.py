@@ -43,11 +43,21 @@ def read_vocab_json(files: Files, settings: Mapping[str, Any]) -> Tokenizer:
     merges = [line for line in lines if line and not line.startswith("#version")]
     tokenizer = Tokenizer(files.where("vocab.json"), files.json("vocab.json", limits.TOKENIZER), True, merges=merges)
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    if name not in _SLOW_CLASSES or settings.get("add_prefix_space"):
-        tokenizer.faults.append(f"its pre-tokenizer is in the code of the class {quoted(name)}, which is not known")
-    tokenizer.pre = _SLOW_CLASSES.get(name, "default")
+    tokenizer.pre = None if settings.get("add_prefix_space") else _SLOW_CLASSES.get(name)
+    tokenizer.splitting = f"that of the class {quoted(name)}"
     tokenizer.nfc = tokenizer.pre == "qwen2"
     return tokenizer
+
+
+def stated_patterns(files: Files, file: str) -> list[str] | None:
+    """Those of the pre-tokenizer, which stands before the vocabulary, without parsing the rest."""
+    text = files.start(file, limits.MIB).decode(errors="replace")
+    start = re.search(r'"pre_tokenizer"\s*:\s*', text)
+    try:
+        steps = _steps(json.JSONDecoder().raw_decode(text, start.end())[0], "pretokenizers") if start else None
+        return pre_tokenizers.patterns_of(list(steps)) if steps else None
+    except (LookupError, RecursionError, TypeError, ValueError):
+        return None
 
 
 def added_token(entry: Mapping[str, Any]) -> Added:
@@ -61,13 +71,11 @@ def _describe_bytes(
     tokenizer.nfc = any(step["type"] == "NFC" for step in normalizers)
     tokenizer.faults += [f"its normalizer {quoted(step)} is not known" for step in normalizers if step["type"] != "NFC"]
     patterns = pre_tokenizers.patterns_of(splitters)
-    name = pre_tokenizers.name_of(patterns, ignores)
-    if name and any(step["type"] == "ByteLevel" for step in splitters):
-        tokenizer.pre = name
+    tokenizer.splitting = f"{quoted(patterns, 200)}, with ignore_merges={ignores}"
+    if any(step["type"] == "ByteLevel" for step in splitters):
+        tokenizer.pre = pre_tokenizers.name_of(patterns, ignores)
     else:
-        tokenizer.faults.append(
-            f"its pre-tokenizer is not known: {quoted(patterns, 200)}, with ignore_merges={ignores}"
-        )
+        tokenizer.faults.append("its pre-tokenizer has no ByteLevel step, and its model no byte fallback")
 
 
 def _describe_text(tokenizer: Tokenizer, steps: list[Mapping[str, Any]]) -> None:

@@ -21,6 +21,8 @@ _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass
 _GEMMA4_MARKERS = frozenset(
     {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 )
+#: A key of the config, for `--set`, that gives `tokenizer.ggml.pre`.
+PRE_SETTING = "tokenizer_pre"
 _NO_SCORE = -1000.0
 
 
@@ -42,7 +44,16 @@ def read_vocabulary(
     Raises SourceError if there is no readable tokenizer. One that llama.cpp cannot follow is a problem in `findings`.
     """
     settings = tokenizer_settings(checkpoint)
-    tokenizer = read_tokenizer(checkpoint, checkpoint.folders, settings)
+    tokenizer = read_tokenizer(checkpoint, settings, findings)
+    if isinstance(chosen := checkpoint.config().data.get(PRE_SETTING), str):
+        tokenizer.pre = chosen
+    elif tokenizer.pre:
+        tokenizer.pre = OWN_NAMES.get((architecture or "", tokenizer.pre), tokenizer.pre)
+    elif tokenizer.is_byte_level and not tokenizer.faults:
+        findings.problem(
+            f"vlmconv does not know the pre-tokenizer of {tokenizer.where}: {tokenizer.splitting}. Export with "
+            f"--llama-cpp DIR, or give llama.cpp's name for it with --set {PRE_SETTING}=NAME"
+        )
     if rows is None and (tables := text_tables(checkpoint.tensors)):
         rows = checkpoint.tensors[tables[0]].shape[0]
     model = "gpt2" if tokenizer.is_byte_level else "gemma4" if architecture == "gemma4" else "llama"
@@ -52,7 +63,7 @@ def read_vocabulary(
         "tokens": strings(tokens),
         "token_type": Value(Kind.INT32, tuple(types)),
         "clean_spaces": boolean(False),
-        **_splitting(tokenizer, model, architecture, len(tokens)),
+        **_splitting(tokenizer, model, len(tokens)),
         **special_keys(checkpoint, tokenizer, tokens, settings, findings),
     }
     for fault in tokenizer.faults:
@@ -65,15 +76,16 @@ def read_vocabulary(
     return Vocabulary(keys["tokens"].value, keys["token_type"].value, metadata)
 
 
-def _splitting(tokenizer: Tokenizer, model: str, architecture: str | None, size: int) -> dict[str, Value]:
+def _splitting(tokenizer: Tokenizer, model: str, size: int) -> dict[str, Value]:
     if model == "gpt2":
-        pre = OWN_NAMES.get((architecture or "", tokenizer.pre), tokenizer.pre)
         nfc = {"normalizer.nfc": boolean(True)} if tokenizer.nfc else {}
-        return {"pre": string(pre), "merges": strings(tokenizer.merges), **nfc}
+        return {"pre": string(tokenizer.pre or "default"), "merges": strings(tokenizer.merges), **nfc}
     space = {"add_space_prefix": boolean(tokenizer.adds_space)}
     if model == "gemma4":
         if not tokenizer.merges or tokenizer.adds_space:
             tokenizer.faults.append("llama.cpp's gemma4 needs the merges of a tokenizer.json, and adds no space")
+        if any("\n" in token and token.strip("\n") for token in tokenizer.ids):
+            tokenizer.faults.append("it has tokens that span a line's end, where llama.cpp's gemma4 always splits")
         return {"merges": strings(tokenizer.merges), "scores": Value(Kind.FLOAT32, (_NO_SCORE,) * size), **space}
     try:
         scores = (tokenizer.scores or scores_from_merges(tokenizer))[:size]
