@@ -1,9 +1,9 @@
 """Runs each family's generated checkpoint, as its default and its q4_k_m file, on one device of a llama.cpp build.
 
-    python -m tools.try_device --llama-cpp DIR --device Vulkan0 [--write] [--without FAMILY] [FAMILY ...]
+    python -m tools.try_device --llama-cpp DIR --device Vulkan0 [--without FAMILY] [FAMILY ...]
 
-Each figure is the relative error of the device's rows against the same build's on the CPU, for a generated image
-or sound: with flash attention, and then without. The exit status is 1 if the device fails where the CPU does not.
+Each figure is the relative error of the device's embeddings against the same build's on the CPU, for a generated image
+or audio: with flash attention, and then without. The exit status is 1 if the device fails where the CPU does not.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from typing import Any
 
 import vlmconv
 from tests.families.harness import Workbench, all_cases
-from tools.generated_docs import fill_in, markdown_table
+from tools.generated_docs import markdown_table
 from vlmconv.running.libmtmd import Mtmd
 from vlmconv.running.media import Image, Sound
 from vlmconv.tensor import Floats
@@ -72,7 +72,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-cpp", type=Path, help="as for `vlmconv verify` (default: llama-cpp-python's build)")
     parser.add_argument("--device", required=True, help="as `llama-server --list-devices` names it")
-    parser.add_argument("--write", action="store_true", help="put the table into docs/llama-cpp.md")
     parser.add_argument("--without", metavar="FAMILY", action="append", default=[], help="leave one out; it repeats")
     parser.add_argument("families", metavar="FAMILY", nargs="*", help="as `vlmconv models` names them (default: all)")
     args = parser.parse_args()
@@ -91,8 +90,6 @@ def main() -> int:
     if unrun:
         text += f"\n\nThis build does not run these even on the CPU: {', '.join(sorted(unrun, key=str.lower))}."
     print(text)
-    if args.write:
-        fill_in("docs/llama-cpp.md", "tools.try_device", text)
     return int("**" in text)
 
 

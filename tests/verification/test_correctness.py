@@ -14,6 +14,7 @@ from tests.families.test_gemma4 import CASES as GEMMA4
 from tests.families.test_qwen import CASES as QWEN
 from tests.thorough import thorough
 from tests.verification.faults import quick_gelu, small_faults, zero
+from vlmconv.mmproj.metadata import strings
 from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.running.libmtmd import Mtmd
 from vlmconv.verification.file_diff import comparison
@@ -70,6 +71,19 @@ def test_another_converter_may_lay_tensors_out_in_its_own_way(smol, tmp_path):
 
     (check,) = smol.checks(edited(smol.file(), tmp_path / "foreign.gguf", rescale))
     assert check.passed and len(check.correctness.deviations) == 4, explain(check)
+
+
+def test_a_file_that_an_earlier_release_made_another_way_is_judged_by_the_model(smol, tmp_path):
+    def rewritten(metadata, tensors):
+        metadata["vlmconv.workarounds"] = strings(["one-of-an-earlier-release"])
+        for part in ("weight", "bias"):
+            tensors[f"v.blk.1.attn_q.{part}"] *= 3
+            tensors[f"v.blk.1.attn_k.{part}"] /= 3
+
+    old = edited(smol.file(), tmp_path / "old.gguf", rewritten)
+    result = vlmconv.verify(old, smol.source)
+    assert result.status == "pass" and "checked only by running" in result.not_checked[0]
+    assert smol.checks(edited(old, tmp_path / "bad.gguf", zero("v.blk.1.ffn_up.bias")))[0].status == "wrong_file"
 
 
 def test_a_damaged_row_of_a_rounded_matrix_is_found(smol, tmp_path):

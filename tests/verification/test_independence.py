@@ -70,6 +70,15 @@ def test_a_merge_with_a_wrong_scale_is_found(smol, tmp_path, monkeypatch):
     assert verified(source, tmp_path).status == "wrong_file"
 
 
+def test_a_missing_update_is_found_below_the_rounding(smol, tmp_path):
+    source = adapter(smol, tmp_path / "lora", lora_alpha=0.04)
+    merged = vlmconv.convert(source, tmp_path / "merged.gguf", outtype="q4_0").path
+    right = vlmconv.verify(merged, source)
+    assert (right.status, right.not_checked) == ("pass", ())
+    (check,) = vlmconv.verify(smol.file("q4_0"), source).checks
+    assert not check.correctness.deviations and "of the adapter's update" in check.diagnosis.message
+
+
 def test_without_peft_the_merge_is_listed_as_not_checked(smol, tmp_path, monkeypatch):
     monkeypatch.setattr(independent, "find_spec", lambda _: None)
     (sentence,) = verified(adapter(smol, tmp_path / "lora"), tmp_path).not_checked

@@ -8,6 +8,7 @@ from tests.families.harness import edited
 from tests.verification.faults import zero
 from vlmconv.families.smolvlm.reference import Idefics3
 from vlmconv.mmproj.metadata import u32
+from vlmconv.verification.report.paths import without_paths
 
 
 class Page(HTMLParser):
@@ -45,6 +46,14 @@ def test_names_stay_text(smol, tmp_path):
     page = Page(vlmconv.verify(file, source, report=tmp_path / "report.html").report)
     assert not {"script", "b"} & {tag for tag, _ in page.tags}
     assert page.text.count(name.replace("\x1b", r"\x1b")) == 4 and str(tmp_path) not in page.text
+
+
+def test_no_local_path_or_credential_is_left():
+    address = "https://user:secret@hub.example/owner/name?token=secret"
+    text = f"{address}, runs/private/a.png and ('/opt/private/bin/python' or C:\\private\\x.gguf), 3/4 of <b>it</b>"
+    assert without_paths(text, [address, "runs/private/a.png", None]) == (
+        "name, a.png and ('python' or x.gguf), 3/4 of <b>it</b>"
+    )
 
 
 def test_tokens_without_a_place_become_bars(smol, tmp_path, monkeypatch):

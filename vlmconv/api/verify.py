@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from vlmconv.errors import OutputError, UsageError, VlmconvError
 from vlmconv.exporting.layout import ExportedFolder, read_folder
 from vlmconv.extras import repeat_command, require_extra
 from vlmconv.findings import Findings, ProgressCallback
+from vlmconv.mmproj.contents import Draft
 from vlmconv.mmproj.graphs import graphs_of
 from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.preprocessing.geometry import Geometry
@@ -124,16 +126,17 @@ def verify(
                 gaps += comparison.not_checked
                 figures += [figures_of(comparison, geometry)] if page else []
         answers = asking.ask_all(checks, progress, geometry if preprocess else None) if asking else ()
-    weights = question and _text_weights(question, checkpoint, gaps)
+    weights = _text_weights(question, checkpoint, gaps) if question else None
     result = _result(header.path, checkpoint, session.runtime, references, checks, gaps, answers, weights)
-    result = replace(result, report=page and page.path, strict=strict)
+    result = replace(result, report=page.path if page else None, strict=strict)
     if page:
         text_files = (question.text_model.path, question.text_lora) if question else ()
-        places = [checkpoint.label, *(files.label for files in checkpoint.places), llama_cpp, *text_files]
+        labels = {checkpoint.label, *(files.label for files in checkpoint.places)} - checkpoint.commits.keys()
+        places = [*labels, llama_cpp, sys.executable, *text_files]
         content = render(result, figures, [header.path, *taken, *others, *places, *_folder_files(folder)])
         with page.writing() as temporary:
             temporary.write_text(content, "utf-8")
-    return _advised(result, checkpoint)
+    return with_real_paths(result)
 
 
 def verify_written(file: Path, checkpoint: Checkpoint, options: Options) -> tuple[VerifyResult, ...]:
@@ -161,6 +164,8 @@ def verify_pair(
     progress: ProgressCallback | None = None,
 ) -> VerifyResult:
     """A pair that has just been exported with these options. Answers that cannot be had go into `not_checked`."""
+    require_extra("verify", "checking the answers", "psutil")
+
     from vlmconv.verification.run import Session, references_for
 
     header, gaps = read_mmproj(mmproj), list[str]()
@@ -188,8 +193,14 @@ def conversions(checkpoint: Checkpoint, only: str | None, known: Options | None 
     each = (dict(zip(choices, values, strict=True), only=only) for values in product(*choices.values()))
     for options in each if known is None else [known]:
         with suppress(VlmconvError):
-            draft, job = draft_source(checkpoint, cast(Options, {**options, "accept": "all"}))
-            yield Conversion(draft, job.resizing, job.runtime)
+            draft, job = draft_source(checkpoint, chosen := cast(Options, {**options, "accept": "all"}))
+            yield Conversion(draft, job.resizing, job.runtime, partial(_unmerged, checkpoint, chosen))
+
+
+def _unmerged(checkpoint: Checkpoint, options: Options) -> Draft | None:
+    with suppress(VlmconvError):  # The adapter's files may hold the whole projector.
+        return draft_source(checkpoint.unmerged, {**options, "provenance": False})[0] if checkpoint.adapters else None
+    return None
 
 
 def _result(
@@ -218,11 +229,6 @@ def _result(
         transformers=version("transformers"),
         repeat_command=None if passed or all(reference.is_tested for reference in used) else repeat_command(),
     )
-
-
-def _advised(result: VerifyResult, checkpoint: Checkpoint) -> VerifyResult:
-    checks = (with_real_paths(check, result.file, checkpoint.label) for check in result.checks)
-    return replace(result, checks=tuple(checks))
 
 
 def _open_answers(
@@ -270,7 +276,7 @@ def _passed_over(folder: ExportedFolder, question: Question | None) -> list[str]
     used = (folder.mmproj, question and question.text_model.path)
     names = [path.name for path in (*folder.mmprojs, *folder.text_models) if path not in used]
     gaps = [f"Passed over {some(names, 10)}; name each as the file, or as --text-model."] if names else []
-    return gaps + [f"The keys in {folder.overrides.name} were not applied." for _ in filter(None, [folder.overrides])]
+    return [*gaps, f"The keys in {folder.overrides.name} were not applied."] if folder.overrides else gaps
 
 
 def _geometry(file: GgufFile, checkpoint: Checkpoint, needed: bool) -> Geometry | None:

@@ -8,6 +8,7 @@ from vlmconv.api.verify import VerifyResult, verify
 from vlmconv.cli import arguments, runtime_flags
 from vlmconv.cli.console import Console
 from vlmconv.verification.report import wording
+from vlmconv.verification.report.paths import with_real_paths
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def execute(args: argparse.Namespace, console: Console) -> int:
 
 
 def result_lines(result: VerifyResult) -> Iterator[str]:
-    for check in result.checks:
+    for check in with_real_paths(result).checks:  # `convert --verify` names the file only after checking it.
         yield f"{check.modality}: {check.input} ({check.path or 'generated'})"
         yield f"  In {result.runtime}, compared with {check.reference} (transformers {result.transformers})"
         yield from _lines(wording.encoder_topics(check, result), "  ")

@@ -21,7 +21,6 @@ Pixels = NDArray[np.uint8]
 
 #: How many frames are taken from a stored video unless the caller says. Video-LLaVA was trained on this many.
 FRAMES = 8
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff")
 
 

@@ -10,7 +10,7 @@ from vlmconv.running.media import Media
 from vlmconv.text import counted, some
 from vlmconv.verification import metrics
 from vlmconv.verification.file_diff.comparison import FileDiff
-from vlmconv.verification.file_diff.effect import deviation_fault
+from vlmconv.verification.file_diff.effect import deviation_fault, update_fault
 from vlmconv.verification.file_diff.limits import check_limits
 from vlmconv.verification.inputs.files import DECODER, Given, with_effect
 from vlmconv.verification.inputs.preprocessed import Preprocessed
@@ -140,7 +140,7 @@ class EncoderChecks:
 
     def _on_generated(self, model: ModelPass) -> Sample:
         run = Run.of(self._diff.exact, model, self._runners, followed=True)
-        fault = deviation_fault(run, self._diff, self._runners)
+        fault = deviation_fault(run, self._diff, self._runners) or update_fault(self._diff)
         parity = measure_parity(run, self._diff, second_pass=not fault)
         if not fault and parity.outcome == "diverges":
             fault = needs_other_runtime(run, self._diff, self._runners)
@@ -200,6 +200,8 @@ class EncoderChecks:
                 f"The exact values of {counted(len(diff.unknown), 'tensor')} are not known ({some(diff.unknown, 2)}), "
                 f"so a fault that is smaller than the rounding of {type_} can pass. An f16 file has no such gap."
             )
+        if diff.lost_update is None:
+            gaps.append("Whether the file holds the adapter: its update is too faint beside the rounding of the type.")
         if not self.basis.run.model.rows.any():
             gaps.append(
                 "The model's own embeddings are all zero, so agreeing shows nothing. Check that its projector was "

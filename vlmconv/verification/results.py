@@ -154,7 +154,7 @@ class AnswerCheck:
     text_type: str
     #: For `mean_kl`, by the coarsest types of the text model and of the mmproj.
     limit: float
-    #: The largest first; empty if `mean_kl` is within the limit.
+    #: The largest first; empty if none is beyond the limit of its own type.
     causes: tuple[AnswerCause, ...]
     status: Status = "unknown"
 

@@ -93,7 +93,7 @@ class Session:
         for done, (encoder, path) in enumerate(tasks):
             if progress:
                 progress(Progress("verifying", done, len(tasks), "input"))
-            read = path and read_given(path, encoder, self._runners.get(self._file), geometry, preprocess)
+            read = read_given(path, encoder, self._runners.get(self._file), geometry, preprocess) if path else None
             yield self.compare(encoder, read)
         if progress:
             progress(Progress("verifying", len(tasks), len(tasks), "input"))

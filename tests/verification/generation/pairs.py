@@ -78,10 +78,10 @@ class Pair:
 
 def _write_tokenizer(folder, vocabulary, special, named, template):
     """One token for each character."""
-    spelled = {{"<0x0A>": "\n", "▁": " "}.get(token, token): index for index, token in enumerate(vocabulary)}
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(spelled, [], unk_token="<unk>"))
+    spelled = {token.replace("▁", " "): index for index, token in enumerate(vocabulary)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(spelled, [], unk_token="<unk>", byte_fallback=True))
     core.add_special_tokens(special)
-    core.decoder = tokenizers.decoders.Fuse()
+    core.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<bos>", eos_token="<eos>", pad_token="<unk>", chat_template=template,
         extra_special_tokens=named,

@@ -1,7 +1,7 @@
 """`verify --text-model` on a fine-tune, as `export` writes it."""
 
 import json
-import re
+from dataclasses import replace
 
 import numpy as np
 import PIL.Image
@@ -13,8 +13,9 @@ import vlmconv
 from tests.exporting.text_models import INNER, WIDTH
 from tests.families.harness import image
 from tests.families.harness.checkpoints import seeded
+from vlmconv.cli.verify import result_lines
 from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.metadata import u32
+from vlmconv.mmproj.metadata import i32s
 from vlmconv.mmproj.reader import read_gguf
 from vlmconv.mmproj.types import F32, Q4_0, Q8_0
 from vlmconv.writing.sinks import emit
@@ -48,6 +49,22 @@ def test_a_fine_tune_passes_with_its_lora(tuned, cli, tmp_path):
     assert all(answer["mean_kl"] < 1e-3 and answer["top1_agreement"] > 0.95 for answer in outcome.json["answers"])
 
 
+def test_an_exported_folder_is_checked_whole(tuned, cli, tmp_path):
+    adapter, folder = tuned[0][3], tuned[0][1].parent
+    PIL.Image.fromarray(image(144, 48).pixels).save("photo.png")
+    outcome = cli("verify", folder, "--source", adapter, "--image", "photo.png", *QUESTION, "--json")
+    assert (outcome.status, outcome.json["status"], len(outcome.json["answers"])) == (0, "pass", 1)
+    assert outcome.json["text_weights"]["compared_tensors"] > 10
+    inspected = cli("inspect", folder)
+    assert inspected.status == 0 and inspected.out.splitlines()[-1] == "No fault found in 3 files"
+
+
+def test_answers_that_nobody_asked_for_may_be_left_out(tuned, monkeypatch):
+    monkeypatch.setattr("vlmconv.verification.generation.original.available_memory", lambda: 1000)
+    result = vlmconv.verify(tuned[0][1].parent, tuned[0][3])
+    assert result.passed and not result.answers and "will not fit in memory" in " ".join(result.not_checked)
+
+
 def test_preprocess_applies_to_the_answers_too(pairs, tmp_path):
     pair, noise = pairs("rows that see each other"), np.random.default_rng(0).integers(256, size=(60, 200, 3))
     PIL.Image.fromarray(noise.astype(np.uint8)).save(tmp_path / "wide.png")
@@ -55,6 +72,12 @@ def test_preprocess_applies_to_the_answers_too(pairs, tmp_path):
     plain, cured = (vlmconv.verify(pair.mmproj, pair.source, preprocess=on, **asked).answers[0] for on in (False, True))
     assert [cause.where for cause in plain.causes] == ["rows"]
     assert cured.passed and cured.mean_kl < 1e-3
+
+
+def test_equal_words_are_told_from_equal_probabilities(tuned):
+    result = vlmconv.verify(tuned[0][1], tuned[0][3], text_model=tuned[0][5], prompt=QUESTION[1])
+    same = replace(result, answers=(replace(result.answers[0], answer=result.answers[0].reference_answer),))
+    assert "The words agree, but their probabilities do not" in "\n".join(result_lines(same))
 
 
 def test_its_base_fails_although_the_mmproj_is_right(tuned, cli, tmp_path):
@@ -77,15 +100,12 @@ def test_a_forgotten_lora_fails_in_every_type(tuned, cli, tmp_path, type_):
 
 
 def coarse(source, target, type_):
-    """A copy whose FFNs are padded to whole blocks, and end in this type."""
-    file = read_gguf(source)
-    padded = {name: tensor.pad_first(64) for name, tensor in file.tensors.items() if re.search("ffn_(up|gate)", name)}
-    padded |= {name: tensor.pad_last(64) for name, tensor in file.tensors.items() if "ffn_down" in name}
-    entries = [
-        Entry(name, type_ if "ffn_down" in name else F32, "", tensor)
-        for name, tensor in (file.tensors | padded).items()
-    ]
-    keys = {**file.metadata, "llama.feed_forward_length": u32(64)}
+    """A copy whose second FFN is padded to whole blocks, and ends in this type."""
+    file, last = read_gguf(source), "blk.1.ffn_down.weight"
+    padded = {name: file.tensors[name].pad_first(64) for name in ("blk.1.ffn_up.weight", "blk.1.ffn_gate.weight")}
+    tensors = {**file.tensors, **padded, last: file.tensors[last].pad_last(64)}
+    entries = [Entry(name, type_ if name == last else F32, "", tensor) for name, tensor in tensors.items()]
+    keys = {**file.metadata, "llama.feed_forward_length": i32s([INNER, 64])}
     emit(Contents.of(keys, entries), target, digest=False, threads=1, progress=None)
     return target
 

@@ -5,7 +5,7 @@ import pytest
 import skimage.data
 
 import vlmconv
-from tests.exporting.test_servers import QUESTION, adapter, exported  # noqa: F401
+from tests.exporting.sailor import QUESTION, adapter, exported  # noqa: F401
 from tests.sources.conftest import bitsandbytes  # noqa: F401
 from tests.support import located
 from vlmconv.api.opening import open_source

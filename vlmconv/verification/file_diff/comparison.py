@@ -34,6 +34,7 @@ from vlmconv.verification.file_diff.fresh import (
     same_workarounds,
 )
 from vlmconv.verification.file_diff.rounding import is_rounding
+from vlmconv.verification.file_diff.updates import is_updated, share_of_other, sums_of
 from vlmconv.verification.nearest import nearest, sketch
 from vlmconv.verification.results import Diagnosis
 from vlmconv.writing.pieces import worker_count
@@ -72,6 +73,8 @@ class FileDiff:
     changed: frozenset[str]
     #: Coarsely rounded tensors whose exact values are not known.
     unknown: tuple[str, ...]
+    #: How much of the adapters' update the matrices in block types lack, from 0 to 1; None if rounding hides that.
+    lost_update: float | None
     conversions: Conversions
     folder: Path
 
@@ -208,6 +211,7 @@ def diff_file(
         tensors=tensors | changed,
         changed=frozenset(changed),
         unknown=tuple(sorted(errors.keys() - changed.keys(), key=natural_key)),
+        lost_update=_lost_update(file, own, known, conversion) if conversion and fresh else 0.0,
         conversions=conversions,
         folder=folder,
     )
@@ -233,6 +237,18 @@ def _header_differences(
         elif name in own and not same_shape(exact, own[name]):
             tensors[name] = f"{name} has shape {shape_text(own[name].shape)} instead of {shape_text(exact.shape)}"
     return keys, tensors
+
+
+def _lost_update(
+    file: Draft, own: Mapping[str, GgufTensor], known: Mapping[str, Tensor], conversion: Conversion
+) -> float | None:
+    """An update that is smaller than a type's rounding would otherwise pass for it."""
+    blocks = [name for name in known if own[name].type.block > 1]
+    if not blocks or (unmerged := conversion.unmerged()) is None:
+        return 0.0
+    base = in_form_of(file, unmerged).tensors
+    updated = (name for name in blocks if is_updated(known[name], base.get(name)))
+    return share_of_other([sums_of(own[name], known[name], base[name]) for name in updated])
 
 
 def _is_ours(graph: Graph) -> bool:

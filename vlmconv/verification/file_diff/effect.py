@@ -50,6 +50,16 @@ def deviation_fault(run: Run, diff: FileDiff, runners: Runners) -> Diagnosis | N
     return diff.explained(diagnose(run, gaps, tolerance))
 
 
+def update_fault(diff: FileDiff) -> Diagnosis | None:
+    if diff.lost_update is None or diff.lost_update <= 0.5:
+        return None
+    return Diagnosis(
+        "type",
+        f"Its quantized matrices hold {max(1 - diff.lost_update, 0):.0%} of the adapter's update. Convert it from the "
+        "adapter; if it was, take a finer type.",
+    )
+
+
 def _tolerance(diff: FileDiff) -> float:
     """Another converter may lay tensors out its own way. A key, or a tensor of vlmconv's, has one right value."""
     if diff.unknown:

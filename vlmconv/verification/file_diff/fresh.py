@@ -1,7 +1,7 @@
 """What a file is compared with: a fresh conversion of the checkpoint, in the form that the file has."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,8 @@ class Conversion(NamedTuple):
     resizing: Mapping[Difference, Mapping[str, int]]
     #: The value of --runtime.
     runtime: str
+    #: Gives the same conversion without the adapters; None if there are none, or it cannot be made.
+    unmerged: Callable[[], Draft | None]
 
 
 def closest(file: Draft, conversions: Iterable[Conversion]) -> Conversion | None:

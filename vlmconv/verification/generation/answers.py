@@ -30,7 +30,7 @@ from vlmconv.verification.verdict import Measurements, Parity, Verdict, decide
 #: The longest answer, in tokens.
 MOST_TOKENS = 64
 #: For the mean KL divergence, by the least bits a weight of the coarsest type. docs/performance.md has the figures.
-LIMITS = {16: 0.02, 8: 0.2, 6: 0.5, 5: 1.0, 4: 2.5, 0: 5.0}
+LIMITS = {16: 0.02, 8: 0.2, 6: 0.3, 5: 0.5, 4: 2.5, 0: 5.0}
 LIMIT = LIMITS[16]
 
 _THINKING = (
@@ -64,10 +64,8 @@ class Answers:
         self._accept = accept
         text, lora = question.text_model, question.text_lora
         self._text_type = _coarsest(text.tensors.values())
-        mmproj_bits = _bits(_coarsest(file.tensors.values()))
         self._text_limit = _limit(_bits(self._text_type))
-        #: The rounding of an mmproj moves the answers less than that of a text model does.
-        self._limit = max(self._text_limit, LIMIT if mmproj_bits >= 8 else LIMITS[6])
+        self._limit = max(self._text_limit, _limit(_bits(_coarsest(file.tensors.values()))))
         try:
             with original_model_errors(next(iter(references.values()))):
                 self._original = Original(references)
@@ -121,12 +119,13 @@ class Answers:
             reply = replace(reply, prompt=prompts.as_encoded(reply.prompt, len(prompt.rows)))
         logits = chat.logits(prompt, reply.tokens)
         causes: list[AnswerCause] = []
-        if (divergence := mean_kl(reply.logits, logits)) > self._limit:
+        if (divergence := mean_kl(reply.logits, logits)) > self._text_limit:
             with original_model_errors(reference):
                 rows = reference.as_in_file(reference.embed(reference.preprocess(given.media)), self._metadata)
                 found = find_causes(chat, self._original, reply, prompt, logits, rows)
-            limits = {"rows": self._limit}
-            causes = [each for each in found if each.mean_kl > limits.get(each.where, self._text_limit)] or found[:1]
+            limits = {"rows": self._limit}  # A coarse mmproj excuses nothing else.
+            causes = [each for each in found if each.mean_kl > limits.get(each.where, self._text_limit)]
+            causes = causes or (found[:1] if divergence > self._limit else [])
         accept = {*map(accept_key, self._accept), *(["rows"] if embeddings_accepted else [])}
         verdict = self._verdict(causes, accept, reference)
         excused = {known.name for known in verdict.differences if known.accepted}

@@ -53,8 +53,9 @@ class Layer:
         state = {f"{self.path}.{key}": torch.tensor(factor.numpy()) for key, factor in self.factors.items()}
         with warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.random.fork_rng([]):
             peft.inject_adapter_in_model(peft.LoraConfig(**settings, target_modules=[self.path]), root)
-            if stray := peft.set_peft_model_state_dict(root, state).unexpected_keys:
-                raise KeyError(stray[0])
+            loaded: Any = peft.set_peft_model_state_dict(root, state)
+            if loaded.unexpected_keys:
+                raise KeyError(loaded.unexpected_keys[0])
             layer: Any = root.get_submodule(self.path)
             layer.merge()
         base = layer.get_base_layer()

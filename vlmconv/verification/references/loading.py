@@ -54,7 +54,9 @@ def load_weights(
     `resident` keeps every block loaded, whatever the size.
     """
     wanted = wanted_tensors(model, parts)
-    wanted = {name: each for name, each in wanted.items() if each.is_floating_point() or not re.search(optional, name)}
+    # The model's code may index with an integer buffer even if the embeddings do not depend on it.
+    idle = [name for name, each in wanted.items() if not each.is_floating_point() and re.search(optional, name)]
+    _assign(model, {name: torch.zeros(wanted.pop(name).shape) for name in idle})
     stored, converted = _Matcher(model, wanted).match(tensors)
     shapes = {name: tuple(value.shape) for found in (stored, converted) for name, value in found.items()}
     if missing := [name for name in wanted if name not in shapes and not re.search(optional, name)]:

@@ -7,13 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlmconv.text import printable, shell_line
-from vlmconv.verification.results import EncoderCheck
+from vlmconv.verification.results import EncoderCheck, VerifyResult
 
 _COMMAND = re.compile(r"vlmconv preprocess FILE IMAGE[^`]*")
+_ABSOLUTE = re.compile(r"(?<![^\s'(])(?:/|[A-Za-z]:\\)(?:[^\s/\\]+[/\\])+")
 
 
-def with_real_paths(check: EncoderCheck, file: Path, source: str) -> EncoderCheck:
+def with_real_paths(result: VerifyResult) -> VerifyResult:
     """The advice names this file, image and checkpoint."""
+    return replace(result, checks=tuple(_advised(check, result.file, result.source) for check in result.checks))
+
+
+def _advised(check: EncoderCheck, file: Path, source: str) -> EncoderCheck:
     if check.path is None:
         image, output = "IMAGE", Path("preprocessed.png")
     else:
@@ -31,8 +36,8 @@ def last_part(location: object) -> str:
 
 
 def without_paths(text: str, locations: Iterable[object]) -> str:
-    """Each of these locations is cut to its last part."""
+    """Each of these locations is cut to its last part, and so is any other absolute path."""
     for location in sorted({str(each) for each in locations if re.search(r"[/\\]", str(each))}, key=len, reverse=True):
         for spelling in (location, printable(location)):
             text = text.replace(spelling, last_part(location))
-    return text
+    return _ABSOLUTE.sub("", text)

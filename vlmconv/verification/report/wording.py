@@ -45,7 +45,7 @@ def last_line(result: VerifyResult) -> str:
     """What fails comes first. It always gives the error against the unaltered model."""
     clauses = [_on_mmproj(result)]
     if result.text_weights and not result.text_weights.passed:
-        clauses.append(f"the weights in {result.text_weights.file} are not the checkpoint's")
+        clauses.append(f"the weights in {result.text_weights.file.name} are not the checkpoint's")
     if result.answers:
         clauses.append(_on_answers(result.answers))
     if not result.passed and all(check.passed for check in result.checks):
@@ -147,7 +147,7 @@ def _delivered(check: EncoderCheck) -> Iterator[str]:
 
 def _weights(weights: TextWeights) -> Topic:
     details = [f"Compared {counted(weights.compared_tensors, 'tensor')} with vlmconv's own fresh conversion."]
-    title = f"Are the weights in {weights.file} the checkpoint's?"
+    title = f"Are the weights in {weights.file.name} the checkpoint's?"
     return Topic(title, "Yes" if weights.passed else "No", weights.passed, [*details, *weights.deviations])
 
 
