@@ -119,6 +119,7 @@ LAYOUTS = {
     "transposed experts": ("Qwen3-VL MoE", lambda folder: edit_weights(folder, transposed)),
     "single experts": ("Qwen3-VL MoE", lambda folder: edit_weights(folder, one_by_one)),
     "single experts, joined": ("Gemma 4 MoE", lambda folder: edit_weights(folder, one_by_one)),
+    "KV cache scales": ("Qwen3", lambda folder: edit_weights(folder, with_tensor("model.layers.0.self_attn.k_scale"))),
     "tied head stored": (
         "Llama 3",
         lambda folder: edit_weights(folder, lambda all: all | {"lm_head.weight": all["model.embed_tokens.weight"]}),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmconv.conversion.names import Changed, Names, Table
+from vlmconv.conversion.names import Changed, Drop, Names, Table
 from vlmconv.tensor import Array, Tensor
 from vlmconv.text_models.hparams import HEADS, KV_HEADS, Hparams
 
@@ -66,6 +66,8 @@ ATTENTION = in_blocks(
         "self_attn.v_proj": "attn_v",
         "self_attn.o_proj": "attn_output",
         "post_attention_layernorm": "ffn_norm",
+        # What llm-compressor measured for a quantized KV cache.
+        **{f"self_attn.{part}_{kind}": Drop() for part in "qkv" for kind in ("scale", "zero_point")},
     }
 )
 HEAD_NORMS = in_blocks({"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"})
