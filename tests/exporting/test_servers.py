@@ -18,7 +18,7 @@ import pytest
 import transformers
 
 import vlmconv
-from tests.exporting.sailor import CHEAP, QUESTION, adapter, answer_about, exported, photograph  # noqa: F401
+from tests.exporting.sailor import CHEAP, QUESTION, adapter, answer_about, photograph  # noqa: F401
 from tests.support import located
 
 pytestmark = pytest.mark.hub
