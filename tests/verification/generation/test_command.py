@@ -1,6 +1,7 @@
 """`verify --text-model` on a fine-tune, as `export` writes it."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 import vlmconv
-from tests.exporting.text_models import INNER, WIDTH
+from tests.exporting.text_models import WIDTH
 from tests.families.harness import image
 from tests.families.harness.checkpoints import seeded
 from vlmconv.cli.verify import result_lines
 from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.metadata import i32s
+from vlmconv.mmproj.metadata import u32
 from vlmconv.mmproj.reader import read_gguf
 from vlmconv.mmproj.types import F32, Q4_0, Q8_0
 from vlmconv.writing.sinks import emit
@@ -27,7 +28,7 @@ QUESTION = ("--prompt", "What is this")
 def tuned(pairs, tmp_path_factory):
     """The arguments that name a fine-tune, its mmproj and its base's text model; and its text LoRA."""
     pair, folder = pairs("tiles"), tmp_path_factory.mktemp("tuned")
-    shapes = {"text_model.layers.0.mlp.up_proj": (INNER, WIDTH), "connector.modality_projection.proj": (WIDTH, 256)}
+    shapes = {"text_model.layers.0.self_attn.o_proj": (WIDTH, WIDTH), "connector.modality_projection.proj": (WIDTH, 256)}
     tensors = {
         f"base_model.model.model.{module}.lora_{side}.weight": torch.tensor(seeded(module + side, shape)).float()
         for module, (outputs, inputs) in shapes.items()
@@ -100,12 +101,15 @@ def test_a_forgotten_lora_fails_in_every_type(tuned, cli, tmp_path, type_):
 
 
 def coarse(source, target, type_):
-    """A copy whose second FFN is padded to whole blocks, and ends in this type."""
-    file, last = read_gguf(source), "blk.1.ffn_down.weight"
-    padded = {name: file.tensors[name].pad_first(64) for name in ("blk.1.ffn_up.weight", "blk.1.ffn_gate.weight")}
-    tensors = {**file.tensors, **padded, last: file.tensors[last].pad_last(64)}
-    entries = [Entry(name, type_ if name == last else F32, "", tensor) for name, tensor in tensors.items()]
-    keys = {**file.metadata, "llama.feed_forward_length": i32s([INNER, 64])}
+    """A copy whose FFNs are padded to whole blocks, and end in this type."""
+    file = read_gguf(source)
+    padded = {name: tensor.pad_first(64) for name, tensor in file.tensors.items() if re.search("ffn_(up|gate)", name)}
+    padded |= {name: tensor.pad_last(64) for name, tensor in file.tensors.items() if "ffn_down" in name}
+    entries = [
+        Entry(name, type_ if "ffn_down" in name else F32, "", tensor)
+        for name, tensor in (file.tensors | padded).items()
+    ]
+    keys = {**file.metadata, "llama.feed_forward_length": u32(64)}
     emit(Contents.of(keys, entries), target, digest=False, threads=1, progress=None)
     return target
 
