@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families import test_gemma3, test_glm4v, test_internvl, test_llama4
+from tests.families import test_gemma3, test_glm4v, test_internvl, test_llama4, test_smolvlm
 from tests.families.harness import Workbench, image
 from vlmconv.families.gemma3.geometry import Gemma3
 from vlmconv.preprocessing.steps import Filter
@@ -62,6 +62,15 @@ def test_what_remains_is_named(module, passes, causes, tmp_path):
     bench = Workbench(module.CASES[0], tmp_path)
     (check,) = vlmconv.verify(bench.file("f16"), bench.source, image=photo(tmp_path), preprocess=True).checks
     assert (check.passed, check.delivery.causes) == (passes, causes) and check.delivery.residual_error < 1e-2
+
+
+def test_preprocessing_never_fails_what_passes_without(tmp_path):
+    """llama.cpp tiles every image, also for a model that takes one view."""
+    bench = Workbench(next(case for case in test_smolvlm.CASES if case.name == "no-splitting"), tmp_path)
+    asked = {"image": photo(tmp_path), "accept": "tile-choice"}
+    plain, shaped = (vlmconv.verify(bench.file("f16"), bench.source, preprocess=on, **asked) for on in (False, True))
+    assert plain.passed and shaped.passed and shaped.checks[0].delivery.causes == ("tile choice",)
+    assert shaped.checks[0].delivery.paired_error < plain.checks[0].delivery.paired_error
 
 
 def test_it_needs_an_image(gemma):

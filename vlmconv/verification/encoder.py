@@ -153,7 +153,7 @@ class EncoderChecks:
         run = Run.of(self._diff.exact, model, self._runners, followed=True)
         parity = measure_parity(run, self._diff)
         if given.preprocessed:
-            met = given.preprocessed.met(parity.outcome == "agrees", run.in_order, parity.error)
+            met = given.preprocessed.met(parity.outcome == "agrees", run.in_order, parity.error, run.rearranged)
             return Sample(run, replace(parity, outcome="masked" if met else "agrees", diagnosis=None, met=met), None)
         diverges = parity.outcome == "diverges"
         return Sample(run, parity, deviation_fault(run, self._diff, self._runners) if diverges else None)

@@ -28,7 +28,10 @@ QUESTION = ("--prompt", "What is this")
 def tuned(pairs, tmp_path_factory):
     """The arguments that name a fine-tune, its mmproj and its base's text model; and its text LoRA."""
     pair, folder = pairs("tiles"), tmp_path_factory.mktemp("tuned")
-    shapes = {"text_model.layers.0.self_attn.o_proj": (WIDTH, WIDTH), "connector.modality_projection.proj": (WIDTH, 256)}
+    shapes = {
+        "text_model.layers.0.self_attn.o_proj": (WIDTH, WIDTH),
+        "connector.modality_projection.proj": (WIDTH, 256),
+    }
     tensors = {
         f"base_model.model.model.{module}.lora_{side}.weight": torch.tensor(seeded(module + side, shape)).float()
         for module, (outputs, inputs) in shapes.items()

@@ -38,12 +38,21 @@ class Preprocessed:
         """Each embedding is to equal the model's in the same place."""
         return all(left in (OVERVIEW, RESIZED_TWICE) for left in self.remains)
 
-    def met(self, agrees: bool, in_order: bool, error: float | None) -> tuple[Difference, ...]:
-        """The differences to report, by what was measured. A little softening is no fault of the input."""
+    def met(
+        self, agrees: bool, in_order: bool, error: float | None, moved: tuple[Difference, ...]
+    ) -> tuple[Difference, ...]:
+        """The differences to report, by what was measured. A little softening is no fault of the input.
+
+        `moved` are the reference's reasons why tokens are left out or moved, as it gives them without --preprocess.
+        """
         if agrees and in_order:
             return ()
         if not self.remains:
             return (NOT_CURED,)
         if in_order and error is not None and error < SOFTENING:
             return tuple(replace(left, affects=Affects.EVERY_INPUT) for left in self.remains)
+        if moved and error is not None and error < SOFTENING:  # They explain the count, under the family's own names.
+            names = {"token count", *(each.name for each in moved)}
+            named = (replace(each, preprocess=False) for each in moved)
+            return (*named, *(left for left in self.remains if left.name not in names))
         return self.remains
