@@ -51,7 +51,8 @@ class Preprocessed:
             return (NOT_CURED,)
         if in_order and error is not None and error < SOFTENING:
             return tuple(replace(left, affects=Affects.EVERY_INPUT) for left in self.remains)
-        if moved and error is not None and error < SOFTENING:  # They explain the count, under the family's own names.
+        # Under the family's own names, they explain another count.
+        if moved and error is not None and error < SOFTENING and "token count" in (left.name for left in self.remains):
             names = {"token count", *(each.name for each in moved)}
             named = (replace(each, preprocess=False) for each in moved)
             return (*named, *(left for left in self.remains if left.name not in names))

@@ -85,7 +85,7 @@ def _figures(check: EncoderCheck) -> str:
 
 
 def _number(error: float) -> str:
-    return f"{error:.2f}" if 0.1 <= error < 100 else f"{error:.1e}"
+    return f"{error:.{2 if error >= 0.1 else 3}f}" if 0.01 <= error < 100 else f"{error:.1e}"
 
 
 def _usual(check: EncoderCheck) -> str:
