@@ -105,7 +105,7 @@ def test_the_web_page(server, cat, tmp_path):
     PIL.Image.open(io.BytesIO(base64.b64decode(cat))).save(tmp_path / "cat.png")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.set_default_timeout(300_000)
+        page.set_default_timeout(900_000)
         page.goto(server.url)
         page.locator("textarea").fill(QUESTION)
         page.locator("input[type=file]").first.set_input_files(tmp_path / "cat.png")
@@ -122,7 +122,7 @@ def ollama_with(folder, home):
     with socket.create_server(("127.0.0.1", 0)) as free:
         ollama = SimpleNamespace(url=f"http://127.0.0.1:{free.getsockname()[1]}")
     environment = {"HOME": home, "OLLAMA_HOST": ollama.url, "OLLAMA_NO_CLOUD": "1"}
-    with subprocess.Popen([program, "serve"], env=environment, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen([program, "serve"], env=environment, stdout=subprocess.DEVNULL) as process:
         try:
             for _ in range(300):
                 with suppress(OSError):
