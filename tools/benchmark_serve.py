@@ -77,7 +77,7 @@ def mock() -> Iterator[str]:
 
 @contextmanager
 def served(path: Path, *arguments: object) -> Iterator[tuple[dict[str, Any], psutil.Process]]:
-    command = [sys.executable, "-m", "vlmconv", "serve", path, "--port", 0, "--json", "--quiet", *arguments]
+    command = [sys.executable, "-m", "vlmconv", "serve", path, "--port", 0, "--json", *arguments]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout

@@ -20,6 +20,7 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ from vlmconv.writing.temporary import taking_turns
 ROUNDING = 1e-3
 THEIRS = "theirs.gguf"
 RESULTS = ROOT / "tools" / "comparison.jsonl"
+#: DeepSeek-OCR's file gives tiles their positions only at CLIP-L's width, so that one width is kept as published.
+_CLIP_L = {
+    "vision_config.width.clip-l-14-224.width": 1024,
+    "vision_config.width.clip-l-14-224.heads": 16,
+    "vision_config.width.sam_vit_b.downsample_channels": [8, 1024],
+}
 #: Worst first.
 _VERDICTS = {"wrong_file": "wrong", "runtime_mismatch": "diverges", "unknown": "undecided", "pass": "right"}
 _PRELOADED = ["torch", "transformers.models.siglip.configuration_siglip", "transformers.models.auto.configuration_auto"]
@@ -119,6 +126,8 @@ def cases_by_family(scratch: Path) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     for case in sorted((case for cases in all_cases().values() for case in cases), key=lambda case: case.variant):
         if set(case.options) <= {"accept"} and not isinstance(case, PeerCase):
+            if case.name in ("deepseek-ocr", "unlimited-ocr"):
+                case = replace(case, write=case.write.but(_CLIP_L), layouts={})
             folder = Path(tempfile.mkdtemp(dir=scratch))
             _ = write_files(folder, case.write.files) if isinstance(case.write, Tiny) else case.write(folder)
             found.setdefault(converters_of(open_checkpoint(folder))[0].declaration.name, []).append(case)

@@ -30,6 +30,7 @@ from vlmconv.verification.resizing import width_first
 
 QUESTION = "What animal is this? Answer in one word."
 FLAGS = ["--threads", "1", "--offline", "--no-warmup", "--parallel", "1", "--temp", "0"]
+FLAGS += ["--device", "none", "--no-mmproj-offload"]  # Software Vulkan is slower, and crashes now and then.
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """vlmconv serve"""
 
 import argparse
+import gc
 from collections.abc import Iterator
 
 from vlmconv.api.serve import CACHE_SIZE, MAX_BODY, Server, serve
@@ -35,6 +36,7 @@ def execute(args: argparse.Namespace, console: Console) -> int:
     with serve(args.path, flags=args.passed_on, log=log, **options) as server:
         console.advise(server.warnings, server.notes)
         console.result(server, _lines(server))
+        gc.set_threshold(2000)  # The rare collections that suit a short command would let request bodies pile up.
         server.wait()
     return 0
 
