@@ -36,6 +36,8 @@ from tools.time_preprocess import photograph
 
 CHAT = "/v1/chat/completions"
 RUNS, CLIENTS, REQUESTS = 5, 32, 1000
+#: How often each image is sent again, as in a chat.
+TURNS = 4
 #: The load stops after this many seconds, and what was not sent counts as lost.
 DEADLINE = 60
 #: Small enough for the load's images to overflow it.
@@ -132,7 +134,7 @@ def images(proxy: str, path: Path, photo: Path) -> Figures:
         for body in (request(jpeg, copy) for copy in range(RUNS)):
             alone.append(timed(vlmconv.preprocess, path, photo, photo.with_suffix(".png")))
             new.append(timed(post, connection, body))
-            again.append(timed(post, connection, body))
+            again += (timed(post, connection, body) for _ in range(TURNS))
     with Image.open(photo.with_suffix(".png")) as result:
         yield "`preprocess` of a 12 MP JPEG, to {}x{}".format(*result.size), f"{1e3 * median(alone):.0f} ms"
     for label, times in (("The same through `serve`", new), ("Sent again", again)):
@@ -184,7 +186,7 @@ def load(proxy: str, process: psutil.Process, photo: Path) -> Figures:
 
 
 def end_to_end(server: dict[str, Any], photo: Path) -> Figures:
-    """The model's own time is given apart, as it is the same both ways and depends on the hardware."""
+    """The model's own time is given apart, as it depends on the model and the hardware."""
     for label, url in (("straight to llama-server", server["upstream"]), ("through `serve`", server["url"])):
         with closing(connect(url)) as connection:
             body, start = request(photo.read_bytes()), time.perf_counter()
