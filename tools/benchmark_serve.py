@@ -129,7 +129,7 @@ def text(proxy: str, upstream: str) -> Figures:
 
 
 def images(proxy: str, path: Path, photo: Path) -> Figures:
-    jpeg, new, again, alone = photo.read_bytes(), [], [], []
+    jpeg, new, again, alone = photo.read_bytes(), [], list[float](), []
     with closing(connect(proxy)) as connection:
         for body in (request(jpeg, copy) for copy in range(RUNS)):
             alone.append(timed(vlmconv.preprocess, path, photo, photo.with_suffix(".png")))
