@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from tools.synthetic import PROCESSOR, Synthetic, bf16_values
-from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.reader import read_gguf
-from vlmconv.tensor import widen
+from vlmconv.core.tensor import widen
+from vlmconv.formats.contents import Contents, Entry
+from vlmconv.formats.reader import read_gguf
 from vlmconv.writing.sinks import emit
 
 ROOT = Path(__file__).parent.parent

@@ -6,8 +6,8 @@ python -m tools.architectures
 import textwrap
 
 from vlmconv.conversion.converter import PEER_ONLY
-from vlmconv.mmproj.upstream import ARCHITECTURES, GENERATORS
-from vlmconv.registry import built_in_models, classes_of
+from vlmconv.core.registry import built_in_models, classes_of
+from vlmconv.projectors.upstream import ARCHITECTURES, GENERATORS
 
 
 def taken() -> dict[str, bool]:

@@ -27,7 +27,7 @@ from typing import Any
 from tools import benchmark_peer
 from tools.benchmark import ROOT, Command, Cost, Rows, ours
 from tools.synthetic import bf16_values
-from vlmconv.mmproj.reader import read_gguf
+from vlmconv.formats.reader import read_gguf
 
 Shapes = dict[str, tuple[int, ...]]
 VOCABULARY, HEAD, RANK = 151_936, 128, 16

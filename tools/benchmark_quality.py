@@ -21,11 +21,11 @@ from tools import benchmark_peer
 from tools.benchmark import SMOLVLM
 from tools.benchmark_images import held_out_images, tuning_images, write_calibration_images
 from vlmconv.api.convert import convert
-from vlmconv.api.opening import open_source
 from vlmconv.api.quantize import quantize
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
+from vlmconv.pipeline.opening import open_source
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references import find_references
 
 SIGLIP = "siglip-in-llava"

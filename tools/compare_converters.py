@@ -31,8 +31,8 @@ from tools.generated_docs import ROOT, fill_in
 from tools.photographs import Inputs, write_photographs
 from tools.published_settings import published_configs, with_published
 from vlmconv.conversion.choosing import converters_of
+from vlmconv.core.text import printable, some
 from vlmconv.sources import open_checkpoint
-from vlmconv.text import printable, some
 from vlmconv.writing.temporary import taking_turns
 
 #: Below this, two tensors differ only by the type that they are stored in.

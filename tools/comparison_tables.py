@@ -10,7 +10,7 @@ from pathlib import Path
 import vlmconv
 from tools.architectures import taken
 from tools.generated_docs import markdown_table
-from vlmconv.mmproj import upstream
+from vlmconv.projectors import upstream
 
 #: Below this relative error, the embeddings that llama.cpp computes count as the model's.
 DELIVERED = 1e-2

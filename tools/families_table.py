@@ -15,10 +15,10 @@ from tests.families.harness import Case, Workbench, all_cases
 from tests.support import ROOT
 from tools.architectures import summary
 from tools.generated_docs import fill_in, markdown_table
-from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
 from vlmconv.conversion.converter import PEER_ONLY
-from vlmconv.declaration import Difference
-from vlmconv.registry import built_in_models
+from vlmconv.conversion.warnings import OTHER_FILTER, OTHER_SIZE
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import built_in_models
 
 HEADER = ("Family", "Encoder", "Projector type", "Compared with", "Error", "Without known differences")
 

@@ -20,10 +20,10 @@ from PIL import ImageOps
 
 import vlmconv
 from vlmconv.exporting.layout import MMPROJ_PREFIX, SUMS, sums_text
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.reader import read_mmproj
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
-from vlmconv.running.media import Image, Sound
-from vlmconv.running.runner import open_runner
+from vlmconv.runtime.media import Image, Sound
+from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.metrics import relative_error
 
 #: A relative error, or words if the two sides have different numbers of tokens.

@@ -18,9 +18,9 @@ from skimage import data
 
 import vlmconv
 from tools.generated_docs import markdown_table
-from vlmconv.api.geometries import geometry_of
-from vlmconv.findings import Findings
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.core.findings import Findings
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.geometries import geometry_of
 from vlmconv.preprocessing.steps import Filter
 
 SIZE = (4032, 3024)

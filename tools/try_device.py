@@ -16,9 +16,9 @@ from typing import Any
 import vlmconv
 from tests.families.harness import Workbench, all_cases
 from tools.generated_docs import markdown_table
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image, Sound
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image, Sound
 from vlmconv.verification.metrics import relative_error
 
 OUTTYPES = ("auto", "q4_k_m")

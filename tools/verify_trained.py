@@ -25,10 +25,10 @@ import vlmconv
 from tests.families.harness import edited
 from tests.verification.faults import faulty_converter, small_faults
 from tests.verification.grafts import GRAFTS
-from vlmconv.api.opening import open_source
 from vlmconv.api.verify import conversions
-from vlmconv.mmproj.reader import GgufFile, read_mmproj
-from vlmconv.running.media import Image, Sound
+from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.pipeline.opening import open_source
+from vlmconv.runtime.media import Image, Sound
 from vlmconv.verification import encoder as encoder_checks
 from vlmconv.verification.parity.passes import ModelPass, Run
 from vlmconv.verification.references import find_references

@@ -9,7 +9,7 @@ import pytest
 
 import vlmconv
 from tests.support import ROOT, process
-from vlmconv.cli import peer_flags
+from vlmconv.cli import llama_cpp_flags as peer_flags
 
 
 def test_the_default_name_and_the_summary(cli, tiny, tmp_path):

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import vlmconv
 from tests.support import edited
-from vlmconv.mmproj.graphs import graph_class
-from vlmconv.mmproj.graphs.base import GRAPHS
-from vlmconv.mmproj.graphs.header import full_key
-from vlmconv.mmproj.metadata import Kind, Value, boolean, string, u32
-from vlmconv.mmproj.reader import read_gguf
+from vlmconv.formats.metadata import Kind, Value, boolean, string, u32
+from vlmconv.formats.reader import read_gguf
+from vlmconv.projectors.graphs import graph_class
+from vlmconv.projectors.graphs.base import GRAPHS
+from vlmconv.projectors.graphs.header import full_key
 
 NUMBERS = [0, 1, 2, 3, 7, 9, 255, 4096, 2**31 - 1, 2**32 - 1]
 

@@ -8,8 +8,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support import ROOT
-from vlmconv import extras
-from vlmconv.errors import MissingExtraError
+from vlmconv.core import extras
+from vlmconv.core.errors import MissingExtraError
 
 
 def test_nothing_forces_a_trainers_environment_to_change():

@@ -3,9 +3,9 @@ import pytest
 
 import vlmconv
 from tests.support import edited
-from vlmconv.mmproj.metadata import boolean, f32s, i32, i32s, string, u32
-from vlmconv.mmproj.reader import read_gguf
-from vlmconv.mmproj.types import BF16, F16
+from vlmconv.formats.metadata import boolean, f32s, i32, i32s, string, u32
+from vlmconv.formats.reader import read_gguf
+from vlmconv.formats.types import BF16, F16
 
 
 def text_model(path, width=160, tokens=("<img>", "</img>"), deepstack=0, filler=10):

@@ -5,15 +5,17 @@ import vlmconv
 from tests.support import ROOT, process
 
 LAYERS = [
-    {"errors", "privacy", "text", "findings", "extras", "discovery", "cores", "tensor", "config"},
-    {"option", "declaration", "registry"},
+    {"core"},
     {"sources"},
-    {"mmproj"},
+    {"formats"},
+    {"projectors", "metadata"},
     {"quant", "preprocessing"},
     {"writing", "conversion"},
-    {"running", "serving", "text_models"},
-    {"verification", "calibration", "exporting"},
+    {"runtime", "serving", "text_models"},
+    {"quant.calibration"},
+    {"verification", "exporting"},
     {"families"},
+    {"pipeline"},
     {"api"},
     {"locking"},
     {"cli", "__init__", "__main__"},
@@ -30,10 +32,13 @@ def imports():
                 yield from ((name, (prefix + alias.name).split(".")) for alias in node.names)
 
 
+def rank(parts):
+    return RANK.get(".".join(parts[:2]), RANK[parts[0]])
+
+
 def test_imports_point_one_way():
     inner = [(name, module) for name, module in imports() if module[0] == "vlmconv" and module[1] != "__version__"]
-    inner = [pair for pair in inner if pair[1][1:3] != ["quant", "_native"]]  # The C kernels import nothing.
-    assert [(name, module) for name, module in inner if RANK[module[1]] > RANK[name.parts[0]]] == []
+    assert [(name, module) for name, module in inner if rank(module[1:]) > rank(name.parts)] == []
 
 
 def is_converter(parts):
@@ -45,7 +50,7 @@ def is_reference(parts):
 
 
 def test_references_and_converters_share_only_the_declaration():
-    family = [(name.parts, module) for name, module in imports() if name.parts[0] in ("families", "running")]
+    family = [(name.parts, module) for name, module in imports() if name.parts[0] in ("families", "runtime")]
     family += [(name.parts, module) for name, module in imports() if "references" in name.parts[:2]]
     family = [pair for pair in family if pair[1][0] == "vlmconv" and pair[1][1:3] != ["conversion", "choosing"]]
     assert any(is_reference(name) for name, _ in family) and any(is_converter(name) for name, _ in family)
@@ -58,15 +63,11 @@ def test_a_conversion_imports_only_its_own_family(tiny):
     modules = process("-c", script, tiny.save()).out.split()
     inside = [name for name in modules if re.match(r"vlmconv\.families\.(?!shared)\w+\.", name)]
     assert inside == ["vlmconv.families.internvl.convert"]
-    assert "vlmconv.mmproj.graphs.pixtral" not in modules
-
-
-def test_the_product_patches_with_no_mock():
-    assert [name for name, module in imports() if module[0] == "unittest"] == []
+    assert "vlmconv.projectors.graphs.pixtral" not in modules
 
 
 def test_every_public_name_resolves_is_typed_and_is_documented():
-    source, docs = (ROOT / "vlmconv/__init__.py").read_text(), (ROOT / "docs/api.md").read_text()
+    source, docs = (ROOT / "vlmconv/__init__.pyi").read_text(), (ROOT / "docs/api.md").read_text()
     for name in vlmconv.__all__:
         assert getattr(vlmconv, name).__name__ == name
         assert f"{name} as {name}" in source

@@ -8,9 +8,9 @@ from tests.core.test_inspect import text_model
 from tests.families import test_gemma3, test_gemma4, test_pixtral, test_qwen, test_smolvlm
 from tests.families.harness import Workbench
 from tests.support import edited
-from vlmconv.mmproj.metadata import u32
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.mmproj.types import F16, Q8_0
+from vlmconv.formats.metadata import u32
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.formats.types import F16, Q8_0
 
 PROJECTION = "mm.input_projection.weight"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from vlmconv.privacy import is_private, names_a_place
+from vlmconv.core.privacy import is_private, names_a_place
 
 
 @pytest.mark.parametrize(

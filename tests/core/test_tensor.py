@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vlmconv.core.tensor import ShapeError, concat, constant
 from vlmconv.families.shared.towers.resampling import resize_table
-from vlmconv.tensor import ShapeError, concat, constant
 
 VALUES = np.arange(6 * 4 * 5, dtype=np.float32).reshape(6, 4, 5)
 OPERATIONS = {

@@ -1,7 +1,8 @@
 import vlmconv
 from tests.encoders.files import write_image, write_sound
 from tests.families.harness import audio, image
-from vlmconv.calibration import measuring, survey
+from vlmconv.quant.calibration import activations as survey
+from vlmconv.quant.calibration import measuring
 
 
 def test_calibration_measures_in_pytorch_and_lowers_the_error(each, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from tests.encoders.files import write_image, write_sound, write_video
 from tests.families.harness import Workbench, audio, edited, image
 from tests.families.test_qwen import CASES as QWEN_CASES
 from tests.support import process
-from vlmconv.running.media import Video
+from vlmconv.runtime.media import Video
 from vlmconv.verification.metrics import relative_error
 
 PHOTO, CLIP = image(75, 50), Video.generate(50, 44, 6)

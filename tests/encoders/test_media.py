@@ -4,7 +4,7 @@ import pytest
 
 from tests.encoders.files import write_image, write_sound, write_video
 from vlmconv import UsageError
-from vlmconv.running.media import Image, Sound, Video
+from vlmconv.runtime.media import Image, Sound, Video
 
 FRAMES = Video.generate(24, 16, 20).frames
 EIGHT_OF_TWENTY = [0, 2, 5, 7, 10, 12, 15, 17]

@@ -10,14 +10,14 @@ import vlmconv
 from tests import support
 from tests.families.harness import edited
 from tests.verification.faults import zero
-from vlmconv.mmproj.graphs import graph_class, graphs_of, roles
-from vlmconv.mmproj.graphs.base import GRAPHS
-from vlmconv.mmproj.metadata import i32s, string, u32
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.mmproj.types import Role
-from vlmconv.running.encoding import Taps
-from vlmconv.running.media import Image, Sound, Video
-from vlmconv.running.pytorch.runner import TorchRunner, networks
+from vlmconv.formats.metadata import i32s, string, u32
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.formats.types import Role
+from vlmconv.projectors.graphs import graph_class, graphs_of, roles
+from vlmconv.projectors.graphs.base import GRAPHS
+from vlmconv.runtime.encoding import Taps
+from vlmconv.runtime.media import Image, Sound, Video
+from vlmconv.runtime.pytorch.runner import TorchRunner, networks
 from vlmconv.verification.metrics import relative_error
 
 INPUTS = {"vision": Image.generate(75, 50), "audio": Sound.generate(1.2), "video": Video.generate(50, 44, 2)}

@@ -15,7 +15,7 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import vlmconv
-import vlmconv.calibration
+import vlmconv.quant.calibration
 from tests.exporting.fine_tune import (
     EMBEDDING,
     QUERIES,
@@ -30,10 +30,10 @@ from tests.exporting.fine_tune import (
 )
 from tests.families.harness import image
 from tests.support import process
+from vlmconv.core.text import size_text
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.needs import server_flags
-from vlmconv.mmproj.reader import read_gguf
-from vlmconv.text import size_text
+from vlmconv.formats.reader import read_gguf
 
 MMPROJ = "mmproj-tuned-f16.gguf"
 SMALL_FILES = ("Modelfile", "README.md", "SHA256SUMS", "preprocess.json")
@@ -337,7 +337,7 @@ def test_mlx_text_weights_are_not_replaced_by_the_bases(tuned, tmp_path):
 def test_one_calibration_serves_the_types_that_gain_by_it(tuned, tmp_path, monkeypatch):
     (pictures := tmp_path / "pictures").mkdir()
     PIL.Image.fromarray(image(56, 56).pixels).save(pictures / "one.png")
-    runs, calibrate = [], vlmconv.calibration.calibrate
+    runs, calibrate = [], vlmconv.quant.calibration.calibrate
     monkeypatch.setattr(vlmconv.calibration, "calibrate", lambda *a, **k: runs.append(a) or calibrate(*a, **k))
     result = vlmconv.export(tuned.base, tmp_path / "out", outtype=["f16", "q5_1", "q4_0"], calibrate=pictures)
     plain, one, other = (each.plan.metadata.get("vlmconv.calibration") for each in result.mmprojs)

@@ -8,9 +8,9 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 from tests.exporting.text_models import KINDS, InternLM2, Model, runtime_logits, torch_logits, with_lora, write_gguf
+from vlmconv.core.findings import Findings
 from vlmconv.exporting.lora import lora_contents
 from vlmconv.exporting.text_model import read_text_model
-from vlmconv.findings import Findings
 from vlmconv.sources.files import Folder
 from vlmconv.sources.lora import open_adapter
 from vlmconv.text_models.choosing import converters

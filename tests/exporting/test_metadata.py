@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import vlmconv
-from vlmconv.api.opening import open_recorded
-from vlmconv.mmproj.reader import read_gguf
+from vlmconv.formats.reader import read_gguf
+from vlmconv.pipeline.opening import open_recorded
 
 CARD = """---
 license: other

@@ -10,9 +10,9 @@ from tests.exporting.fine_tune import assert_sums_are_right
 from tests.families.harness import image
 from tests.support import edited
 from tests.verification.generation.pairs import PAIRS
-from vlmconv.mmproj.metadata import f32, u32
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.metadata import f32, u32
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.runtime.runner import open_runner
 
 
 def export(name, folder, text_keys=(), **options):

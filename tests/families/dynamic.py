@@ -4,7 +4,7 @@ import numpy as np
 
 import vlmconv
 from tests.families.harness import video
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 PIXELS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.21, 0.26, 0.31], "resample": 3}
 

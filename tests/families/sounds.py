@@ -4,8 +4,8 @@ import numpy as np
 
 import vlmconv
 from tests.families.harness import audio
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Sound
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.metrics import relative_error
 
 #: llama.cpp's converter finds the name of convolution N only if there are more than N blocks.

@@ -3,7 +3,7 @@
 import ast
 
 from tools import architectures
-from vlmconv.mmproj import upstream
+from vlmconv.projectors import upstream
 
 
 def test_the_list_is_that_of_llama_cpps_converter(llama_cpp_clone):

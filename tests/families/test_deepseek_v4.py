@@ -4,8 +4,8 @@ import pytest
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image
 from tests.families.harness.recorded import FOLDER, RecordedChecks
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image
 
 V4 = Tiny({
     "config.json": {

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from vlmconv.declaration import Affects
-from vlmconv.registry import built_in_models
+from vlmconv.core.declaration import Affects
+from vlmconv.core.registry import built_in_models
 
 DECLARED = sorted({known for model in built_in_models() for known in model.differences}, key=repr)
 PLACE = re.compile(r"([\w/.-]+):\d+ \(([\w:]+)\)")

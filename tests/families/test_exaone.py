@@ -2,7 +2,7 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, image, prefixed, video
 from tests.families.test_qwen import LIMITS, WINDOWED, model
 from vlmconv.families.exaone.convert import Exaone45
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 TOWER = WINDOWED | {"num_key_value_heads": 2}
 EXAONE = model("Exaone4_5_ForConditionalGeneration", "exaone4_5", TOWER, LIMITS).laid_out(prefixed("model."))

@@ -12,8 +12,8 @@ from tests.families.harness import (
     renamed,
     without,
 )
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.projectors.graphs import graphs_of
 
 TOWER = {
     "model_type": "siglip_vision_model", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3,

@@ -1,7 +1,7 @@
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed, without
 from tests.families.harness.recorded import SAME, assert_as_recorded
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 #: timm fixes the number of blocks, the heads and the output's width, and llama.cpp wants a text model as wide.
 #: With a norm over as few as 8 channels, the runtime's F16 table for GELU alone would cost 8e-3.

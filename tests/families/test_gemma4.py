@@ -5,9 +5,9 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, as_saved, audio, image, prefixed, without
 from vlmconv.families.gemma4 import convert as gemma4
 from vlmconv.families.gemma4 import convert_unified as gemma4_unified
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Sound
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Sound
 
 TEXT = {"hidden_size": 160, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
 IMAGES = {

@@ -1,11 +1,5 @@
 import vlmconv
-from tests.families.dynamic import (
-    PIXELS,
-    assert_video_counts,
-    named,
-    whole_video_count,
-    with_tower,
-)
+from tests.families.dynamic import PIXELS, assert_video_counts, named, whole_video_count, with_tower
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image, prefixed
 from vlmconv.families.glm4v import convert as glm4v
 

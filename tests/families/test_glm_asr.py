@@ -9,7 +9,7 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio, renamed, without
 from tests.families.released import assert_read_alike, released_file
 from tests.families.sounds import EXTRACTOR, error_with_flash_attention, fading, text_config
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 WIDTH, HEADS = 64, 2
 TABLE = "language_model.model.embed_tokens.weight"

@@ -7,7 +7,7 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, image, prefixed, renamed
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.verification.metrics import relative_error
 
 # llama.cpp's converter, which is compared on this case, needs four blocks to know the name `mlp1.3`.

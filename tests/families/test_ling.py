@@ -8,7 +8,7 @@ from tests.families.dynamic import assert_video_counts
 from tests.families.harness import Case, FamilyChecks, Refused, image, renamed
 from tests.families.harness.recorded import RecordedChecks
 from tests.families.test_qwen import LIMITS, SIZES, model
-from vlmconv.running.libmtmd.stand_in import StandIn
+from vlmconv.runtime.libmtmd.stub_vocabulary import StandIn
 
 TOWER = SIZES | {
     "model_type": "qwen3_moe_vit", "depth": 2, "patch_size": 16, "num_position_embeddings": 64, "out_hidden_size": 256,

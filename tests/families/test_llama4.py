@@ -8,9 +8,9 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, image
 from tests.families.processor_rules import functions_of
 from vlmconv.families.llama4.convert import TOWER_DEFAULTS
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.mmproj.requirements import requirements
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.projectors.requirements import requirements
+from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.verification.metrics import relative_error
 
 LLAMA4 = Tiny({

@@ -28,11 +28,11 @@ from tests.families.harness.editing import edited
 from tests.families.harness.published import write_weightless
 from vlmconv.cli import main
 from vlmconv.families.llava import convert as llava
-from vlmconv.mmproj.metadata import strings
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.mmproj.requirements import requirements
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.libmtmd.build import find_build
+from vlmconv.formats.metadata import strings
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.projectors.requirements import requirements
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd.build import find_build
 from vlmconv.verification.metrics import relative_error
 
 CLIP = {

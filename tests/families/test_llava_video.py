@@ -3,7 +3,7 @@ import pytest
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, prefixed
 from vlmconv.families.llava.convert_video import VIDEO_DEFAULTS
-from vlmconv.running.media import Video
+from vlmconv.runtime.media import Video
 
 PROCESSOR = "video_preprocessor_config.json"
 ONLY = {"only": "video"}

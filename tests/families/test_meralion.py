@@ -4,7 +4,7 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio
 from tests.families.harness.recorded import RecordedChecks
 from tests.families.sounds import EXTRACTOR, WHISPER, text_config
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 
 MERALION = Tiny({
     "config.json": {

@@ -11,7 +11,7 @@ from tests.families.harness.checkpoints import seeded
 from tests.families.harness.listings import linear, norm, repeated, under
 from tests.families.harness.peer import rows_of
 from tests.families.harness.recorded import assert_as_recorded
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 
 def gated(bias):

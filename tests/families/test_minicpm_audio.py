@@ -6,7 +6,7 @@ from tests.families.harness.checkpoints import write_files
 from tests.families.harness.published import write_weightless
 from tests.families.harness.recorded import RecordedChecks
 from tests.families.test_minicpmv import V26
-from vlmconv.mmproj.graphs.minicpm_audio import POOL_STEP
+from vlmconv.projectors.graphs.minicpm_audio import POOL_STEP
 from vlmconv.sources import open_checkpoint
 from vlmconv.verification.references import find_references
 

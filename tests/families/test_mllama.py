@@ -5,7 +5,7 @@ import vlmconv
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, as_saved, image, prefixed
 from tests.support import edited
 from vlmconv.families.mllama.convert import TOWER_DEFAULTS
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.reader import read_mmproj
 
 TOWER = {
     "hidden_size": 64,

@@ -4,7 +4,7 @@ from tests.families.dynamic import named, with_tower
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, edited, image, renamed
 from tests.families.harness.recorded import SAME, RecordedChecks, assert_as_recorded
 from tests.families.test_kimi import KIMI, MOONSHOT, PIXELS, SIZES
-from vlmconv.mmproj.metadata import u32
+from vlmconv.formats.metadata import u32
 
 LINEAR = renamed({r"\.proj\.0": ".linear_1", r"\.proj\.2": ".linear_2"})
 GLM = named(KIMI, "Glm5vForConditionalGeneration", "glm5v").laid_out(*MOONSHOT)

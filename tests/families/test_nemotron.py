@@ -8,7 +8,7 @@ from tests.families.harness import Case, FamilyChecks, Refused, Tiny, as_saved, 
 from tests.families.processor_rules import functions_of
 from vlmconv.families.nemotron.convert import TOWER_DEFAULTS
 from vlmconv.families.nemotron.convert_audio import AUDIO_DEFAULTS
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 PIXELS = {"norm_mean": [0.4, 0.5, 0.6], "norm_std": [0.21, 0.26, 0.31]}
 OMNI = Tiny(

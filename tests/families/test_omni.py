@@ -10,8 +10,8 @@ from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny,
 from tests.families.released import assert_read_alike, released_file
 from tests.families.sounds import EXTRACTOR, QWEN3_ENCODER, WHISPER, assert_sound_counts, error_with_flash_attention
 from tests.families.test_qwen import LIMITS, PIXELS, THINKER3, THINKER25, in_thinker
-from vlmconv.mmproj.metadata import string
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.metadata import string
+from vlmconv.formats.reader import read_mmproj
 
 BARE = renamed({r"^model\.": ""})
 

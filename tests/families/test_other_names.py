@@ -12,7 +12,7 @@ from tests.families.harness import Case, Tiny, Workbench, image, prefixed, renam
 from tests.families.harness.checkpoints import write_files
 from tests.families.test_pixtral import MISTRAL3
 from tests.families.test_qwen import QWEN2, QWEN35
-from vlmconv.mmproj import upstream
+from vlmconv.projectors import upstream
 
 WHOLE = QWEN35.laid_out(prefixed("model."))
 BARE = named(QWEN35, "Qwen3_5Model", "qwen3_5")

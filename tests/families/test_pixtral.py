@@ -12,10 +12,10 @@ from tests.families.harness import (
     renamed,
 )
 from tests.families.harness.checkpoints import write_files
-from vlmconv.api.plan import draft_source
 from vlmconv.families.pixtral import convert as pixtral
-from vlmconv.mmproj.graphs.pixtral import BREAK_ROW
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.pipeline.planning import draft_source
+from vlmconv.projectors.graphs.pixtral import BREAK_ROW
+from vlmconv.runtime.libmtmd import Mtmd
 
 TOWER = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4, "image_size": 150,

@@ -3,20 +3,14 @@ import pytest
 import torch
 
 import vlmconv
-from tests.families.dynamic import (
-    PIXELS,
-    assert_video_counts,
-    named,
-    whole_video_count,
-    with_tower,
-)
+from tests.families.dynamic import PIXELS, assert_video_counts, named, whole_video_count, with_tower
 from tests.families.harness import Case, FamilyChecks, Published, Refused, Tiny, edited, image, prefixed, video, without
 from vlmconv.families.qwen import convert as qwen
-from vlmconv.mmproj.graphs.dynamic import processor_size, runtime_size
-from vlmconv.mmproj.metadata import string, u32
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image
+from vlmconv.formats.metadata import string, u32
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.projectors.graphs.dynamic import processor_size, runtime_size
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image
 from vlmconv.verification.metrics import relative_error
 
 LIMITS = {"min_pixels": 5000, "max_pixels": 60_000}

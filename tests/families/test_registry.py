@@ -5,7 +5,7 @@ from tests.families.harness import Workbench, all_cases
 from tests.support import ROOT
 from tools.families_table import pages, written_cells
 from vlmconv.conversion.converter import PEER_ONLY
-from vlmconv.registry import built_in_models, classes_of
+from vlmconv.core.registry import built_in_models, classes_of
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, prefixed
 from tests.families.sounds import text_config
 from vlmconv.families.vibevoice.convert import PYRAMID_DEFAULTS
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 
 PYRAMID = {
     "model_type": "vibevoice_acoustic_tokenizer_encoder", "num_filters": 8, "kernel_size": 5, "ffn_expansion": 3,

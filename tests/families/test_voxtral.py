@@ -6,7 +6,7 @@ import pytest
 import vlmconv
 from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio, prefixed, without
 from tests.families.sounds import EXTRACTOR, STACKING_WIDTH, text_config
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 TABLE = "language_model.model.embed_tokens.weight"
 VOXTRAL = Tiny({

@@ -5,9 +5,9 @@ from tests.families.dynamic import PIXELS
 from tests.families.harness import FamilyChecks, PeerCase, PeerChecks, Refused, Tiny, image
 from tests.families.harness.listings import linear, norm, repeated, under
 from vlmconv.families.youtu import MOST_TOKENS
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.runtime.runner import open_runner
 
 YOUTU = Tiny(
     {

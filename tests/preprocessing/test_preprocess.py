@@ -12,7 +12,7 @@ from tests.families import test_gemma4, test_llava, test_qwen, test_smolvlm
 from tests.families.harness import Case, Workbench, image
 from tests.support import edited, process
 from vlmconv.exporting.layout import SUMS, sums_text
-from vlmconv.mmproj.metadata import string, u32
+from vlmconv.formats.metadata import string, u32
 from vlmconv.preprocessing import steps
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
 from vlmconv.verification.resizing import width_first

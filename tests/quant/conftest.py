@@ -5,7 +5,8 @@ import pytest
 import vlmconv
 from tests.families.harness import Tiny, image
 from tests.families.test_smolvlm import SMOLVLM
-from vlmconv.calibration import measuring, survey
+from vlmconv.quant.calibration import activations as survey
+from vlmconv.quant.calibration import measuring
 
 
 def _uneven(values):

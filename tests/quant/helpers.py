@@ -1,7 +1,7 @@
 import numpy as np
 
 from tests.families.harness import image
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd import Mtmd
 
 UNSEEN = image(130, 100, seed=99)
 

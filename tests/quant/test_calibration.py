@@ -13,12 +13,12 @@ from tests.families.harness import Workbench, audio, edited
 from tests.families.test_gemma4 import CASES as GEMMA4_CASES
 from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.helpers import by_name, error
-from vlmconv.calibration import measuring
-from vlmconv.calibration.sensitivity import fit_sensitivity, groups_of
-from vlmconv.calibration.timeline import Timeline
 from vlmconv.cli.console import Console
-from vlmconv.mmproj.types import Q4_K
+from vlmconv.formats.types import Q4_K
 from vlmconv.quant import conditioning
+from vlmconv.quant.calibration import measuring
+from vlmconv.quant.calibration.sensitivity import fit_sensitivity, groups_of
+from vlmconv.quant.calibration.timeline import Timeline
 from vlmconv.quant.calibration_file import Calibration
 
 

@@ -19,14 +19,14 @@ from tests.families.test_glm_asr import GLM
 from tests.families.test_llava import LLAVA
 from tests.families.test_omni import OMNI25
 from tests.quant.helpers import error
-from vlmconv.api.plan import draft_source
-from vlmconv.mmproj.graphs import roles
-from vlmconv.mmproj.types import Role
+from vlmconv.formats.types import Role
+from vlmconv.pipeline.planning import draft_source
+from vlmconv.projectors.graphs import roles
 from vlmconv.quant.blocks import LAYOUTS
 from vlmconv.quant.calibration_file import Calibration, fingerprints
 from vlmconv.quant.calibration_transfer import transferred
 from vlmconv.quant.conditioning import Rewrites
-from vlmconv.quant.feedback import Inputs
+from vlmconv.quant.gptq import Inputs
 
 RELEASED = sorted(Path(__file__).with_name("released").iterdir())
 each_released = pytest.mark.parametrize("saved", RELEASED, ids=lambda path: path.stem)

@@ -13,12 +13,12 @@ import pytest
 from tests.quant.hard_rows import hard_rows, importance, noise, quantized_before
 from tests.support import ROOT
 from tests.thorough import thorough
-from vlmconv.mmproj.kernels import LEVELS, backend
-from vlmconv.mmproj.types import F32, TYPES
+from vlmconv.core.tensor import FLOAT_STORAGE
+from vlmconv.formats.kernels import LEVELS, backend
+from vlmconv.formats.types import F32, TYPES
 from vlmconv.quant.encoding import compare, encode, multiply, weighted_squares
-from vlmconv.tensor import FLOAT_STORAGE
 
-KERNELS = ROOT / "vlmconv/quant/_kernels"
+KERNELS = ROOT / "vlmconv/formats/_kernels"
 FLAGS = ast.literal_eval(re.search(r"^FLAGS = (.*)", (ROOT / "setup.py").read_text(), re.MULTILINE)[1])
 
 

@@ -15,16 +15,16 @@ from tests.families.test_qwen import QWEN25
 from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.hard_rows import importance, noise
 from tests.quant.helpers import UNSEEN, by_name, error
-from vlmconv.api import recipe
-from vlmconv.mmproj.contents import Contents, Draft
-from vlmconv.mmproj.kernels import LEVELS
-from vlmconv.mmproj.reader import GgufTensor, read_mmproj
-from vlmconv.mmproj.types import BF16, TYPES
+from vlmconv.core.tensor import FLOAT_STORAGE, widen
+from vlmconv.formats.contents import Contents, Draft
+from vlmconv.formats.kernels import LEVELS
+from vlmconv.formats.reader import GgufTensor, read_mmproj
+from vlmconv.formats.types import BF16, TYPES
+from vlmconv.pipeline import recipe
 from vlmconv.quant import shrinking
 from vlmconv.quant.encoding import encode, multiply, weighted_squares
-from vlmconv.running.encoding import Taps
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.tensor import FLOAT_STORAGE, widen
+from vlmconv.runtime.encoding import Taps
+from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.writing.sinks import emit
 
 

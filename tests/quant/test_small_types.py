@@ -12,10 +12,10 @@ import pytest
 import vlmconv
 from tests.quant import ggml
 from tests.quant.hard_rows import hard_rows, importance, noise, quantized_before
-from vlmconv import extras
-from vlmconv.mmproj.decoding import decode
-from vlmconv.mmproj.kernels import LEVELS, backend
-from vlmconv.mmproj.types import F32, TYPES
+from vlmconv.core import extras
+from vlmconv.formats.decoding import decode
+from vlmconv.formats.kernels import LEVELS, backend
+from vlmconv.formats.types import F32, TYPES
 from vlmconv.quant.encoding import Overflow, compare, encode, is_small
 
 each_type = pytest.mark.parametrize("type_", list(filter(is_small, TYPES.values())), ids=str)

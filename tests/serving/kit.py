@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 import PIL.Image
 
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 
 CHAT = "/v1/chat/completions"
 

@@ -20,7 +20,7 @@ from tests.families.harness import Workbench
 from tests.serving.kit import call, encoded, sideways_jpeg
 from tests.support import ROOT, edited
 from vlmconv.exporting.layout import SUMS, sums_text
-from vlmconv.mmproj.metadata import u32
+from vlmconv.formats.metadata import u32
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
 from vlmconv.serving.llama_server import check_flags
 

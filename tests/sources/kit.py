@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from vlmconv.findings import Findings
+from vlmconv.core.findings import Findings
 
 CONFIG = {"architectures": ["Toy"], "vision_config": {"hidden_size": 8, "image_size": 28}}
 ROOTS = ("visual", "projector")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from tests.sources.kit import INDEX, assert_tower, raw_safetensors, review, save, save_sharded, weights, write_json
-from vlmconv.errors import SourceError, UsageError
+from vlmconv.core.errors import SourceError, UsageError
 from vlmconv.sources import limits, open_checkpoint
 from vlmconv.sources.files import Folder
 from vlmconv.sources.header import SafetensorsHeader

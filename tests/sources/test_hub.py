@@ -24,7 +24,7 @@ from tests.sources.kit import (
     weights,
     write_json,
 )
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import is_known_hub_id, keep_downloads, open_checkpoint
 from vlmconv.sources.hub import open_repository, readahead, session, transfer
 

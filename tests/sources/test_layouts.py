@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.sources.kit import CONFIG, INDEX, assert_tower, review, save, save_sharded, weights, write_json
-from vlmconv.errors import SourceError, UsageError
+from vlmconv.core.errors import SourceError, UsageError
 from vlmconv.sources import open_checkpoint
 from vlmconv.sources.names import canonical
 

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.sources.kit import FC, adapter, assert_tower, in_pieces, review, review_text, save, weights, write_json
 from tests.sources.models import LLAVA_ROOTS, assert_weights, llava, randomize, tuned
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import open_checkpoint
 from vlmconv.sources.lora.merge import on_grid
 

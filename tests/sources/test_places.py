@@ -3,7 +3,7 @@
 import pytest
 
 from tests.sources.kit import adapter, assert_tower, review, save, write_json
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import is_hub_id, open_checkpoint
 from vlmconv.sources.address import parse_address
 

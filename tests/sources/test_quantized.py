@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.sources.kit import CONFIG, assert_tower, in_pieces, review, weights, write_json
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import open_checkpoint, source_grid
 from vlmconv.sources.header import SafetensorsTensor
 from vlmconv.sources.quantized.scaled import fp8_values

@@ -22,8 +22,8 @@ from tests.sources.kit import (
     write_json,
 )
 from tests.sources.models import assert_weights, llava, randomize, tuned
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
 from vlmconv.sources import is_adapted, is_tied, open_checkpoint
 from vlmconv.sources.names import canonical
 

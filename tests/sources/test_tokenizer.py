@@ -5,7 +5,7 @@ import sentencepiece
 import tokenizers
 
 from tests.sources.kit import save, write_json
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import open_checkpoint
 
 

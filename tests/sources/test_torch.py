@@ -9,7 +9,7 @@ import torch
 from tests.sources.kit import CONFIG, assert_tower, in_pieces, weights, write_json
 from tests.sources.models import assert_weights, llava
 from tests.support import process
-from vlmconv.errors import SourceError, UsageError
+from vlmconv.core.errors import SourceError, UsageError
 from vlmconv.sources import open_checkpoint
 
 BIN = "pytorch_model.bin"

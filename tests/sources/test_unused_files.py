@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import load_file
 
 from tests.sources.kit import CONFIG, adapter, assert_tower, review, save, save_sharded, weights, write_json
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import limits, open_checkpoint
 from vlmconv.sources.files import Folder
 from vlmconv.sources.shards import peek

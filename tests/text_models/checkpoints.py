@@ -10,8 +10,8 @@ from torch import nn
 
 from tests.families.harness.checkpoints import seeded
 from tests.text_models.tokenizers import SIZE, save_tokenizer
-from vlmconv.api.opening import open_source
-from vlmconv.findings import Findings
+from vlmconv.core.findings import Findings
+from vlmconv.pipeline.opening import open_source
 from vlmconv.text_models import plan_text_model
 
 #: Longer than the sliding windows and the original contexts below.

@@ -11,7 +11,7 @@ import transformers
 
 from tests.text_models.tokenizers import save_tokenizer
 from tests.thorough import thorough
-from vlmconv.findings import Findings
+from vlmconv.core.findings import Findings
 from vlmconv.sources import open_checkpoint
 from vlmconv.sources.text_model import states_untied
 from vlmconv.text_models import architecture_of, draft_text_model

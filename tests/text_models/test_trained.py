@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from tests.text_models.checkpoints import planned
 from tests.thorough import thorough
-from vlmconv.mmproj.reader import read_gguf
+from vlmconv.formats.reader import read_gguf
 
 CHUNKS, LENGTH = 12, 128
 

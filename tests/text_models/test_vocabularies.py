@@ -21,8 +21,8 @@ from tests.text_models.tokenizers import (
     trained_pieces,
     vocabulary_of,
 )
-from vlmconv.errors import SourceError
-from vlmconv.mmproj.reader import read_gguf
+from vlmconv.core.errors import SourceError
+from vlmconv.formats.reader import read_gguf
 from vlmconv.text_models.vocabularies import tokenizer_json
 
 PLAIN = [text for text in AWKWARD if "<defect>" not in text]

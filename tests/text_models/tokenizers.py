@@ -15,9 +15,9 @@ from tokenizers import pre_tokenizers
 from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
 
-from vlmconv.findings import Findings
-from vlmconv.mmproj.contents import Contents
-from vlmconv.mmproj.metadata import string
+from vlmconv.core.findings import Findings
+from vlmconv.formats.contents import Contents
+from vlmconv.formats.metadata import string
 from vlmconv.sources import open_checkpoint
 from vlmconv.text_models import read_vocabulary
 

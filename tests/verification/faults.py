@@ -10,8 +10,8 @@ from unittest.mock import patch
 import numpy as np
 
 from tests.families.harness.editing import swap
-from vlmconv.mmproj.metadata import boolean, f32, f32s, u32
-from vlmconv.tensor import Tensor, constant
+from vlmconv.core.tensor import Tensor, constant
+from vlmconv.formats.metadata import boolean, f32, f32s, u32
 
 
 class _Arrays(UserDict):
@@ -24,7 +24,7 @@ class _Arrays(UserDict):
 @contextmanager
 def faulty_converter(edit):
     """Every conversion has this fault, the fresh one that `verify` compares with included."""
-    planning = import_module("vlmconv.api.plan")
+    planning = import_module("vlmconv.pipeline.planning")
     right = planning.draft_file
 
     def draft_file(*args):

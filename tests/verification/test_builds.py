@@ -16,14 +16,14 @@ from tests.families.test_gemma4 import CASES as GEMMA4
 from tests.families.test_hunyuanvl import CASES as HUNYUAN
 from tests.families.test_qwen import CASES as QWEN
 from tests.support import process
-from vlmconv.errors import UsageError
-from vlmconv.mmproj.graphs import graph_class
-from vlmconv.running.encoding import Taps
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.libmtmd.build import find_build, libraries_in
-from vlmconv.running.libmtmd.child.channel import Unusable
-from vlmconv.running.libmtmd.child.headers import Headers
-from vlmconv.running.libmtmd.child.library import dll_folders
+from vlmconv.core.errors import UsageError
+from vlmconv.projectors.graphs import graph_class
+from vlmconv.runtime.encoding import Taps
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.libmtmd.build import find_build, libraries_in
+from vlmconv.runtime.libmtmd.child.channel import Unusable
+from vlmconv.runtime.libmtmd.child.headers import Headers
+from vlmconv.runtime.libmtmd.child.library import dll_folders
 
 STRUCTS = ("ggml_tensor", "llama_model_params", "llama_context_params", "llama_batch", "mtmd_context_params")
 IN_CHECKOUT = {"ggml": "ggml/include", "llam": "include", "mtmd": "tools/mtmd"}

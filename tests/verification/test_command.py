@@ -11,7 +11,7 @@ from tests.families.test_qwen_audio import CASES as AUDIO_CASES
 from tests.verification.faults import zero
 from vlmconv import UsageError
 from vlmconv.cli.dispatch import main
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 
 
 @pytest.fixture

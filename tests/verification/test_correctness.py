@@ -14,9 +14,9 @@ from tests.families.test_gemma4 import CASES as GEMMA4
 from tests.families.test_qwen import CASES as QWEN
 from tests.thorough import thorough
 from tests.verification.faults import quick_gelu, small_faults, zero
-from vlmconv.mmproj.metadata import strings
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.libmtmd import Mtmd
+from vlmconv.formats.metadata import strings
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.verification.file_diff import comparison
 from vlmconv.verification.parity import passes, requests
 

@@ -13,8 +13,8 @@ from tests.families.test_llava import LLAVA
 from tests.families.test_omni import PLAIN25
 from tests.verification.faults import shift_mean, zero
 from vlmconv.conversion import hparams
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.runtime.runner import open_runner
 
 PHOTO = PIL.Image.fromarray(image(90, 70).pixels)
 

@@ -5,7 +5,7 @@ import pytest
 import vlmconv
 from tests.families.harness import edited, image
 from tests.verification.faults import FAULTS, zero
-from vlmconv.mmproj.metadata import u32
+from vlmconv.formats.metadata import u32
 
 
 @pytest.mark.parametrize("family", ["smol", "intern"])

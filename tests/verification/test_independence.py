@@ -12,9 +12,9 @@ from tests.families.harness import Case, Workbench, edited
 from tests.families.harness.checkpoints import seeded
 from tests.families.test_gemma4 import GEMMA4
 from tests.verification.faults import faulty_converter, small_faults
-from vlmconv.api.opening import open_source
-from vlmconv.config import Document
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.core.config import Document
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.opening import open_source
 from vlmconv.sources.documents import Documents
 from vlmconv.verification.references import independent
 

@@ -10,12 +10,12 @@ import PIL.Image
 import pytest
 
 from tests.families.harness import audio, edited, image, video
-from vlmconv.errors import RunError, UsageError
-from vlmconv.mmproj.metadata import string, u32
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.encoding import Taps
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image
+from vlmconv.core.errors import RunError, UsageError
+from vlmconv.formats.metadata import string, u32
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.runtime.encoding import Taps
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image
 
 
 def test_one_child_serves_many_inputs_and_threads(smol):
@@ -108,8 +108,8 @@ def test_an_input_of_the_wrong_kind_is_refused(smol):
 def test_running_a_file_needs_no_torch(smol):
     script = (
         "import sys, vlmconv.api.verify\n"
-        "from vlmconv.running.libmtmd import Mtmd\n"
-        "from vlmconv.running.media import Image\n"
+        "from vlmconv.runtime.libmtmd import Mtmd\n"
+        "from vlmconv.runtime.media import Image\n"
         "print(Mtmd(sys.argv[1]).encode(Image.generate(144, 48)).rows.shape, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, smol.file()], text=True) == "(36, 160) False\n"

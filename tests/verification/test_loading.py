@@ -7,7 +7,7 @@ import transformers
 
 from tests.families.harness import without
 from tests.families.test_smolvlm import SMOLVLM
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import open_checkpoint
 from vlmconv.verification.references import find_references
 from vlmconv.verification.references.base import Reference, rows_of

@@ -7,7 +7,7 @@ import vlmconv
 from tests.families.harness import edited
 from tests.verification.faults import zero
 from vlmconv.families.smolvlm.reference import Idefics3
-from vlmconv.mmproj.metadata import u32
+from vlmconv.formats.metadata import u32
 from vlmconv.verification.report.paths import without_paths
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from vlmconv.mmproj.decoding import decode
-from vlmconv.mmproj.types import F32, TYPES
+from vlmconv.core.tensor import compute
+from vlmconv.formats.decoding import decode
+from vlmconv.formats.types import F32, TYPES
 from vlmconv.quant.encoding import encode
-from vlmconv.quant.feedback import Inputs, Rounder
-from vlmconv.tensor import compute
+from vlmconv.quant.gptq import Inputs, Rounder
 from vlmconv.verification.file_diff.fresh import unit_order
 from vlmconv.verification.file_diff.rounding import is_rounding
 from vlmconv.verification.nearest import matching

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from vlmconv.api.opening import Source
-from vlmconv.api.options import Location, Options
-from vlmconv.api.outputs import guard_inputs, mmproj_output, names_a_file, origin_of
-from vlmconv.api.plan import prepare
-from vlmconv.api.recipe import Plan, Recipe
-from vlmconv.conversion.cautions import require_references
 from vlmconv.conversion.choosing import converters_of
-from vlmconv.extras import require_extra
-from vlmconv.findings import ProgressCallback
+from vlmconv.conversion.warnings import require_references
+from vlmconv.core.extras import require_extra
+from vlmconv.core.findings import ProgressCallback
+from vlmconv.pipeline.opening import Source
+from vlmconv.pipeline.options import Location, Options
+from vlmconv.pipeline.outputs import guard_inputs, mmproj_output, names_a_file, origin_of
+from vlmconv.pipeline.planning import prepare
+from vlmconv.pipeline.recipe import Plan, Recipe
 from vlmconv.sources import keep_downloads
 from vlmconv.writing.depfile import depfile_text, write_depfile
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.api.options import Location
-from vlmconv.errors import FormatError
-from vlmconv.findings import Progress, ProgressCallback
-from vlmconv.mmproj.metadata import Value
-from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_mmproj
-from vlmconv.mmproj.rewrites import as_loaded
-from vlmconv.mmproj.types import F32, TensorType
+from vlmconv.core.errors import FormatError
+from vlmconv.core.findings import Progress, ProgressCallback
+from vlmconv.core.tensor import Bytes, Tensor
+from vlmconv.core.text import natural_key
+from vlmconv.formats.metadata import Value
+from vlmconv.formats.reader import GgufFile, GgufTensor, read_mmproj
+from vlmconv.formats.types import F32, TensorType
+from vlmconv.pipeline.options import Location
+from vlmconv.projectors.rewrites import as_loaded
 from vlmconv.quant.conditioning import unpadded
 from vlmconv.quant.encoding import compare
-from vlmconv.tensor import Bytes, Tensor
-from vlmconv.text import natural_key
 
 _PIECE = 1 << 19
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vlmconv.api.options import Location
-from vlmconv.api.outputs import guard_inputs
-from vlmconv.errors import RunError, UsageError
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.media import Image, Media, Sound, Video
-from vlmconv.running.runner import open_runner
-from vlmconv.tensor import Floats
+from vlmconv.core.errors import RunError, UsageError
+from vlmconv.core.tensor import Floats
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.options import Location
+from vlmconv.pipeline.outputs import guard_inputs
+from vlmconv.runtime.media import Image, Media, Sound, Video
+from vlmconv.runtime.runner import open_runner
 from vlmconv.writing.atomic import Output
 
 if TYPE_CHECKING:

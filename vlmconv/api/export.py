@@ -9,12 +9,10 @@ from tempfile import gettempdir
 from typing import Any, cast
 
 from vlmconv.api.convert import ConvertResult, verify_encoders
-from vlmconv.api.opening import Source, open_source
-from vlmconv.api.options import Location, Options, check_options, texts
-from vlmconv.api.outputs import guard_inputs, origin_of
-from vlmconv.api.plan import draft_source, prepare
-from vlmconv.api.recipe import Plan, Recipe
-from vlmconv.errors import PlanError, UsageError
+from vlmconv.core.errors import PlanError, UsageError
+from vlmconv.core.extras import require_extra
+from vlmconv.core.findings import Findings, ProgressCallback
+from vlmconv.core.text import shell_line
 from vlmconv.exporting.chat import Chat, read_chat
 from vlmconv.exporting.folder import Destination, Earlier, Staging, is_input, source_version
 from vlmconv.exporting.hub_choice import file_stem, review_choice
@@ -23,17 +21,19 @@ from vlmconv.exporting.routes import Route, choose_route
 from vlmconv.exporting.run_files import Launch, write_card, write_server_files
 from vlmconv.exporting.text_half import TextHalf
 from vlmconv.exporting.text_model import TextModel, read_text_model
-from vlmconv.extras import require_extra
-from vlmconv.findings import Findings, ProgressCallback
-from vlmconv.mmproj.audit import audit_contents
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.pairing import check_pair
-from vlmconv.mmproj.reader import GgufFile
+from vlmconv.formats.reader import GgufFile
+from vlmconv.pipeline.opening import Source, open_source
+from vlmconv.pipeline.options import Location, Options, check_options, texts
+from vlmconv.pipeline.outputs import guard_inputs, origin_of
+from vlmconv.pipeline.planning import draft_source, prepare
+from vlmconv.pipeline.recipe import Plan, Recipe
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
+from vlmconv.projectors.audit import audit_contents
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.projectors.pairing import check_pair
 from vlmconv.quant.policy import LOSSLESS, type_name
 from vlmconv.sources import Checkpoint, keep_downloads
 from vlmconv.sources.lora import EXPORT_ADVICE
-from vlmconv.text import shell_line
 from vlmconv.writing.depfile import depfile_text, write_depfile
 from vlmconv.writing.pieces import worker_count
 from vlmconv.writing.temporary import temporary_folder

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vlmconv.api.options import Location, locations
-from vlmconv.errors import FormatError, UsageError
+from vlmconv.core.errors import FormatError, UsageError
+from vlmconv.core.findings import Findings
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.text_model import read_text_model
-from vlmconv.findings import Findings
-from vlmconv.mmproj.audit import AuditedEncoder, audit
-from vlmconv.mmproj.pairing import check_pair
-from vlmconv.mmproj.reader import GgufFile, read_gguf, read_mmproj
-from vlmconv.mmproj.requirements import requirements
-from vlmconv.mmproj.values import check_values
+from vlmconv.formats.reader import GgufFile, read_gguf, read_mmproj
+from vlmconv.pipeline.options import Location, locations
+from vlmconv.projectors.audit import AuditedEncoder, audit
+from vlmconv.projectors.pairing import check_pair
+from vlmconv.projectors.requirements import requirements
+from vlmconv.projectors.values import check_values
 
 
 @dataclass(frozen=True)

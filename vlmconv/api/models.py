@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vlmconv.conversion.converter import AnyConverter
-from vlmconv.declaration import Model
-from vlmconv.mmproj.graphs import graph_class
-from vlmconv.registry import built_in_models, classes_of, has_reference, known_models
+from vlmconv.core.declaration import Model
+from vlmconv.core.registry import built_in_models, classes_of, has_reference, known_models
+from vlmconv.projectors.graphs import graph_class
 
 UNCHECKED = "nothing: unchecked"
 

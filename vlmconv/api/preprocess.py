@@ -13,12 +13,13 @@ from typing import Unpack
 
 from PIL.Image import DecompressionBombWarning
 
-from vlmconv.api.opening import Source
-from vlmconv.api.options import Location, SourceOptions
-from vlmconv.api.outputs import guard_inputs
 from vlmconv.api.preprocessor import Preprocessor
-from vlmconv.errors import UsageError
-from vlmconv.findings import Findings, Progress, ProgressCallback
+from vlmconv.core.errors import UsageError
+from vlmconv.core.findings import Findings, Progress, ProgressCallback
+from vlmconv.core.text import counted, some
+from vlmconv.pipeline.opening import Source
+from vlmconv.pipeline.options import Location, SourceOptions
+from vlmconv.pipeline.outputs import guard_inputs
 from vlmconv.preprocessing import pictures
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.originals import ImageInput, Original
@@ -26,7 +27,6 @@ from vlmconv.preprocessing.preparing import PreprocessedImage as PreprocessedIma
 from vlmconv.preprocessing.preparing import Remainder as Remainder
 from vlmconv.preprocessing.preparing import prepared
 from vlmconv.preprocessing.shaping import Flags
-from vlmconv.text import counted, some
 from vlmconv.writing.atomic import Output
 from vlmconv.writing.pieces import worker_count
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from vlmconv.api.geometries import geometry_of
-from vlmconv.api.opening import Source
-from vlmconv.api.options import Location, SourceOptions, check_options
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
+from vlmconv.core.findings import Findings
 from vlmconv.exporting.layout import read_folder
-from vlmconv.findings import Findings
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.geometries import geometry_of
+from vlmconv.pipeline.opening import Source
+from vlmconv.pipeline.options import Location, SourceOptions, check_options
 from vlmconv.preprocessing import pictures
 from vlmconv.preprocessing.messages import Rewriter, original_of
 from vlmconv.preprocessing.originals import ImageInput, Original

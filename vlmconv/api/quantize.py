@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Unpack
 
 from vlmconv.api.convert import ConvertResult
-from vlmconv.api.options import Location, PolicyOptions, check_options
-from vlmconv.api.outputs import guard_inputs, mmproj_output, origin_of
-from vlmconv.api.policies import policy_of, prepare_policy
-from vlmconv.api.recipe import Recipe
-from vlmconv.errors import PlanError
-from vlmconv.findings import Findings, ProgressCallback
-from vlmconv.mmproj.audit import aborts, audit_contents
-from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.reader import GgufFile, read_mmproj
-from vlmconv.mmproj.rewrites import as_loaded
+from vlmconv.core.errors import PlanError
+from vlmconv.core.findings import Findings, ProgressCallback
+from vlmconv.core.text import quoted, some
+from vlmconv.formats.contents import Draft
+from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.pipeline.options import Location, PolicyOptions, check_options
+from vlmconv.pipeline.outputs import guard_inputs, mmproj_output, origin_of
+from vlmconv.pipeline.policies import policy_of, prepare_policy
+from vlmconv.pipeline.recipe import Recipe
+from vlmconv.projectors.audit import aborts, audit_contents
+from vlmconv.projectors.rewrites import as_loaded
 from vlmconv.quant.policy import Policy
-from vlmconv.text import quoted, some
 
 #: What `mmproj-name-f16.gguf` has beside the name.
 _AFFIXES = re.compile(r"^mmproj[-_.]?|[-_.](b?f16|fp16|f32|q\d_\w{1,3}|mixed)$", re.IGNORECASE)

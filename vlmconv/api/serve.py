@@ -12,23 +12,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, Unpack
 
-from vlmconv.api.opening import Source
-from vlmconv.api.options import Location, SourceOptions, check_options
 from vlmconv.api.preprocessor import Preprocessor
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
+from vlmconv.core.extras import require_extra
+from vlmconv.core.text import quoted
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.needs import Needs, folder_needs, server_flags
-from vlmconv.extras import require_extra
-from vlmconv.mmproj.graphs.dynamic import Dynamic
+from vlmconv.pipeline.opening import Source
+from vlmconv.pipeline.options import Location, SourceOptions, check_options
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.messages import original_of
 from vlmconv.preprocessing.pieces import OVERVIEW, RESIZED_TWICE
 from vlmconv.preprocessing.preparing import encoded
 from vlmconv.preprocessing.shaping import flags_for_any, shape
+from vlmconv.projectors.graphs.dynamic import Dynamic
 from vlmconv.quant.policy import parse_size
 from vlmconv.serving.addresses import HOST, PORT, checked_url, is_own, is_public, listening, url_of
 from vlmconv.serving.llama_server import LlamaServer, check_flags, find_program, has_key
-from vlmconv.text import quoted
 from vlmconv.writing.pieces import worker_count
 
 #: The first is llama-server's own limit.

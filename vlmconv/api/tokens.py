@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from vlmconv.api.opening import Source
-from vlmconv.api.options import Location, Options, SourceOptions, check_options
-from vlmconv.api.plan import draft_source
-from vlmconv.errors import FormatError, UsageError
-from vlmconv.findings import Findings
-from vlmconv.mmproj.batches import UBATCH, batch_flags, batch_needed
-from vlmconv.mmproj.graphs import Graph, Layout, graphs_of
-from vlmconv.mmproj.prompts import expand_prompt
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.core.errors import FormatError, UsageError
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import printable
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.opening import Source
+from vlmconv.pipeline.options import Location, Options, SourceOptions, check_options
+from vlmconv.pipeline.planning import draft_source
 from vlmconv.preprocessing.media_sizes import audio_seconds, image_size, video_size
-from vlmconv.text import printable
+from vlmconv.projectors.batches import UBATCH, batch_flags, batch_needed
+from vlmconv.projectors.graphs import Graph, Layout, graphs_of
+from vlmconv.projectors.prompts import expand_prompt
 
 Image = Location | tuple[int, int]
 AudioInput = Location | float

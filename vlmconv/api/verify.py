@@ -13,23 +13,23 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from vlmconv.api.geometries import geometry_of
-from vlmconv.api.opening import Source, open_recorded, open_source
-from vlmconv.api.options import Location, Options, SourceOptions, check_options, locations, texts
-from vlmconv.api.plan import draft_source
-from vlmconv.conversion.cautions import require_references
 from vlmconv.conversion.choosing import converters_of
+from vlmconv.conversion.warnings import require_references
 from vlmconv.conversion.workarounds import RUNTIMES
-from vlmconv.errors import OutputError, UsageError, VlmconvError
+from vlmconv.core.errors import OutputError, UsageError, VlmconvError
+from vlmconv.core.extras import repeat_command, require_extra
+from vlmconv.core.findings import Findings, ProgressCallback
+from vlmconv.core.text import counted, some
 from vlmconv.exporting.layout import ExportedFolder, read_folder
-from vlmconv.extras import repeat_command, require_extra
-from vlmconv.findings import Findings, ProgressCallback
-from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.reader import GgufFile, read_mmproj
+from vlmconv.formats.contents import Draft
+from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.pipeline.geometries import geometry_of
+from vlmconv.pipeline.opening import Source, open_recorded, open_source
+from vlmconv.pipeline.options import Location, Options, SourceOptions, check_options, locations, texts
+from vlmconv.pipeline.planning import draft_source
 from vlmconv.preprocessing.geometry import Geometry
+from vlmconv.projectors.graphs import graphs_of
 from vlmconv.sources import Checkpoint
-from vlmconv.text import counted, some
 from vlmconv.verification.file_diff.fresh import Conversion
 from vlmconv.verification.generation.question import Question, checked_question
 from vlmconv.verification.report.paths import with_real_paths

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from vlmconv.api.options import OUTPUT, ContentOptions, PolicyOptions, SourceOptions, declared, family_options
-from vlmconv.option import COUNT, Option, flag
+from vlmconv.core.option import COUNT, Option, flag
+from vlmconv.pipeline.options import OUTPUT, ContentOptions, PolicyOptions, SourceOptions, declared, family_options
 
 
 def add_options(parser: Any, options: Mapping[str, Option]) -> None:

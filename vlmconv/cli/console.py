@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import Any
 
-from vlmconv.errors import OutputError, PlanError
-from vlmconv.findings import Progress
-from vlmconv.text import printable
+from vlmconv.core.errors import OutputError, PlanError
+from vlmconv.core.findings import Progress
+from vlmconv.core.text import printable
 
 #: Seconds between two lines of progress in a log.
 _LOG_INTERVAL = 30

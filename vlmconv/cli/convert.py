@@ -3,12 +3,12 @@
 import argparse
 
 from vlmconv.api.convert import convert
-from vlmconv.api.options import BUILDING, OUTPUT, all_options
 from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console
-from vlmconv.cli.peer_flags import add_peer_flags, refuse_peer_flags
-from vlmconv.errors import UsageError
-from vlmconv.mmproj.kernels import backend
+from vlmconv.cli.llama_cpp_flags import add_peer_flags, refuse_peer_flags
+from vlmconv.core.errors import UsageError
+from vlmconv.formats.kernels import backend
+from vlmconv.pipeline.options import BUILDING, OUTPUT, all_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

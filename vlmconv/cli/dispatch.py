@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 from vlmconv import __version__
 from vlmconv.cli.console import Console, write_output
 from vlmconv.cli.examples import examples
-from vlmconv.errors import UsageError, VlmconvError
-from vlmconv.text import quoted
+from vlmconv.core.errors import UsageError, VlmconvError
+from vlmconv.core.text import quoted
 
 COMMANDS = {
     "convert": "write the mmproj of a checkpoint",

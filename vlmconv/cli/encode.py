@@ -3,11 +3,11 @@
 import argparse
 
 from vlmconv.api.encode import encode
-from vlmconv.api.options import OUTPUT
 from vlmconv.cli import arguments, runtime_flags
 from vlmconv.cli.console import Console
-from vlmconv.running.media import FRAMES
-from vlmconv.text import counted
+from vlmconv.core.text import counted
+from vlmconv.pipeline.options import OUTPUT
+from vlmconv.runtime.media import FRAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

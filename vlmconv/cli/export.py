@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vlmconv.api.export import ExportResult, export
-from vlmconv.api.options import BUILDING, OUTPUT, PolicyOptions, all_options, declared
 from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console, plain, table
-from vlmconv.option import TEXTS, Option
-from vlmconv.text import size_text
+from vlmconv.core.option import TEXTS, Option
+from vlmconv.core.text import size_text
+from vlmconv.pipeline.options import BUILDING, OUTPUT, PolicyOptions, all_options, declared
 from vlmconv.text_models import TEXT_TYPES
 
 _TEXT = {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vlmconv.api.inspect import InspectResult, inspect
 from vlmconv.cli.console import Console, table
-from vlmconv.text import counted, quoted, shape_text, size_text
+from vlmconv.core.text import counted, quoted, shape_text, size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

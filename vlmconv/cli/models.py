@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from vlmconv.api.models import UNCHECKED, Family, models
 from vlmconv.cli.console import Console, table
 from vlmconv.conversion.converter import PEER_ONLY
-from vlmconv.errors import UsageError
-from vlmconv.text import quoted
+from vlmconv.core.errors import UsageError
+from vlmconv.core.text import quoted
 
 _COLUMNS = 80
 _SHORT = {PEER_ONLY: "peer only", UNCHECKED: "unchecked"}

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from vlmconv.api.convert import ConvertResult
-from vlmconv.api.recipe import Plan
 from vlmconv.cli.console import table
-from vlmconv.text import counted, shape_text, shell_line, size_text
+from vlmconv.core.text import counted, shape_text, shell_line, size_text
+from vlmconv.pipeline.recipe import Plan
 
 
 def result_json(result: ConvertResult) -> dict[str, Any]:

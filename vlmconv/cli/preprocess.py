@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Iterator
 
-from vlmconv.api.options import SourceOptions
 from vlmconv.api.preprocess import PreprocessResult, preprocess
 from vlmconv.cli import arguments
 from vlmconv.cli.console import Console, table
+from vlmconv.core.text import counted
+from vlmconv.pipeline.options import SourceOptions
 from vlmconv.preprocessing.preparing import PreprocessedImage
-from vlmconv.text import counted
 
 PREPROCESSOR_OPTIONS = ("source", "background", "threads", *SourceOptions.__optional_keys__)
 

@@ -2,10 +2,10 @@
 
 import argparse
 
-from vlmconv.api.options import OUTPUT, PolicyOptions
 from vlmconv.api.quantize import quantize
 from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console
+from vlmconv.pipeline.options import OUTPUT, PolicyOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Iterator
 
-from vlmconv.api.options import SourceOptions
 from vlmconv.api.tokens import TokensResult, tokens
 from vlmconv.cli import arguments
 from vlmconv.cli.console import Console, table
+from vlmconv.pipeline.options import SourceOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

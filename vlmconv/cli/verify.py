@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Iterable, Iterator
 
-from vlmconv.api.options import ENCODERS, SourceOptions
 from vlmconv.api.verify import VerifyResult, verify
 from vlmconv.cli import arguments, runtime_flags
 from vlmconv.cli.console import Console
+from vlmconv.pipeline.options import ENCODERS, SourceOptions
 from vlmconv.verification.report import wording
 from vlmconv.verification.report.paths import with_real_paths
 

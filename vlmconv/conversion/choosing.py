@@ -4,17 +4,17 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from vlmconv.config import Config, Document, SettingsLog
 from vlmconv.conversion.converter import AnyConverter, Job
 from vlmconv.conversion.names import Names
-from vlmconv.declaration import ENCODERS, Model
-from vlmconv.errors import SourceError, UsageError
-from vlmconv.findings import Findings
-from vlmconv.mmproj import upstream
-from vlmconv.registry import classes_of, known_models
+from vlmconv.core.config import Config, Document, SettingsLog
+from vlmconv.core.declaration import ENCODERS, Model
+from vlmconv.core.errors import SourceError, UsageError
+from vlmconv.core.findings import Findings
+from vlmconv.core.registry import classes_of, known_models
+from vlmconv.core.text import nearest, printable, quoted, some
+from vlmconv.projectors import upstream
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.unknown_modules import IGNORED
-from vlmconv.text import nearest, printable, quoted, some
 
 #: In the keys of a config, and in the first parts of tensor names, these tell of an encoder.
 _ENCODER_KEY = re.compile(r"vis(?!ib)|image|img_|audio|speech|sound|video|mm_|mel_bins|patch_size|conv_dim")

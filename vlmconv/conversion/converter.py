@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
-from vlmconv.config import Config, SettingsLog
 from vlmconv.conversion.hparams import Hparams
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.declaration import Difference, EncoderKind, Model
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
-from vlmconv.mmproj.metadata import Value
-from vlmconv.registry import Part
+from vlmconv.core.config import Config, SettingsLog
+from vlmconv.core.declaration import Difference, EncoderKind, Model
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.registry import Part
+from vlmconv.core.tensor import Tensor
+from vlmconv.formats.metadata import Value
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Tensor
 
 H = TypeVar("H", bound=Hparams)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Self
 
-from vlmconv.config import Config
-from vlmconv.errors import SourceError
-from vlmconv.mmproj.graphs.header import MAX_BLOCKS, full_key
-from vlmconv.mmproj.metadata import Plain, Value, boolean, f32, f32s, typed, u32
-from vlmconv.text import quoted
+from vlmconv.core.config import Config
+from vlmconv.core.errors import SourceError
+from vlmconv.core.text import quoted
+from vlmconv.formats.metadata import Plain, Value, boolean, f32, f32s, typed, u32
+from vlmconv.projectors.graphs.header import MAX_BLOCKS, full_key
 
 Channels = tuple[float, ...]
 

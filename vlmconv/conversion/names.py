@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from vlmconv.tensor import Tensor
+from vlmconv.core.tensor import Tensor
 
 _SUFFIXES = (".weight", ".bias")
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmconv.mmproj.conformance import swapped_blocks
-from vlmconv.mmproj.graphs import Graph
-from vlmconv.mmproj.metadata import Value, strings
-from vlmconv.mmproj.requirements import KNOWN_TO_NEED_FAULT, NEEDS_FAULT, NEEDS_NEW_BUILD, WORKAROUNDS
-from vlmconv.mmproj.rewrites import pad_ffn
-from vlmconv.tensor import Tensor, compute
+from vlmconv.core.tensor import Tensor, compute
+from vlmconv.formats.metadata import Value, strings
+from vlmconv.projectors.conformance import swapped_blocks
+from vlmconv.projectors.graphs import Graph
+from vlmconv.projectors.requirements import KNOWN_TO_NEED_FAULT, NEEDS_FAULT, NEEDS_NEW_BUILD, WORKAROUNDS
+from vlmconv.projectors.rewrites import pad_ffn
 
 RUNTIMES = ("current", "legacy", "plain")
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import yaml
 
-from vlmconv.conversion.authorship import HUB
+from vlmconv.core.text import printable, size_text
 from vlmconv.exporting.layout import LORA_SUFFIX, MMPROJ_PREFIX, is_ollama_copy
-from vlmconv.mmproj.metadata import Metadata
-from vlmconv.text import printable, size_text
+from vlmconv.formats.metadata import Metadata
+from vlmconv.metadata.authorship import HUB
 
 
 def card_text(metadata: Metadata, sizes: Mapping[str, int], commands: Sequence[Sequence[str]]) -> str:

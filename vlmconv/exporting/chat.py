@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import quoted
 from vlmconv.exporting.needs import END_TOKEN
 from vlmconv.exporting.samples import Samples
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.findings import Findings
-from vlmconv.mmproj.metadata import Metadata, Value, f32, i32, string, strings
+from vlmconv.formats.metadata import Metadata, Value, f32, i32, string, strings
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
-from vlmconv.text import quoted
 
 _TEMPLATE_KEY, _NAMED_TEMPLATES = "tokenizer.chat_template", "additional_chat_templates"
 #: transformers' settings, each with its key under `general.sampling.` and its default while sampling.

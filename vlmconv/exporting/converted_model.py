@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.conversion.authorship import as_overrides
-from vlmconv.errors import RunError, SourceError, UsageError
+from vlmconv.core.errors import RunError, SourceError, UsageError
+from vlmconv.core.findings import Findings, ProgressCallback
+from vlmconv.core.text import printable, quoted, some
 from vlmconv.exporting.chat import Chat
 from vlmconv.exporting.converter_files import write_converter_files
 from vlmconv.exporting.folder import Staging
@@ -19,12 +20,11 @@ from vlmconv.exporting.merging import merged_entries, write_safetensors
 from vlmconv.exporting.saved_tokens import saved_tokens
 from vlmconv.exporting.text_half import TextHalf, text_changes
 from vlmconv.exporting.text_model import TextModel, read_text_model
-from vlmconv.findings import Findings, ProgressCallback
-from vlmconv.mmproj.metadata import Metadata
+from vlmconv.formats.metadata import Metadata
+from vlmconv.metadata.authorship import as_overrides
 from vlmconv.sources import Checkpoint, text_settings, text_tables
 from vlmconv.sources.discovery import MISTRAL_CONFIG, discover
 from vlmconv.sources.files import Folder
-from vlmconv.text import printable, quoted, some
 
 SCRIPT = "convert_hf_to_gguf.py"
 _TYPES = ("auto", "f32", "f16", "bf16", "q8_0")

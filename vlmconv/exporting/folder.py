@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.errors import OutputError
+from vlmconv.core.errors import OutputError
+from vlmconv.core.findings import Findings, Progress, ProgressCallback
+from vlmconv.core.text import size_text, some
 from vlmconv.exporting.layout import INCOMPLETE, MMPROJ_PREFIX, SUMS, listed_files, sums_text
-from vlmconv.findings import Findings, Progress, ProgressCallback
 from vlmconv.sources import Checkpoint
 from vlmconv.sources.files import Folder
-from vlmconv.text import size_text, some
 from vlmconv.writing import ledger
 from vlmconv.writing.temporary import taking_turns, temporary_folder
 

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.errors import FormatError, SourceError
+from vlmconv.core.errors import FormatError, SourceError
+from vlmconv.core.findings import Findings, ProgressCallback
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import printable, quoted, some
 from vlmconv.exporting.folder import Staging
 from vlmconv.exporting.hub_choice import file_stem
 from vlmconv.exporting.layout import LORA_SUFFIX
@@ -14,12 +17,9 @@ from vlmconv.exporting.lora import lora_contents
 from vlmconv.exporting.saved_tokens import saved_tokens
 from vlmconv.exporting.text_half import TextHalf, text_changes
 from vlmconv.exporting.text_model import TextModel, stem
-from vlmconv.findings import Findings, ProgressCallback
-from vlmconv.mmproj.metadata import Metadata
-from vlmconv.mmproj.reader import GgufTensor
+from vlmconv.formats.metadata import Metadata
+from vlmconv.formats.reader import GgufTensor
 from vlmconv.sources import Checkpoint, source_grid, text_settings, text_tables
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, quoted, some
 from vlmconv.text_models import architectures_for
 from vlmconv.writing.sinks import emit
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import plain_name, some
 from vlmconv.exporting.text_model import stem
-from vlmconv.findings import Findings
 from vlmconv.quant.policy import LOSSLESS
-from vlmconv.text import plain_name, some
 
 #: The text model that `-hf` looks for first.
 _USUAL = "Q4_K_M"

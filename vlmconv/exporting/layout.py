@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
+from vlmconv.core.text import some
 from vlmconv.exporting.text_model import stem
-from vlmconv.text import some
 
 SUMS, MODELFILE, CARD = "SHA256SUMS", "Modelfile", "README.md"
 #: What the fine-tune sets differently from a text GGUF that vlmconv did not write itself.

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vlmconv.conversion.names import Transform
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Array, ShapeError, Tensor, compute, concat
+from vlmconv.core.text import printable, quoted, shape_text, some
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.findings import Findings
-from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.metadata import Metadata, f32, string, u32
-from vlmconv.mmproj.reader import GgufTensor
-from vlmconv.mmproj.types import F32
+from vlmconv.formats.contents import Contents, Entry
+from vlmconv.formats.metadata import Metadata, f32, string, u32
+from vlmconv.formats.reader import GgufTensor
+from vlmconv.formats.types import F32
 from vlmconv.sources.lora import Adapter
-from vlmconv.tensor import Array, ShapeError, Tensor, compute, concat
-from vlmconv.text import printable, quoted, shape_text, some
 from vlmconv.text_models.choosing import converters, text_name
 from vlmconv.text_models.converter import TextConverter
 from vlmconv.text_models.hparams import HEADS, KV_HEADS, Hparams

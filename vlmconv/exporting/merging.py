@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.errors import SourceError
-from vlmconv.findings import Progress, ProgressCallback
-from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.types import F16, F32, TYPES
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Progress, ProgressCallback
+from vlmconv.core.tensor import Bytes, Tensor
+from vlmconv.core.text import some
+from vlmconv.formats.contents import Contents, Entry
+from vlmconv.formats.types import F16, F32, TYPES
 from vlmconv.sources import Checkpoint
-from vlmconv.tensor import Bytes, Tensor
-from vlmconv.text import some
 from vlmconv.writing.pieces import Overflowed, stream
 
 #: What PEFT, compilers and sharded training put into a name, and the converter does not expect.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlmconv.core.findings import Findings
 from vlmconv.exporting.chat import Chat
 from vlmconv.exporting.folder import Staging
 from vlmconv.exporting.go_template import go_template, is_plain
@@ -10,12 +11,11 @@ from vlmconv.exporting.layout import MODELFILE, ExportedFolder, ollama_copy
 from vlmconv.exporting.needs import SAMPLING, Needs
 from vlmconv.exporting.samples import NoFormat
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.findings import Findings
-from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.graphs import Graph
-from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS, Dynamic
-from vlmconv.mmproj.metadata import u32
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.contents import Contents, Entry
+from vlmconv.formats.metadata import u32
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.projectors.graphs import Graph
+from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS, Dynamic
 
 _WITH_LLAMA_SERVER = "0.30.0"
 #: What Ollama 0.24 runs with a separate mmproj. It knows Qwen3-VL too, and aborts on it.

@@ -7,17 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.config import Config, Document, SettingsLog
-from vlmconv.errors import FormatError, UsageError
+from vlmconv.core.config import Config, Document, SettingsLog
+from vlmconv.core.errors import FormatError, UsageError
+from vlmconv.core.findings import Findings
 from vlmconv.exporting.layout import ExportedFolder
 from vlmconv.exporting.samples import NoFormat, Samples
 from vlmconv.exporting.text_model import TextModel, read_text_model
-from vlmconv.findings import Findings
-from vlmconv.mmproj.batches import batch_flags, batch_needed
-from vlmconv.mmproj.graphs import Graph, Layout, graphs_of
-from vlmconv.mmproj.graphs.dynamic import Dynamic
-from vlmconv.mmproj.reader import GgufFile, read_mmproj
-from vlmconv.mmproj.rewrites import as_loaded
+from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.projectors.batches import batch_flags, batch_needed
+from vlmconv.projectors.graphs import Graph, Layout, graphs_of
+from vlmconv.projectors.graphs.dynamic import Dynamic
+from vlmconv.projectors.rewrites import as_loaded
 
 END_TOKEN = "tokenizer.ggml.eos_token_id"
 #: The GGUF's keys for sampling, each with llama-server's flag and Ollama's parameter.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlmconv.errors import RunError, SourceError
-from vlmconv.text import printable
+from vlmconv.core.errors import RunError, SourceError
+from vlmconv.core.text import printable
 
 SECONDS, MOST_CHARACTERS, MEMORY = 8, 1 << 20, 256 << 20
 

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import quoted, suggestion
 from vlmconv.exporting.chat import Chat
 from vlmconv.exporting.converted_model import ConvertedModel, Converter, find_converter
 from vlmconv.exporting.given_model import GivenModel
 from vlmconv.exporting.text_half import OwnModel, TextHalf, shared_keys
 from vlmconv.exporting.text_model import TextModel, read_text_model
-from vlmconv.findings import Findings
-from vlmconv.mmproj.metadata import Metadata
+from vlmconv.formats.metadata import Metadata
 from vlmconv.sources import Checkpoint
-from vlmconv.text import quoted, suggestion
 from vlmconv.text_models import TEXT_TYPES, TextDraft, draft_text_model
 
 #: Each flag with those that it excludes, and why.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vlmconv.core.findings import Findings
 from vlmconv.exporting.card import card_text
 from vlmconv.exporting.chat import Chat
 from vlmconv.exporting.folder import Staging
@@ -13,9 +14,8 @@ from vlmconv.exporting.layout import CARD, MODELFILE, OVERRIDES, TEMPLATE, Expor
 from vlmconv.exporting.modelfile import write_modelfile
 from vlmconv.exporting.needs import Needs, needs_of, server_flags
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.findings import Findings
-from vlmconv.mmproj.metadata import Metadata
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.metadata import Metadata
+from vlmconv.formats.reader import read_mmproj
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vlmconv.core.text import quoted
 from vlmconv.exporting.rendering import Failure, render
-from vlmconv.text import quoted
 
 #: Messages that no template holds by itself. The first letter tells the role.
 _S, _U1, _A1, _U2, _A2, _U3 = "Sample0z", "Usample1z", "Asample2z", "Usample3z", "Asample4z", "Usample5z"

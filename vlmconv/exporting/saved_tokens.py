@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.exporting.text_model import TextModel
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files

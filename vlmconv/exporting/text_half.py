@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vlmconv.conversion.choosing import name_tables
-from vlmconv.conversion.provenance import PREFIX
+from vlmconv.core.findings import Findings, ProgressCallback
+from vlmconv.core.text import natural_key
 from vlmconv.exporting.folder import Staging
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.findings import Findings, ProgressCallback
-from vlmconv.mmproj.metadata import Metadata
-from vlmconv.mmproj.reader import GgufFile
+from vlmconv.formats.metadata import Metadata
+from vlmconv.formats.reader import GgufFile
+from vlmconv.metadata.provenance import PREFIX
 from vlmconv.sources import Checkpoint
 from vlmconv.sources.lora import Adapter
-from vlmconv.text import natural_key
 from vlmconv.text_models import TextDraft
 
 #: Adapters, each with the canonical name of a tensor of the text model that it changes.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vlmconv.errors import FormatError
-from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_gguf
+from vlmconv.core.errors import FormatError
+from vlmconv.formats.reader import GgufFile, GgufTensor, read_gguf
 
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
 _CONTROL, _USER_DEFINED = 3, 4

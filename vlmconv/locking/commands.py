@@ -6,10 +6,9 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from vlmconv.api.convert import Rejected, verify_encoders
-from vlmconv.api.options import Location
-from vlmconv.api.outputs import guard_inputs
-from vlmconv.errors import PlanError, SourceError, VlmconvError
-from vlmconv.findings import ProgressCallback
+from vlmconv.core.errors import PlanError, SourceError, VlmconvError
+from vlmconv.core.findings import ProgressCallback
+from vlmconv.core.text import some
 from vlmconv.locking.deriving import derive, weights_digest
 from vlmconv.locking.drift import DAMAGED_TRANSFER, Drift, command_line, suspects_transfer
 from vlmconv.locking.local_files import absent_weights, file_digest
@@ -17,8 +16,9 @@ from vlmconv.locking.lockfile import RELEASE, Locked, read_lock, update_lock
 from vlmconv.locking.manifest import Manifest, Target, check_outputs, read_manifest
 from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Status, TargetResult, TargetsResult
+from vlmconv.pipeline.options import Location
+from vlmconv.pipeline.outputs import guard_inputs
 from vlmconv.sources import keep_downloads
-from vlmconv.text import some
 from vlmconv.writing.depfile import write_depfile
 
 Targets = str | Sequence[str]

@@ -4,9 +4,9 @@ import hashlib
 import os
 from pathlib import Path
 
-from vlmconv.api.options import locations
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import Target
+from vlmconv.pipeline.options import locations
 
 _TEXT = (".json", ".txt", ".yaml", ".yml", ".jinja")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vlmconv.errors import LockError
+from vlmconv.core.errors import LockError
+from vlmconv.core.text import natural_key, quoted
 from vlmconv.locking.tomlfile import read_toml, table_lines
-from vlmconv.text import natural_key, quoted
 from vlmconv.writing.atomic import write_text
 from vlmconv.writing.temporary import taking_turns
 

@@ -6,7 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from vlmconv.api.options import (
+from vlmconv.core.errors import LockError, UsageError
+from vlmconv.core.option import TEXTS, Form, Option
+from vlmconv.core.text import quoted, some, suggestion
+from vlmconv.locking.tomlfile import read_toml
+from vlmconv.pipeline.options import (
     BUILDING,
     OUTPUT,
     Location,
@@ -18,14 +22,10 @@ from vlmconv.api.options import (
     locations,
     settings,
 )
-from vlmconv.api.outputs import mmproj_output, origin_of
-from vlmconv.api.policies import policy_of
-from vlmconv.errors import LockError, UsageError
-from vlmconv.locking.tomlfile import read_toml
-from vlmconv.option import TEXTS, Form, Option
+from vlmconv.pipeline.outputs import mmproj_output, origin_of
+from vlmconv.pipeline.policies import policy_of
 from vlmconv.quant.policy import LOSSLESS, type_name
 from vlmconv.sources import is_hub_id
-from vlmconv.text import quoted, some, suggestion
 from vlmconv.writing.atomic import Output
 
 MANIFEST = "vlmconv.toml"

@@ -6,10 +6,10 @@ import os
 import re
 from typing import Any, Literal
 
-from vlmconv.api.options import pairs, settings, texts
+from vlmconv.core.privacy import names_a_place
 from vlmconv.locking.lockfile import RELEASE, Locked
 from vlmconv.locking.manifest import Target, target_options
-from vlmconv.privacy import names_a_place
+from vlmconv.pipeline.options import pairs, settings, texts
 from vlmconv.quant.policy import type_name
 from vlmconv.sources import is_hub_id
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vlmconv.errors import LockError
-from vlmconv.text import printable
+from vlmconv.core.errors import LockError
+from vlmconv.core.text import printable
 
 
 def read_toml(path: Path, fix: str) -> dict[str, Any]:

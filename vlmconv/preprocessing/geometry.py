@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-from vlmconv.config import Config, Document, SettingsLog
-from vlmconv.declaration import Difference
-from vlmconv.discovery import import_all, module_names
-from vlmconv.errors import UsageError
-from vlmconv.findings import Findings
-from vlmconv.mmproj.graphs import Graph
-from vlmconv.mmproj.graphs.dynamic import Dynamic
-from vlmconv.mmproj.graphs.geometry import Size
+from vlmconv.core.config import Config, Document, SettingsLog
+from vlmconv.core.declaration import Difference
+from vlmconv.core.discovery import import_all, module_names
+from vlmconv.core.errors import UsageError
+from vlmconv.core.findings import Findings
 from vlmconv.preprocessing.steps import Colour, Filter, Resize, Step
+from vlmconv.projectors.graphs import Graph
+from vlmconv.projectors.graphs.dynamic import Dynamic
+from vlmconv.projectors.graphs.geometry import Size
 
 #: The size of a phone's photograph.
 ORDINARY = (4032, 3024)

@@ -4,8 +4,8 @@ import os
 import re
 import warnings
 
-from vlmconv.errors import UsageError, VlmconvError
-from vlmconv.text import quoted
+from vlmconv.core.errors import UsageError, VlmconvError
+from vlmconv.core.text import quoted
 
 MAX_SIDE = 65_535
 MAX_FRAMES = 10_000

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
 from vlmconv.preprocessing.originals import Original, decoded, is_data_url
 
 #: From an image as a request gives it to one base64 PNG for each page; or None, to leave it as it is.

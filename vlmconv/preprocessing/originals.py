@@ -14,11 +14,11 @@ from urllib.parse import unquote_to_bytes
 
 import pybase64
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
+from vlmconv.core.text import quoted
 from vlmconv.preprocessing import pictures
 from vlmconv.preprocessing.pictures import Picture, Stored
 from vlmconv.preprocessing.steps import Colour, check_size
-from vlmconv.text import quoted
 
 ImageInput = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Picture
 

@@ -12,11 +12,11 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageColor, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from vlmconv.errors import UsageError, VlmconvError
-from vlmconv.extras import require_extra
-from vlmconv.mmproj.graphs.geometry import Size
+from vlmconv.core.errors import UsageError, VlmconvError
+from vlmconv.core.extras import require_extra
+from vlmconv.core.text import natural_key, quoted
 from vlmconv.preprocessing.steps import Colour, Filter, Resize, Step, check_size, passes, too_large
-from vlmconv.text import natural_key, quoted
+from vlmconv.projectors.graphs.geometry import Size
 
 Picture = Image.Image
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from vlmconv.declaration import Difference
-from vlmconv.mmproj.graphs.geometry import Size
+from vlmconv.core.declaration import Difference
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.steps import Colour, Filter, Frame, Step, centred
+from vlmconv.projectors.graphs.geometry import Size
 
 RESIZED_TWICE = Difference("resized twice", "llama.cpp resizes the reshaped image again, which softens it a little")
 OVERVIEW = Difference(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pybase64
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
 from vlmconv.preprocessing import pictures
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.originals import Original

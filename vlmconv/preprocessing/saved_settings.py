@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vlmconv.config import Document
-from vlmconv.errors import FormatError
+from vlmconv.core.config import Document
+from vlmconv.core.errors import FormatError
 
 SETTINGS_FILE = "preprocess.json"
 

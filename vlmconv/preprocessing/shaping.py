@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 
-from vlmconv.declaration import Difference
-from vlmconv.errors import UsageError
-from vlmconv.mmproj.batches import batch_flags, batch_needed
-from vlmconv.mmproj.graphs import Graph
-from vlmconv.mmproj.graphs.dynamic import Dynamic
-from vlmconv.mmproj.graphs.geometry import Size
+from vlmconv.core.declaration import Difference
+from vlmconv.core.errors import UsageError
+from vlmconv.core.text import some
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.steps import Step, check_steps
-from vlmconv.text import some
+from vlmconv.projectors.batches import batch_flags, batch_needed
+from vlmconv.projectors.graphs import Graph
+from vlmconv.projectors.graphs.dynamic import Dynamic
+from vlmconv.projectors.graphs.geometry import Size
 
 _PROPORTIONS = ((1, 1), (7, 7), (8, 6), (6, 8), (9, 5), (12, 2), (2, 12))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
 
-from vlmconv.errors import UsageError
-from vlmconv.mmproj.graphs.geometry import Size
+from vlmconv.core.errors import UsageError
+from vlmconv.projectors.graphs.geometry import Size
 
 Colour = tuple[int, ...]
 Pair = tuple[float, float]

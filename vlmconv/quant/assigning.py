@@ -8,23 +8,23 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from vlmconv.findings import Findings
-from vlmconv.mmproj.contents import Contents, Draft, Entry
-from vlmconv.mmproj.graphs import roles
-from vlmconv.mmproj.metadata import string, u32
-from vlmconv.mmproj.reader import GgufTensor
-from vlmconv.mmproj.rewrites import pad_ffn
-from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import quoted, some
+from vlmconv.formats.contents import Contents, Draft, Entry
+from vlmconv.formats.metadata import string, u32
+from vlmconv.formats.reader import GgufTensor
+from vlmconv.formats.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
+from vlmconv.projectors.graphs import roles
+from vlmconv.projectors.rewrites import pad_ffn
 from vlmconv.quant.auto import auto_type
 from vlmconv.quant.bounds import Overflows
 from vlmconv.quant.budget import fit_budget
 from vlmconv.quant.conditioning import padded_width, plain_ffns
-from vlmconv.quant.feedback import Rounded
+from vlmconv.quant.gptq import Rounded
 from vlmconv.quant.policy import FILE_TYPES, Policy
 from vlmconv.quant.shrinking import shrunk
 from vlmconv.sources import is_adapted
-from vlmconv.tensor import Tensor
-from vlmconv.text import quoted, some
 
 if TYPE_CHECKING:
     from vlmconv.quant.calibration_file import Calibration

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.errors import FormatError
-from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.types import TensorType
+from vlmconv.core.errors import FormatError
+from vlmconv.formats.contents import Draft
+from vlmconv.formats.types import TensorType
 from vlmconv.quant import array_file
 from vlmconv.quant.blocks import LAYOUTS
 from vlmconv.quant.conditioning import LARGEST_FOLD, Rewrites, Tensors
-from vlmconv.quant.feedback import Inputs
+from vlmconv.quant.gptq import Inputs
 from vlmconv.quant.shrinking import shrunk, unshrunk
 
 _INDEX = "vlmconv.calibration"

@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.graphs import Graph, graphs_of, roles
-from vlmconv.mmproj.graphs.whisper import WINDOWS_IN_BIASES
-from vlmconv.mmproj.types import BF16, Role, TensorType
+from vlmconv.core.tensor import ShapeError, Tensor, concat, constant, full, widen
+from vlmconv.formats.contents import Draft
+from vlmconv.formats.types import BF16, Role, TensorType
+from vlmconv.projectors.graphs import Graph, graphs_of, roles
+from vlmconv.projectors.graphs.whisper import WINDOWS_IN_BIASES
 from vlmconv.quant.calibration_file import Calibration, fingerprint
 from vlmconv.quant.conditioning import Rewrites
 from vlmconv.quant.encoding import encode
-from vlmconv.quant.feedback import Inputs
-from vlmconv.tensor import ShapeError, Tensor, concat, constant, full, widen
+from vlmconv.quant.gptq import Inputs
 
 T = TypeVar("T", bound=np.generic)
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.metadata import Metadata
-from vlmconv.mmproj.rewrites import ffn_input_layers
-from vlmconv.tensor import Floats, Tensor, compute
+from vlmconv.core.tensor import Floats, Tensor, compute
+from vlmconv.formats.metadata import Metadata
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.projectors.rewrites import ffn_input_layers
 
 Tensors = Mapping[str, Tensor]
 

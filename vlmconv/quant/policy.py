@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.errors import UsageError
-from vlmconv.mmproj.types import TYPES, TensorType
-from vlmconv.text import quoted, suggestion
+from vlmconv.core.errors import UsageError
+from vlmconv.core.text import quoted, suggestion
+from vlmconv.formats.types import TYPES, TensorType
 
 #: Each choice of `--outtype`, with llama.cpp's number for `general.file_type`.
 FILE_TYPES = {

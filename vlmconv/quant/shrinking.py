@@ -7,11 +7,11 @@ are scaled down only where nothing else works, because small ones lose bits in F
 import re
 from dataclasses import dataclass, replace
 
-from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.metadata import Metadata, f32, u32
+from vlmconv.core.tensor import Array, Tensor
+from vlmconv.formats.contents import Draft
+from vlmconv.formats.metadata import Metadata, f32, u32
+from vlmconv.projectors.graphs import graphs_of
 from vlmconv.quant.encoding import multiply
-from vlmconv.tensor import Array, Tensor
 
 #: What the activations of a shrunk file are divided by.
 KEY = "vlmconv.vision.shrunk_by"

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from urllib.parse import urlsplit
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
 
 HOST, PORT = "127.0.0.1", 8080
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from vlmconv.errors import RunError, UsageError
-from vlmconv.text import some
+from vlmconv.core.errors import RunError, UsageError
+from vlmconv.core.text import some
 
 _PROGRAM = "llama-server"
 _LOOPBACK = "127.0.0.1"

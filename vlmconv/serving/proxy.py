@@ -16,10 +16,10 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from vlmconv.errors import MissingExtraError, UsageError
+from vlmconv.core.errors import MissingExtraError, UsageError
+from vlmconv.core.text import size_text
 from vlmconv.serving.images import Images, TooLarge
 from vlmconv.serving.routes import error_body, takes_images
-from vlmconv.text import size_text
 
 #: These concern one connection (RFC 9110, 7.6.1).
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"}

@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from vlmconv.config import Document
-from vlmconv.findings import Findings
+from vlmconv.core.config import Document
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import printable, some
 from vlmconv.sources.base_overlay import BaseOverlay
 from vlmconv.sources.checkpoint import Adapter, Checkpoint, ProcessorKind
 from vlmconv.sources.files import Files
@@ -23,8 +25,6 @@ from vlmconv.sources.unknown_modules import review_unknown_modules
 from vlmconv.sources.unused_files import UnusedFiles
 from vlmconv.sources.used_files import open_model
 from vlmconv.sources.wrapper import Wrapper
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, some
 
 
 class Assembled(Wrapper):

@@ -5,8 +5,10 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-from vlmconv.config import Document
-from vlmconv.findings import Findings
+from vlmconv.core.config import Document
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import counted, printable, quoted, some
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
 from vlmconv.sources.names import TEXT_ROOTS, module_of, root
 from vlmconv.sources.parts import Encoder, shape_of
@@ -21,8 +23,6 @@ from vlmconv.sources.text_model import (
     within,
 )
 from vlmconv.sources.wrapper import Wrapper
-from vlmconv.tensor import Tensor
-from vlmconv.text import counted, printable, quoted, some
 
 _ENCODER_KEY = re.compile(r"(vision|visual|audio|thinker|projector).*config|mm_|vision_(encoder|tower)|visual$")
 #: Keys that say one thing in several ways. If the checkpoint has one of a group, the base supplies none of it.

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from vlmconv.config import Document
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.config import Document
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources.files import Files
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, quoted
 
 ProcessorKind = Literal["image", "audio", "video"]
 

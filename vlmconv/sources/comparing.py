@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from vlmconv.core.tensor import FLOAT_STORAGE, Tensor, widen
 from vlmconv.sources.history import is_adapted
 from vlmconv.sources.stored_tensor import is_local, prefetching
-from vlmconv.tensor import FLOAT_STORAGE, Tensor, widen
 
 _PIECE = 1 << 18
 _SAMPLE = 1024

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from vlmconv.tensor import Array, Tensor
+from vlmconv.core.tensor import Array, Tensor
 
 T = TypeVar("T")
 

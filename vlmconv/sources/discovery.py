@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.text import printable, some
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 from vlmconv.sources.shards import Shards, read_index
 from vlmconv.sources.weight_files import READABLE, is_irrelevant
-from vlmconv.text import printable, some
 
 CONFIG = "config.json"
 MISTRAL_CONFIG = "params.json"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlmconv.config import Document
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.config import Document
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources.checkpoint import ProcessorKind
 from vlmconv.sources.files import Files
-from vlmconv.text import printable, quoted
 
 NESTED = "processor_config.json"
 SHARED = "preprocessor_config.json"

@@ -12,8 +12,8 @@ from typing import IO
 
 import numpy as np
 
+from vlmconv.core.tensor import Bytes
 from vlmconv.sources.limits import MIB
-from vlmconv.tensor import Bytes
 
 #: Nothing more is kept once the disk has less room than this, which the outputs may need.
 _RESERVE = 1024 * MIB

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Bytes
+from vlmconv.core.text import printable
 from vlmconv.sources import limits
 from vlmconv.sources.jsonfile import parse_object
-from vlmconv.tensor import Bytes
-from vlmconv.text import printable
 
 #: A file name, a first byte, and the byte after the last.
 Range = tuple[str, int, int]

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Array, Tensor
+from vlmconv.core.text import printable, quoted, shape_text
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files, Range
 from vlmconv.sources.jsonfile import parse_object
 from vlmconv.sources.stored_tensor import STORAGE, StoredTensor
-from vlmconv.tensor import Array, Tensor
-from vlmconv.text import printable, quoted, shape_text
 
 
 class _Entry(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vlmconv.tensor import Tensor
+from vlmconv.core.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import json
 from collections import Counter
 from typing import Any
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.text import quoted
 from vlmconv.sources import limits
-from vlmconv.text import quoted
 
 
 def parse_object(raw: bytes, where: str, limit: limits.JsonLimit, *, unique: bool = False) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vlmconv.config import Document
+from vlmconv.core.config import Document
 from vlmconv.sources.base_overlay import BaseOverlay, WithAdapterSettings
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.files import Files

@@ -5,13 +5,13 @@ import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 
-from vlmconv.errors import SourceError, UsageError
+from vlmconv.core.errors import SourceError, UsageError
+from vlmconv.core.text import natural_key, printable, quoted, some
 from vlmconv.sources.address import Address, parse_address
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.files import Files, Folder
 from vlmconv.sources.neighbours import text_encoder
 from vlmconv.sources.weight_files import READABLE, sharded_save, weight_files
-from vlmconv.text import natural_key, printable, quoted, some
 
 Location = str | os.PathLike[str]
 

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
+from vlmconv.core.tensor import Bytes
+from vlmconv.core.text import quoted
 from vlmconv.sources.checkpoint import Adapter
 from vlmconv.sources.discovery import CONFIG, Discovery
 from vlmconv.sources.documents import NESTED, SHARED
@@ -16,8 +18,6 @@ from vlmconv.sources.files import Files
 from vlmconv.sources.lora.adapter import Lora, is_adapter_tensor
 from vlmconv.sources.stored_checkpoint import StoredCheckpoint
 from vlmconv.sources.torch_tensor import held_tensors
-from vlmconv.tensor import Bytes
-from vlmconv.text import quoted
 
 _PEFT_WRAPPERS = re.compile(r"(?<=\.)(?:(?:token_adapter\.)?base_layer|original_module)\.")
 

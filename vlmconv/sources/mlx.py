@@ -7,9 +7,9 @@ family and release. A folded norm cannot be seen in the file, so such a save is 
 from collections.abc import Mapping
 from typing import Any
 
-from vlmconv.errors import SourceError
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, shape_text
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import printable, shape_text
 
 
 def mlx_refusal(what: str, evidence: str) -> SourceError:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from vlmconv.config import Document
-from vlmconv.errors import SourceError, UsageError
+from vlmconv.core.config import Document
+from vlmconv.core.errors import SourceError, UsageError
+from vlmconv.core.text import printable
 from vlmconv.sources.assembled import Assembled
 from vlmconv.sources.base_overlay import BaseOverlay
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
@@ -29,7 +30,6 @@ from vlmconv.sources.settings import apply_settings, check_settings
 from vlmconv.sources.stored_checkpoint import StoredCheckpoint
 from vlmconv.sources.unknown_modules import EncoderRoots
 from vlmconv.sources.used_files import open_folder, open_model, with_adapter
-from vlmconv.text import printable
 
 #: How many times the base of an adapter may itself be an adapter.
 _LONGEST_CHAIN = 8

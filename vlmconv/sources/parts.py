@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Shape, Tensor
 from vlmconv.sources.names import TEXT_ROOTS, root, sounds_like_encoder
 from vlmconv.sources.text_model import text_tables, within
-from vlmconv.tensor import Shape, Tensor
 
 #: Tensors by canonical name, with None where a file does not tell the shape.
 Tensors = Mapping[str, Tensor | None]

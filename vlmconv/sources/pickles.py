@@ -16,14 +16,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Array, Tensor
+from vlmconv.core.text import quoted
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files, Range
 from vlmconv.sources.stored_tensor import STORAGE, TYPE_NAMES, StoredTensor
 from vlmconv.sources.table import Table
 from vlmconv.sources.weight_files import UnknownFormatError
-from vlmconv.tensor import Array, Tensor
-from vlmconv.text import quoted
 
 _STORAGE_TYPES = {
     "DoubleStorage": "F64",

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vlmconv.config import Document
-from vlmconv.errors import UsageError
+from vlmconv.core.config import Document
+from vlmconv.core.errors import UsageError
+from vlmconv.core.text import quoted
 from vlmconv.sources import limits
-from vlmconv.text import quoted
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath, PureWindowsPath
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 from vlmconv.sources.header import SafetensorsHeader
 from vlmconv.sources.mlx import mlx_refusal
 from vlmconv.sources.weight_files import PICKLES
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, quoted
 
 #: Up to this many tensors, comparing an index with local headers takes no time worth saving.
 _CHECKED_INDEX = 20_000

@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from vlmconv.config import Document
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.config import Document
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import printable, quoted, some
 from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
 from vlmconv.sources.comparing import first_without_copy
@@ -21,8 +23,6 @@ from vlmconv.sources.stored_tensor import StoredTensor
 from vlmconv.sources.table import Table
 from vlmconv.sources.tokenizer import Vocabulary
 from vlmconv.sources.weight_files import ungathered
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, quoted, some
 
 _MATRIX = re.compile(r"\.(?:patch_embedding|patch_embed\.proj|qkv|[qkv]_proj|fc[12])\.weight$")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from vlmconv.core.tensor import FLOAT_STORAGE, Tensor
 from vlmconv.sources.files import Files, Range
-from vlmconv.tensor import FLOAT_STORAGE, Tensor
 
 #: How each type is held in numpy. 8-bit floats are held as their bits.
 STORAGE: dict[str, np.dtype[Any]] = {

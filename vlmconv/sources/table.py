@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from vlmconv.tensor import Tensor
+from vlmconv.core.tensor import Tensor
 
 
 class Table(Mapping[str, Tensor]):

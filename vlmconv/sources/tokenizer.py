@@ -4,14 +4,14 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 
 Table = dict[str, int]
 
 #: Early tekken.json files list no special tokens; these are the fixed first ids of that format.
-_TEKKEN_SPECIALS = (
+TEKKEN_SPECIALS = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
     "[IMG] <pad> [IMG_BREAK] [IMG_END]"
 )
@@ -71,7 +71,7 @@ def _tekken(files: Files, file: str) -> Table:
         table = {entry.get("token_str"): first + entry["rank"] for entry in data["vocab"] if entry["rank"] < ranks}
     if listed := data.get("special_tokens"):
         return table | {entry["token_str"]: entry["rank"] for entry in listed}
-    return table | {token: number for number, token in enumerate(_TEKKEN_SPECIALS.split())}
+    return table | {token: number for number, token in enumerate(TEKKEN_SPECIALS.split())}
 
 
 def _sentencepiece(files: Files, file: str) -> Table:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Array, Tensor
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources.stored_tensor import STORAGE, TYPE_NAMES
 from vlmconv.sources.table import Table
-from vlmconv.tensor import Array, Tensor
-from vlmconv.text import printable, quoted
 
 
 class HeldTensor(Tensor):

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.text import quoted
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
-from vlmconv.text import quoted
 
 _SWIFT = "args.json"
 

@@ -6,12 +6,12 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 
-from vlmconv.findings import Findings
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import printable, some
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.names import TEXT_ROOTS, root, sounds_like_encoder
 from vlmconv.sources.parts import Encoder, shape_of
 from vlmconv.sources.text_model import text_settings
-from vlmconv.text import printable, some
 
 #: The setting that lists modules which the user knows to take no part in the embeddings.
 IGNORED = "ignore_modules"

@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import counted, printable, some
 from vlmconv.sources import limits
 from vlmconv.sources.comparing import first_without_copy
 from vlmconv.sources.lora.adapter import is_adapter_tensor
@@ -25,8 +27,6 @@ from vlmconv.sources.weight_files import (
     sharded_save,
     weight_files,
 )
-from vlmconv.tensor import Tensor
-from vlmconv.text import counted, printable, some
 
 #: The second format in which many repositories hold their weights. Often it is not downloaded.
 _SECOND_FORMAT = re.compile(r"(?:pytorch_model|adapter_model)(?:-[0-9]+-of-[0-9]+)?\.bin")

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.text import natural_key, printable
 from vlmconv.sources.files import Files
-from vlmconv.text import natural_key, printable
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 READABLE = (".safetensors", *PICKLES)

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlmconv.config import Document
-from vlmconv.findings import Findings
+from vlmconv.core.config import Document
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
 from vlmconv.sources.checkpoint import Checkpoint, ProcessorKind
 from vlmconv.sources.files import Files
-from vlmconv.tensor import Tensor
 
 
 class Wrapper(Checkpoint):

@@ -1,7 +1,7 @@
 """The text model of a checkpoint as a GGUF: a converter for each architecture, vocabularies, and llama.cpp's mixes."""
 
 from vlmconv.text_models.choosing import architecture_of, architectures_for
-from vlmconv.text_models.drafting import draft_text_model, plan_text_model, text_tensors
+from vlmconv.text_models.mapping import draft_text_model, plan_text_model, text_tensors
 from vlmconv.text_models.mixes import TEXT_TYPES
 from vlmconv.text_models.plan import TextDraft, TextPlan
 from vlmconv.text_models.vocabularies import Vocabulary, read_vocabulary

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable
 
-from vlmconv.config import Config, Document, SettingsLog
-from vlmconv.discovery import import_all
-from vlmconv.errors import PlanError
-from vlmconv.findings import Findings
+from vlmconv.core.config import Config, Document, SettingsLog
+from vlmconv.core.discovery import import_all
+from vlmconv.core.errors import PlanError
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources import Checkpoint
 from vlmconv.sources.discovery import MISTRAL_CONFIG
 from vlmconv.sources.names import sounds_like_encoder
-from vlmconv.text import printable, quoted
 from vlmconv.text_models.converter import CONVERTERS, TextConverter
 
 #: What canonical names keep of the modules that some models put around their text model.

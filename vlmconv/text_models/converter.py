@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Shape, Tensor
 from vlmconv.sources import Checkpoint
-from vlmconv.tensor import Shape, Tensor
 from vlmconv.text_models import rope
 from vlmconv.text_models.hparams import (
     BLOCKS,

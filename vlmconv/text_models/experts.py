@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from vlmconv.config import Config
 from vlmconv.conversion.names import Bare, Names
-from vlmconv.errors import SourceError
-from vlmconv.tensor import Tensor, concat, stack
-from vlmconv.text import printable, shape_text
+from vlmconv.core.config import Config
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Tensor, concat, stack
+from vlmconv.core.text import printable, shape_text
 from vlmconv.text_models.converter import Shapes
 from vlmconv.text_models.hparams import BLOCKS, EXPERT_SIZE, EXPERTS, HIDDEN_SIZE, Hparams
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.names import Bare, Names
-from vlmconv.tensor import Tensor, constant
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor, constant
 from vlmconv.text_models import experts, rope
 from vlmconv.text_models.converter import Maybe, Shapes, register
 from vlmconv.text_models.gemma3 import NORMS, Gemma

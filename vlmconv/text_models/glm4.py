@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from vlmconv.config import Config
-from vlmconv.tensor import Array
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Array
 from vlmconv.text_models import rope
 from vlmconv.text_models.converter import Shapes, TextConverter, register
 from vlmconv.text_models.hparams import BLOCKS, HEAD_DIM, HIDDEN_SIZE, INTERMEDIATE_SIZE, ROTARY_DIM, SECTIONS, Hparams

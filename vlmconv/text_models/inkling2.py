@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Transposed
-from vlmconv.tensor import Tensor, compute, stack
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor, compute, stack
 from vlmconv.text_models import experts
 from vlmconv.text_models.converter import MAX_BLOCKS, Maybe, Shapes, TextConverter, register
 from vlmconv.text_models.hparams import (

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.names import Changed, Names
+from vlmconv.core.config import Config
 from vlmconv.text_models.converter import Shapes, TextConverter, register
 from vlmconv.text_models.hparams import BLOCKS, HIDDEN_SIZE, KV_HEADS, Hparams
 from vlmconv.text_models.tables import in_blocks

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor
 from vlmconv.sources.discovery import MISTRAL_CONFIG
-from vlmconv.tensor import Tensor
 from vlmconv.text_models import rope
 from vlmconv.text_models.converter import Maybe, Shapes, TextConverter, register
 from vlmconv.text_models.hparams import HEAD_DIM, Hparams

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vlmconv.conversion.names import Names, Rule
-from vlmconv.tensor import Array
+from vlmconv.core.tensor import Array
 from vlmconv.text_models.converter import TextConverter, register
 from vlmconv.text_models.hparams import HEADS, KV_HEADS, Hparams
 from vlmconv.text_models.tables import ENDS, Rows, in_blocks, pairs

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
+from vlmconv.core.config import Config
 from vlmconv.text_models import rope
 from vlmconv.text_models.converter import register
 from vlmconv.text_models.hparams import ROTARY_DIM

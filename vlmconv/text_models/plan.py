@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from vlmconv.errors import PlanError
-from vlmconv.findings import Findings, ProgressCallback
-from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.metadata import Metadata, u32
-from vlmconv.mmproj.types import BF16, F16, Q8_0, TensorType
+from vlmconv.core.errors import PlanError
+from vlmconv.core.findings import Findings, ProgressCallback
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import counted, printable, some
+from vlmconv.formats.contents import Contents, Entry
+from vlmconv.formats.metadata import Metadata, u32
+from vlmconv.formats.types import BF16, F16, Q8_0, TensorType
 from vlmconv.quant.encoding import is_small
 from vlmconv.sources import Checkpoint, is_adapted, source_grid
-from vlmconv.tensor import Tensor
-from vlmconv.text import counted, printable, some
 from vlmconv.text_models.hparams import Hparams
 from vlmconv.text_models.imatrix import Imatrix
 from vlmconv.text_models.mixes import MIXES, Mixer, is_matrix, mix_named

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
-from vlmconv.tensor import Tensor
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor
 from vlmconv.text_models import experts, rope
 from vlmconv.text_models.converter import Shapes, TextConverter, register
 from vlmconv.text_models.hparams import BLOCKS, HEAD_DIM, HEADS, HIDDEN_SIZE, SECTIONS, Hparams

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.names import Bare, Changed, Names
-from vlmconv.tensor import Array, Tensor
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Array, Tensor
 from vlmconv.text_models import rope
 from vlmconv.text_models.converter import Shapes, TextConverter, register
 from vlmconv.text_models.hparams import BLOCKS, HIDDEN_SIZE, ROTARY_DIM, SECTIONS, Hparams

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from vlmconv.config import Config
-from vlmconv.tensor import Tensor, constant
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor, constant
 
 #: A "dynamic" base grows only beyond `max_position_embeddings`, which is the file's context length.
 _UNSCALED = ("default", "mrope", "dynamic")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmconv.conversion.names import Changed, Drop, Names, Table
-from vlmconv.tensor import Array, Tensor
+from vlmconv.core.tensor import Array, Tensor
 from vlmconv.text_models.hparams import HEADS, KV_HEADS, Hparams
 
 #: From the hparams and a number of rows or columns to the stored ones that are taken, in llama.cpp's order.

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from vlmconv.declaration import Affects, Difference
-from vlmconv.running.media import Media
-from vlmconv.text import counted, some
+from vlmconv.core.declaration import Affects, Difference
+from vlmconv.core.text import counted, some
+from vlmconv.runtime.media import Media
 from vlmconv.verification import metrics
 from vlmconv.verification.file_diff.comparison import FileDiff
 from vlmconv.verification.file_diff.effect import deviation_fault, update_fault

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
 
 Indices = NDArray[np.intp]
 

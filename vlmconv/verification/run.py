@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from vlmconv.errors import SourceError, UsageError
-from vlmconv.findings import Progress, ProgressCallback
-from vlmconv.mmproj.reader import GgufFile
+from vlmconv.core.errors import SourceError, UsageError
+from vlmconv.core.findings import Progress, ProgressCallback
+from vlmconv.core.tensor import Floats
+from vlmconv.core.text import quoted
+from vlmconv.formats.reader import GgufFile
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Floats
-from vlmconv.text import quoted
 from vlmconv.verification.encoder import Comparison, EncoderChecks
 from vlmconv.verification.file_diff.comparison import FileDiff, diff_file
 from vlmconv.verification.file_diff.fresh import Conversion

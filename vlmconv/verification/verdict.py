@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vlmconv.declaration import Affects, Difference, accept_key
+from vlmconv.core.declaration import Affects, Difference, accept_key
 from vlmconv.verification.results import Diagnosis, KnownDifference, Stage, Status
 
 #: Beyond this relative error, or this share of the tokens, a difference that no input avoids is severe.

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.errors import OutputError
+from vlmconv.core.errors import OutputError
 from vlmconv.writing import ledger
 from vlmconv.writing.temporary import temporary_file
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from vlmconv.errors import OutputError
-from vlmconv.text import printable, quoted
+from vlmconv.core.errors import OutputError
+from vlmconv.core.text import printable, quoted
 from vlmconv.writing.atomic import write_text
 
 #: What Make acts on, and has no escape for that Ninja reads too. A name that ends in ")" is a member of an archive.

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlmconv.cores import usable_cores
-from vlmconv.errors import SourceError, UsageError
-from vlmconv.mmproj.contents import Contents, Entry
-from vlmconv.mmproj.reader import aligned
+from vlmconv.core.cores import usable_cores
+from vlmconv.core.errors import SourceError, UsageError
+from vlmconv.core.tensor import Bytes
+from vlmconv.core.text import printable
+from vlmconv.formats.contents import Contents, Entry
+from vlmconv.formats.reader import aligned
 from vlmconv.quant.encoding import NotFinite, Overflow, encode
-from vlmconv.tensor import Bytes
-from vlmconv.text import printable
 
 #: Values in all workers' pieces together. The file lies idle while one worker wakes the next, so pieces are large.
 _VALUES_IN_WORK = 1 << 22

@@ -9,9 +9,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.findings import Progress, ProgressCallback
-from vlmconv.mmproj.contents import Contents
-from vlmconv.tensor import Bytes
+from vlmconv.core.findings import Progress, ProgressCallback
+from vlmconv.core.tensor import Bytes
+from vlmconv.formats.contents import Contents
 from vlmconv.writing.pieces import Piece, stream
 
 #: Linux caches a longer write in huge pages, which a virtual machine must often get back from its host first.

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from vlmconv.errors import OutputError
+from vlmconv.core.errors import OutputError
 
 _HOLDER = re.compile(r"\.vlmconv-[0-9a-f]{16}\.tmp")
 #: Seconds to wait for another run's turn, which takes milliseconds.

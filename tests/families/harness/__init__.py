@@ -17,7 +17,7 @@ from tests.families.harness.editing import edited  # noqa: E402
 from tests.families.harness.peer import PeerCase, PeerChecks  # noqa: E402
 from tests.families.harness.published import Published  # noqa: E402
 from tests.families.harness.settings import Refused  # noqa: E402
-from vlmconv.running.media import Image, Sound, Video  # noqa: E402
+from vlmconv.runtime.media import Image, Sound, Video
 
 image, audio, video = Image.generate, Sound.generate, Video.generate
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import vlmconv
 from tests.thorough import THOROUGH
-from vlmconv.api.opening import open_source
 from vlmconv.api.verify import conversions
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.opening import open_source
+from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.inputs.files import Given
 from vlmconv.verification.references import find_references
 from vlmconv.verification.run import Session

@@ -19,12 +19,12 @@ from tests.families.harness.settings import check_defaults, check_each_key
 from tests.families.harness.switches import check_each_switch
 from tests.families.harness.token_counts import compare_counts
 from tests.thorough import THOROUGH, thorough
-from vlmconv.api.opening import open_source
-from vlmconv.api.options import SourceOptions
-from vlmconv.conversion.cautions import OTHER_FILTER, OTHER_SIZE
 from vlmconv.conversion.choosing import converters_of
-from vlmconv.declaration import Affects
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.conversion.warnings import OTHER_FILTER, OTHER_SIZE
+from vlmconv.core.declaration import Affects
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.opening import open_source
+from vlmconv.pipeline.options import SourceOptions
 from vlmconv.quant.policy import OUTTYPES
 from vlmconv.verification.metrics import USUAL_COSTS, cosines, gap
 

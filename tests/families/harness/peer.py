@@ -20,8 +20,8 @@ from tests.families.harness.checks import EXACT, _twins
 from tests.families.harness.editing import edited, swap
 from tests.families.harness.settings import _changes
 from vlmconv.conversion.converter import PEER_ONLY
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.metrics import relative_error
 
 FOLDER = Path(__file__).parent.parent / "recorded" / "peer"

@@ -10,11 +10,11 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from vlmconv.api.options import SourceOptions
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.media import Image
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.options import SourceOptions
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.runtime.media import Image
+from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.references.base import Trial
 from vlmconv.verification.resizing import width_first
 

@@ -7,8 +7,8 @@ import numpy as np
 
 import vlmconv
 from tests.families.harness.checks import EXACT
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.resizing import width_first
 

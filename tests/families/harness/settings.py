@@ -16,7 +16,7 @@ import vlmconv
 from tests.families.harness.cases import Case, Workbench
 from tests.families.harness.checkpoints import write_files
 from tests.thorough import THOROUGH
-from vlmconv.api.opening import open_source
+from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.references import find_references
 
 #: These say which model it is, or describe the text model.

@@ -11,7 +11,7 @@ import transformers
 import vlmconv
 from tests.families.harness.checkpoints import write_files
 from tests.families.harness.settings import NOT_SETTINGS, entries, settings_files
-from vlmconv.api.opening import open_source
+from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.references import find_references
 
 #: Every config of transformers has these, which say what a call returns.

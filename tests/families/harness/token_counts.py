@@ -6,11 +6,11 @@ from itertools import groupby
 import numpy as np
 
 import vlmconv
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.reader import read_mmproj
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image, Sound
-from vlmconv.running.runner import open_runner
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image, Sound
+from vlmconv.runtime.runner import open_runner
 
 IMAGES, SOUNDS = 12, 3
 

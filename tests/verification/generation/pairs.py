@@ -19,8 +19,8 @@ from tests.families.test_qwen import QWEN3
 from tests.families.test_qwen_audio import QWEN2_AUDIO
 from tests.families.test_smolvlm import SMOLVLM
 from tests.support import edited
-from vlmconv.mmproj.metadata import boolean, i32s, strings, u32
-from vlmconv.mmproj.metadata import string as text
+from vlmconv.formats.metadata import boolean, i32s, strings, u32
+from vlmconv.formats.metadata import string as text
 
 _TEMPLATE = (
     "{{ bos_token }}user {% for part in messages[0].content %}"

@@ -10,9 +10,9 @@ from tests.encoders.files import write_sound
 from tests.families.harness import audio
 from tests.support import edited
 from tests.verification.generation.pairs import PAIRS
-from vlmconv.api.opening import open_source
-from vlmconv.mmproj.metadata import f32s, string
-from vlmconv.mmproj.reader import read_gguf, read_mmproj
+from vlmconv.formats.metadata import f32s, string
+from vlmconv.formats.reader import read_gguf, read_mmproj
+from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.generation import original, prompts
 from vlmconv.verification.generation.answers import LIMIT, Answers
 from vlmconv.verification.generation.divergence import mean_kl, top1_agreement

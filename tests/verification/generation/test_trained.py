@@ -8,8 +8,8 @@ import vlmconv
 from tests.exporting.sailor import QUESTION, adapter, exported  # noqa: F401
 from tests.sources.conftest import bitsandbytes  # noqa: F401
 from tests.support import located
-from vlmconv.api.opening import open_source
-from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.formats.reader import read_mmproj
+from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.generation.answers import LIMIT, Answers
 from vlmconv.verification.generation.question import checked_question
 from vlmconv.verification.references import find_references

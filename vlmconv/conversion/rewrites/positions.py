@@ -1,6 +1,6 @@
 """Position embeddings that follow their tokens, wherever llama.cpp puts the class token."""
 
-from vlmconv.tensor import Tensor, compute, full
+from vlmconv.core.tensor import Tensor, compute, full
 
 _TABLE, _BIAS, _CLASS = "v.position_embd.weight", "v.patch_embd.bias", "v.class_embd"
 

@@ -18,9 +18,9 @@ import numpy as np
 from vlmconv.conversion.hparams import Audio
 from vlmconv.conversion.rewrites.heads import WiderHeads, channel_sum
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.mmproj.graphs.whisper import POSITIONS, ROTARY_IN_NORMS, TABLE
-from vlmconv.mmproj.metadata import Value
-from vlmconv.tensor import Floats, Tensor, compute, full
+from vlmconv.core.tensor import Floats, Tensor, compute, full
+from vlmconv.formats.metadata import Value
+from vlmconv.projectors.graphs.whisper import POSITIONS, ROTARY_IN_NORMS, TABLE
 
 ROTARY = Workaround(
     ROTARY_IN_NORMS,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlmconv.core.tensor import Array, Floats, Tensor, compute
 from vlmconv.sources.lora.merge import on_grid
-from vlmconv.tensor import Array, Floats, Tensor, compute
 
 #: Channels that are solved at once.
 _BATCH = 32

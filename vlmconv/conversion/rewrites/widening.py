@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmconv.tensor import Floats, Tensor, compute, concat
+from vlmconv.core.tensor import Floats, Tensor, compute, concat
 
 
 @dataclass(frozen=True)

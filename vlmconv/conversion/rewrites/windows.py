@@ -15,9 +15,9 @@ import numpy as np
 from vlmconv.conversion.hparams import Audio
 from vlmconv.conversion.rewrites.heads import WiderHeads, channel_sum
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.mmproj.graphs.whisper import POSITIONS, TABLE, WINDOWS_IN_BIASES
-from vlmconv.mmproj.metadata import Value
-from vlmconv.tensor import Floats, Tensor, compute, concat, constant
+from vlmconv.core.tensor import Floats, Tensor, compute, concat, constant
+from vlmconv.formats.metadata import Value
+from vlmconv.projectors.graphs.whisper import POSITIONS, TABLE, WINDOWS_IN_BIASES
 
 WINDOWS = Workaround(
     WINDOWS_IN_BIASES,

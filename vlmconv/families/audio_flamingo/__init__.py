@@ -1,6 +1,6 @@
 """Audio Flamingo 3, and the first Music Flamingo, which has its architecture."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import CHUNK_BORDERS, SILENCE
 
 PLACEHOLDER = Difference(

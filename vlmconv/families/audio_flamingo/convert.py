@@ -1,13 +1,13 @@
 """Audio Flamingo 3."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, full
 from vlmconv.families.audio_flamingo import AUDIO_FLAMINGO
 from vlmconv.families.shared.towers.whisper import WhisperConverter, whisper_names
-from vlmconv.mmproj.graphs.whisper import POSITIONS
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, full
+from vlmconv.projectors.graphs.whisper import POSITIONS
 
 
 @register(AUDIO_FLAMINGO)

@@ -1,8 +1,8 @@
 """Audio Flamingo 3."""
 
+from vlmconv.core.registry import register
 from vlmconv.families.audio_flamingo import AUDIO_FLAMINGO
 from vlmconv.families.shared.references.whisper import CutReference
-from vlmconv.registry import register
 
 
 @register(AUDIO_FLAMINGO)

@@ -1,18 +1,18 @@
 """EVA-CLIP and a gated MLP. The model's code fixes all that a processor would state."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Bare, Changed, Names, Table
 from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
 from vlmconv.conversion.workarounds import class_row_last
-from vlmconv.errors import SourceError
+from vlmconv.core.config import Config
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.cogvlm import COGVLM
 from vlmconv.families.shared.differences import PLAIN_LETTERBOXING
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.metadata import Value
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value
 
 _STEM: Table = {
     "patch_embedding.proj": "patch_embd",

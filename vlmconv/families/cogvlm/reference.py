@@ -14,11 +14,11 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.cogvlm import COGVLM
 from vlmconv.families.shared.differences import PLAIN_LETTERBOXING, has_workaround
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Media
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
 from vlmconv.verification.references.pixels import normalized

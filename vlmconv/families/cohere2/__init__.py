@@ -1,6 +1,6 @@
 """Cohere2 Vision: Command A Vision and its successors."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 
 COHERE2_VISION = Model(
     "Cohere2 Vision",

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.cohere2 import COHERE2_VISION
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_DEFAULTS, siglip_names
-from vlmconv.mmproj.graphs.cohere2v import MOST_TILES
-from vlmconv.mmproj.metadata import u32
-from vlmconv.registry import register
+from vlmconv.formats.metadata import u32
+from vlmconv.projectors.graphs.cohere2v import MOST_TILES
 
 DEFAULTS = {"downsample_factor": 2}
 

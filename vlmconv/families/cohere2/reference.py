@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from vlmconv.core.registry import register
 from vlmconv.families.cohere2 import COHERE2_VISION
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 

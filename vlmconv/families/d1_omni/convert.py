@@ -2,16 +2,16 @@
 
 from math import isqrt
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import PEER_ONLY, Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.d1_omni import D1_OMNI
 from vlmconv.families.shared.towers.conformer import FastConformer, conformer_names
 from vlmconv.families.shared.towers.patches import patch_kernel
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
 
 _ADAPTER = {
     "adapter.norm": "0",

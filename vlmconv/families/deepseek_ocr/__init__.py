@@ -1,6 +1,6 @@
 """DeepSeek-OCR, Unlimited-OCR and DeepSeek-OCR 2: SAM, and a second encoder after it."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 
 TILE_POSITIONS = Difference(
     "tile positions",

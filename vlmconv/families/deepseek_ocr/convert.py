@@ -1,17 +1,17 @@
 """DeepSeek-OCR and Unlimited-OCR: SAM, then CLIP without its patch embedding."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Bare, Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR, TILE_POSITIONS, UNLIMITED_OCR
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, OnSam
 from vlmconv.families.deepseek_ocr.convert_tiles import LOOKUP, fits, look_up_positions
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_PIXELS, clip_names
-from vlmconv.mmproj.graphs import deepseekocr
-from vlmconv.mmproj.metadata import Value
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value
+from vlmconv.projectors.graphs import deepseekocr
 
 ENCODER_DEFAULTS = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
 

@@ -1,15 +1,15 @@
 """DeepSeek-OCR 2: SAM, then Qwen2 blocks with learned queries."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR2, SAM_POSITIONS
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, TWO_SIZES, OnSam
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs import deepseekocr
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs import deepseekocr
 
 ENCODER_DEFAULTS = {
     "hidden_size": 4096,

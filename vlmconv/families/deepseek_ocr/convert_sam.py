@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import ACTIVATIONS, Vision, depth, pixel_statistics, text_width
 from vlmconv.conversion.names import Bare, Names, Rule
 from vlmconv.conversion.rewrites.two_sizes import Resampling, solved_table
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.shared.towers.resampling import antialiased_matrix, bicubic_matrix
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.deepseekocr import (
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs.deepseekocr import (
     GLOBAL_BLOCKS,
     MOST_TILES,
     OVERVIEW,
@@ -20,8 +22,6 @@ from vlmconv.mmproj.graphs.deepseekocr import (
     SOLVED_SIDE,
     TABLE_FOR_TWO_SIZES,
 )
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.tensor import Tensor
 
 TWO_SIZES = Workaround(
     TABLE_FOR_TWO_SIZES,

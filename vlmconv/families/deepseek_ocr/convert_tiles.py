@@ -25,10 +25,10 @@ from vlmconv.conversion.rewrites.blocks import insert_blocks
 from vlmconv.conversion.rewrites.two_sizes import both_axes, exact_product
 from vlmconv.conversion.rewrites.widening import Widening
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.tensor import Array, Floats, Tensor, compute, full
 from vlmconv.families.shared.towers.resampling import antialiased_matrix, bicubic_matrix
-from vlmconv.mmproj.graphs import deepseekocr
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.tensor import Array, Floats, Tensor, compute, full
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs import deepseekocr
 
 LOOKUP = Workaround(
     deepseekocr.TABLE_BY_LOOKUP,

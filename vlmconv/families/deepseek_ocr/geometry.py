@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.deepseek_ocr import ODD_MARGIN, TILE_POSITIONS
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import RESIZED_TWICE, Untouched, square
 from vlmconv.preprocessing.steps import Filter, Resize, Step, centred
+from vlmconv.projectors.graphs.geometry import Size
 
 _GREY = (127, 127, 127)
 

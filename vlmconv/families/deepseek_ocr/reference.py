@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.deepseek_ocr import (
     DEEPSEEK_OCR,
     DEEPSEEK_OCR2,
@@ -16,8 +17,7 @@ from vlmconv.families.deepseek_ocr import (
     TILE_POSITIONS,
     UNLIMITED_OCR,
 )
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere, tiles
 

@@ -1,6 +1,6 @@
 """DeepSeek-V4 and V4.1, where they take images."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 
 MARGINS = Difference(
     "margins",

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, depth, text_width
 from vlmconv.conversion.names import Bare, Changed, Names, Split, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.deepseek_v4 import DEEPSEEK_V4, DEEPSEEK_V41
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.deepseek4v import DeepSeek4, DeepSeek41
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.projectors.graphs.deepseek4v import DeepSeek4, DeepSeek41
 
 
 def _kernel(matrix: Tensor, vision: Vision) -> Tensor:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import Geometry, geometry
 from vlmconv.preprocessing.steps import Frame, Step
+from vlmconv.projectors.graphs.geometry import Size
 
 
 @geometry("deepseek4v")

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.deepseek_v4 import DEEPSEEK_V4, DEEPSEEK_V41, MARGINS
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.pixels import normalized

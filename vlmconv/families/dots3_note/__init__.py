@@ -1,6 +1,6 @@
 """Dots3-Note, which takes images and audio."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
 
 LAST_TOKEN = Difference(

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, text_width
 from vlmconv.conversion.names import Bare, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, concat
 from vlmconv.families.dots3_note import DOTS3_NOTE
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import GATED_FFN, NOMINAL_SIZE, require_rotary
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, concat
 
 TOWER_DEFAULTS = {
     "hidden_size": 1536,

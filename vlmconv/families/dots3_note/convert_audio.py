@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Audio, depth, text_width
 from vlmconv.conversion.names import Names, Split, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.dots3_note import DOTS3_NOTE
 from vlmconv.families.shared.towers.qwen import require_rotary
-from vlmconv.mmproj.graphs.dots3note import CHUNK_SECONDS, Dots3Audio
-from vlmconv.mmproj.graphs.whisper import HOP, MAX_MEL_BINS, WINDOW
-from vlmconv.registry import register
+from vlmconv.projectors.graphs.dots3note import CHUNK_SECONDS, Dots3Audio
+from vlmconv.projectors.graphs.whisper import HOP, MAX_MEL_BINS, WINDOW
 
 AUDIO_DEFAULTS = {
     "hidden_size": 1280,

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.dots3_note import DOTS3_NOTE, LAST_TOKEN
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 
 

@@ -1,6 +1,6 @@
 """dots.ocr and dots.mocr."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 from vlmconv.families.shared.differences import THIN_IMAGE
 
 DOTS_OCR = Model(

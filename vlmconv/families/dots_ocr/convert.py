@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.dots_ocr import DOTS_OCR
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import NOMINAL_SIZE, output_width, qwen_names
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.registry import register
 
 TOWER_DEFAULTS = {
     "embed_dim": 1536,

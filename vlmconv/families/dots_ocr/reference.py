@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.dots_ocr import DOTS_OCR
 from vlmconv.families.qwen.reference import Qwen2VL
-from vlmconv.registry import register
 
 
 @register(DOTS_OCR)

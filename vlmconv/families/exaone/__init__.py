@@ -1,6 +1,6 @@
 """EXAONE 4.5."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 from vlmconv.families.shared.differences import FRAME_PAIRS, THIN_IMAGE
 
 EXAONE45 = Model(

@@ -1,8 +1,8 @@
 """EXAONE 4.5."""
 
+from vlmconv.core.registry import register
 from vlmconv.families.exaone import EXAONE45
 from vlmconv.families.qwen.reference import Qwen2VL
-from vlmconv.registry import register
 
 
 @register(EXAONE45)

@@ -1,6 +1,6 @@
 """Gemma 3 and MedGemma."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
 BLACK_BARS = LETTERBOXING.detailed(explanation="llama.cpp pads an image to a square; the processor stretches it")

@@ -2,15 +2,15 @@
 
 from math import isqrt
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.gemma3 import GEMMA3, PAN_AND_SCAN
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.mmproj.graphs.gemma3 import PAN_AND_SCAN as PAN_AND_SCAN_KEY
-from vlmconv.mmproj.metadata import boolean, u32
-from vlmconv.registry import register
+from vlmconv.formats.metadata import boolean, u32
+from vlmconv.projectors.graphs.gemma3 import PAN_AND_SCAN as PAN_AND_SCAN_KEY
 
 
 @register(GEMMA3)

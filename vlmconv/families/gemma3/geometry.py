@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.gemma3 import PAN_AND_SCAN
-from vlmconv.mmproj.graphs import gemma3
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Stretched
 from vlmconv.preprocessing.steps import Filter
+from vlmconv.projectors.graphs import gemma3
+from vlmconv.projectors.graphs.geometry import Size
 
 
 @geometry("gemma3")

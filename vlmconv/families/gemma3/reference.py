@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.gemma3 import BLACK_BARS, GEMMA3, PAN_AND_SCAN
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 
 

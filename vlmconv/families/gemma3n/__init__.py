@@ -1,6 +1,6 @@
 """Gemma 3n."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
 NO_SOUND = Difference(

@@ -1,14 +1,14 @@
 """Gemma 3n's tower. The file keeps timm's names."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, pixel_statistics, text_width
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.gemma3n import GEMMA3N, NO_SOUND
 from vlmconv.families.shared.towers.conformer import per_plane
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.gemma3nv import ROWS
-from vlmconv.registry import register
+from vlmconv.projectors.graphs.gemma3nv import ROWS
 
 _MODULES = (
     *("conv_exp", "bn1", "conv_pwl", "bn2", "norm", "attn.query.proj", "attn.output.proj"),

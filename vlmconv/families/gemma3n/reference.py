@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.gemma3n import GEMMA3N
 from vlmconv.families.shared.differences import LETTERBOXING
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Media
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 
 _WIDTH, _SIDE = 2048, 16

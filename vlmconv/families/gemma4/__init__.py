@@ -1,6 +1,6 @@
 """Gemma 4, EmbeddingGemma 2 and Gemma 4 Unified."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 IMAGE_SIZE = Difference(
     "image size",

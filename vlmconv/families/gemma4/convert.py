@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Audio, Vision, depth, text_width
 from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.gemma4 import GEMMA4
 from vlmconv.families.gemma4.convert_common import (
     NOMINAL_SIZE,
@@ -17,9 +19,7 @@ from vlmconv.families.gemma4.convert_common import (
     finish_bounds,
 )
 from vlmconv.families.shared.towers.patches import patch_kernel
-from vlmconv.mmproj.metadata import u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import u32
 
 VISION_DEFAULTS = {
     "hidden_size": 768,

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Bare, Rule
-from vlmconv.mmproj.graphs.gemma4v import BOUNDS, SOFT_TOKENS
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.tensor import Tensor
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs.gemma4v import BOUNDS, SOFT_TOKENS
 
 #: The runtime needs the key, and does not use it.
 NOMINAL_SIZE = 224

@@ -1,15 +1,15 @@
 """Gemma 4 Unified, which has no towers: patches and raw samples are projected straight into the text model."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Audio, Vision, text_width
 from vlmconv.conversion.names import Bare, Names, Rule, Transposed
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.gemma4 import GEMMA4_UNIFIED
 from vlmconv.families.gemma4.convert_common import NOMINAL_SIZE, Gemma4Images
 from vlmconv.families.shared.towers.patches import channels_first
-from vlmconv.mmproj.graphs.gemma4a import FRAME
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.projectors.graphs.gemma4a import FRAME
 
 VISION_DEFAULTS = {"patch_size": 16, "pooling_kernel_size": 3, "mm_embed_dim": 3840, "rms_norm_eps": 1e-6}
 

@@ -1,8 +1,8 @@
 """Gemma 4's processor scales every image, up or down, to its budget of tokens."""
 
-from vlmconv.mmproj.graphs.gemma4v import SOFT_TOKENS
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Resized
+from vlmconv.projectors.graphs.gemma4v import SOFT_TOKENS
 
 
 @geometry("gemma4v", "gemma4uv")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.gemma4 import GEMMA4, GEMMA4_UNIFIED, IMAGE_SIZE, LONG_SOUND, MEL_FLOOR
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Sound
+from vlmconv.runtime.media import Image, Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, is_named
 from vlmconv.verification.references.geometry import Boxes, grid

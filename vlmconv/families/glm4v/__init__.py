@@ -1,6 +1,6 @@
 """GLM-4.1V to 4.6V, dense and MoE, GLM-OCR and GLM-5 Next."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import FRAME_PAIRS, LETTERBOXING, THIN_IMAGE
 
 TOKEN_LIMITS = Difference(

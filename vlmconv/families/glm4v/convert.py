@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.glm4v import GLM4V, GLM5_NEXT, GLM_OCR
 from vlmconv.families.shared.towers.pixel_limits import (
     limit_keys,
@@ -24,10 +26,8 @@ from vlmconv.families.shared.towers.qwen import (
     require_table,
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
-from vlmconv.mmproj.metadata import Value, f32, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, f32, u32
+from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS
 
 GLM4V_DEFAULTS = {
     "depth": 24,

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.glm4v import GLM4V, GLM5_NEXT, GLM_OCR, TOKEN_LIMITS
 from vlmconv.families.shared.references.dynamic import Visual
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Reference, Trial
 
 

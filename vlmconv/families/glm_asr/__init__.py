@@ -1,6 +1,6 @@
 """GLM-ASR."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import CHUNK_BORDERS, SILENCE
 
 NO_ROTATION = Difference(

@@ -6,10 +6,12 @@ latter. With --runtime plain the table is Whisper's, as in the files of llama.cp
 
 from dataclasses import replace
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Bare, Drop, Names
 from vlmconv.conversion.rewrites.rotary import ROTARY, Rope, rotate_in_norms
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.glm_asr import GLM_ASR, NO_ROTATION
 from vlmconv.families.shared.towers.whisper import (
     WHISPER_DEFAULTS,
@@ -18,10 +20,8 @@ from vlmconv.families.shared.towers.whisper import (
     sinusoids,
     whisper_names,
 )
-from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, TABLE
-from vlmconv.mmproj.metadata import Value
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value
+from vlmconv.projectors.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, TABLE
 
 #: The tokens before and after the audio, with their ids in the published vocabulary.
 _FRAME_TOKENS = {"<|begin_of_audio|>": 59261, "<|end_of_audio|>": 59262}

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Floats, Tensor, compute
 from vlmconv.families.glm_asr import GLM_ASR, MARKER_ROWS, NO_ROTATION, PADDING_ROWS
 from vlmconv.families.shared.differences import CHUNK_BORDERS
 from vlmconv.families.shared.references.whisper import SECONDS, CutReference
-from vlmconv.registry import register
-from vlmconv.tensor import Floats, Tensor, compute
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 
 _ROWS = 375

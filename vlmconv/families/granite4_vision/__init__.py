@@ -1,6 +1,6 @@
 """Granite 4.0 and 4.1 Vision."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 
 GRANITE4_VISION = Model(
     "Granite 4 Vision",

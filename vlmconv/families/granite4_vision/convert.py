@@ -4,15 +4,15 @@ import re
 from functools import cached_property
 from typing import NamedTuple
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.granite4_vision import GRANITE4_VISION
 from vlmconv.families.shared.towers.qformer import QFORMER_LAYER
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_DEFAULTS, siglip_names
-from vlmconv.mmproj.graphs.granite4_vision import OFFSETS, QUERY_SIDE, WINDOW_SIDE
-from vlmconv.registry import register
+from vlmconv.projectors.graphs.granite4_vision import OFFSETS, QUERY_SIDE, WINDOW_SIDE
 
 _PROJECTOR: Table = {
     "norm": "norm", "query": Bare("query"), "image_positions": Bare("img_pos"), "out_linear": "linear",

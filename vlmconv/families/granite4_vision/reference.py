@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.granite4_vision import GRANITE4_VISION
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs, Reference
 
 

@@ -1,6 +1,6 @@
 """Granite Speech, and Granite Speech Plus, whose projector also reads earlier blocks."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 
 GRANITE_SPEECH = Model(
     "Granite Speech",

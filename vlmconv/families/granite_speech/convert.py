@@ -1,17 +1,17 @@
 """Granite Speech."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, depth, text_width
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Split
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.granite_speech import GRANITE_SPEECH
 from vlmconv.families.shared.towers.batch_norm import batch_norm_names, fold_batch_norm
 from vlmconv.families.shared.towers.conformer import as_matrix
 from vlmconv.families.shared.towers.qformer import QFORMER_LAYER
-from vlmconv.mmproj.graphs import granite_speech as graph
-from vlmconv.registry import register
+from vlmconv.projectors.graphs import granite_speech as graph
 from vlmconv.sources.lora import EXPORT_ADVICE
-from vlmconv.tensor import Tensor
 
 ENCODER_DEFAULTS = {
     "input_dim": 160, "num_layers": 10, "hidden_dim": 1024, "feedforward_mult": 4, "num_heads": 8,

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlmconv.core.registry import register
 from vlmconv.families.granite_speech import GRANITE_SPEECH
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Reference, is_named
 

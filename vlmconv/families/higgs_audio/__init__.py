@@ -1,6 +1,6 @@
 """Higgs Audio v3 for transcription. The models of that name which generate speech are others."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 
 LAST_CHUNK = Difference(
     "last chunk",

@@ -1,12 +1,12 @@
 """Qwen2-Audio's encoder, a strided convolution and an MLP. What generates speech is left out."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.higgs_audio import HIGGS_AUDIO
 from vlmconv.families.shared.towers.whisper import WhisperConverter, whisper_names
-from vlmconv.mmproj.graphs.higgs_audio import SECONDS
-from vlmconv.registry import register
+from vlmconv.projectors.graphs.higgs_audio import SECONDS
 
 #: What the model's code takes for absent keys, and the only values that llama.cpp has.
 _DEFAULTS = {"projector_type": "linear", "projector_temporal_downsample": 1, "chunk_size_seconds": 30}

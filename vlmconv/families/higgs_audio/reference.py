@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.higgs_audio import HIGGS_AUDIO, LAST_CHUNK
 from vlmconv.families.shared.references.whisper import MelReference, run_blocks
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Trial, transformers_class
 
 #: The samples and the rows of a whole chunk.

@@ -1,6 +1,6 @@
 """HunYuan-VL, the architecture of HunyuanOCR."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 LANCZOS = Difference(
     "resize filter",

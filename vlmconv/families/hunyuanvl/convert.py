@@ -1,16 +1,16 @@
 """HunYuan-VL, the architecture of HunyuanOCR."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Vision, text_width
 from vlmconv.conversion.names import Bare, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.hunyuanvl import HUNYUAN_VL
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import require_table
 from vlmconv.families.shared.towers.siglip import BLOCK, CLIP_PIXELS
-from vlmconv.mmproj.metadata import u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import u32
 
 TOWER_DEFAULTS = {
     "hidden_size": 1152,

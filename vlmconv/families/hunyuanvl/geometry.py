@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.hunyuanvl import POSITION_SAMPLING, TABLE_STRETCH
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Resized
+from vlmconv.projectors.graphs.geometry import Size
 
 
 @geometry("hunyuanvl")

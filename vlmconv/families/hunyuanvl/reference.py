@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.hunyuanvl import HUNYUAN_VL, LANCZOS, POSITION_SAMPLING, TABLE_STRETCH
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
-from vlmconv.running.media import Media
+from vlmconv.runtime.media import Media
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, nowhere
 

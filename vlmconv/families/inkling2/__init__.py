@@ -1,6 +1,6 @@
 """Inkling 2 and Inkling 2 Loop."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 TOKEN_LIMIT = Difference(
     "token limit",

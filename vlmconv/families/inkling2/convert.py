@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, text_width
 from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.inkling2 import INKLING2
 from vlmconv.families.shared.towers.patches import patch_kernel
 from vlmconv.families.shared.towers.perception import BLOCK, built_in_pixels
 from vlmconv.families.shared.towers.qwen import require_rotary, require_table
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
 
 TOWER_DEFAULTS = {
     "hidden_size": 1024,

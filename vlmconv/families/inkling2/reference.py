@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.inkling2 import INKLING2, TOKEN_LIMIT
 from vlmconv.families.shared.references.cells import Cells
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Trial
 from vlmconv.verification.references.pixels import normalized
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 from vlmconv.families.shared.differences import THUMBNAIL as ANY_THUMBNAIL
 

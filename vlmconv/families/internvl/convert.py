@@ -5,19 +5,19 @@ from dataclasses import replace
 from functools import cached_property
 from math import isqrt
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Split
 from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
 from vlmconv.conversion.rewrites.positions import positions_into_patch_bias
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, concat, full
 from vlmconv.families.internvl import INTERNVL, LEAST_TILES, ONE_TILE, THUMBNAIL, TILE_CHOICE, TILES_LETTERBOXED
 from vlmconv.families.shared.towers.resampling import resize_table
-from vlmconv.mmproj.graphs.internvl import POSITIONS_IN_BIAS, RMS_BLOCKS, RMS_WIDTH
-from vlmconv.mmproj.metadata import Value, boolean, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, concat, full
+from vlmconv.formats.metadata import Value, boolean, u32
+from vlmconv.projectors.graphs.internvl import POSITIONS_IN_BIAS, RMS_BLOCKS, RMS_WIDTH
 
 ANY_BUILD = Workaround(
     POSITIONS_IN_BIAS,

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.internvl import INTERNVL, LEAST_TILES, ONE_TILE, THUMBNAIL, TILE_CHOICE, TILES_LETTERBOXED
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import Inputs, Reference, Trial, is_named, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 

@@ -1,6 +1,6 @@
 """The understanding side of Janus and Janus-Pro, in DeepSeek's layout and in transformers'."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 PADDING = Difference(
     "padding",

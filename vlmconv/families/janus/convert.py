@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Split
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, full
 from vlmconv.families.janus import JANUS
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, siglip_names
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, full
 
 TOWER_DEFAULTS = {
     "hidden_size": 1024,

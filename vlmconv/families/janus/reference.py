@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.janus import JANUS, PADDING
-from vlmconv.registry import register
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import Reference, Trial, text_stand_in
 
 

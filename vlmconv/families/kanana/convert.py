@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from math import isqrt
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, blocks_up_to, text_width
 from vlmconv.conversion.names import Bare, Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.kanana import KANANA_V
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
 from vlmconv.families.shared.towers.pytorch import activation_name, fixed
@@ -19,10 +21,8 @@ from vlmconv.families.shared.towers.qwen import (
     require_rotary,
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.graphs.kanana import HIDDEN, MAX_DEPTH, MERGE, READOUT_DEPTH, STAGE_DEPTH, TABLE
-from vlmconv.mmproj.graphs.pytorch import ACTIVATION
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.projectors.graphs.kanana import HIDDEN, MAX_DEPTH, MERGE, READOUT_DEPTH, STAGE_DEPTH, TABLE
+from vlmconv.projectors.graphs.pytorch import ACTIVATION
 
 #: What Kakao's code takes for absent keys of `projector_config`.
 PROJECTOR_DEFAULTS = {

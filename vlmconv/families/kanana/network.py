@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vlmconv.core.registry import register
 from vlmconv.families.kanana import KANANA_V
-from vlmconv.mmproj.graphs.dynamic import at_least
-from vlmconv.mmproj.graphs.kanana import HIDDEN, TABLE, KananaV
-from vlmconv.registry import register
-from vlmconv.running.media import Image
-from vlmconv.running.pytorch.network import Network, frozen, weightless
-from vlmconv.running.pytorch.parts import FEED_FORWARD, resized, statistics, stretched
+from vlmconv.projectors.graphs.dynamic import at_least
+from vlmconv.projectors.graphs.kanana import HIDDEN, TABLE, KananaV
+from vlmconv.runtime.media import Image
+from vlmconv.runtime.pytorch.network import Network, frozen, weightless
+from vlmconv.runtime.pytorch.parts import FEED_FORWARD, resized, statistics, stretched
 
 _BLOCK = {"norm1": "ln1", "norm2": "ln2", "attn.qkv": "attn_qkv", "attn.proj": "attn_out", **FEED_FORWARD}
 #: The norms in timm's RegNet blocks have this epsilon; the one before them has the tower's.

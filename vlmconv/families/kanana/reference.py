@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, constant
 from vlmconv.families.kanana import KANANA_V
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
-from vlmconv.running.media import Image
-from vlmconv.tensor import Tensor, constant
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Trial, transformers_class
 
 _TABLE = "abstractor.pos_emb"

@@ -1,6 +1,6 @@
 """The models on MoonViT: Kimi-VL, Kimi-K2.5, Kimi-K3 and GLM-5V."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 MARKERS = Difference(
     "markers",

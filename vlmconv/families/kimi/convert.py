@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, depth, text_width
 from vlmconv.conversion.names import Bare, Drop, Names, Rotary, Split
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.kimi import GLM5V, KIMI_K3, KIMI_K25, KIMI_VL, SIDE_LIMIT
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
-from vlmconv.mmproj.graphs.kimik25 import SIDE_PATCHES, TRAINED_SIDE
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS
+from vlmconv.projectors.graphs.kimik25 import SIDE_PATCHES, TRAINED_SIDE
 
 TOWER_DEFAULTS = {
     "hidden_size": 1152,

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.kimi import GLM5V, TABLE_FILTER
-from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.kimik25 import SIDE_PATCHES
 from vlmconv.preprocessing.geometry import Geometry, geometry
 from vlmconv.preprocessing.pieces import square
 from vlmconv.preprocessing.steps import Frame, Step
+from vlmconv.projectors.graphs.geometry import Size
+from vlmconv.projectors.graphs.kimik25 import SIDE_PATCHES
 
 
 @geometry("kimik25", family=GLM5V.name)

@@ -9,7 +9,8 @@ import PIL.Image
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.kimi import (
     GLM5V,
     KIMI_K3,
@@ -20,8 +21,7 @@ from vlmconv.families.kimi import (
     TABLE_FILTER,
     TOKEN_LIMITS,
 )
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.pixels import normalized

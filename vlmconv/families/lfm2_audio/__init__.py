@@ -1,6 +1,6 @@
 """LFM2-Audio and LFM2.5-Audio, as far as they listen."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 
 LFM2_AUDIO = Model(
     "LFM2-Audio",

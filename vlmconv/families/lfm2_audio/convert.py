@@ -1,11 +1,11 @@
 """The conformer and its adapter. Of what generates speech, only the table that the runtime looks at is kept."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.lfm2_audio import LFM2_AUDIO
 from vlmconv.families.shared.towers.conformer import FastConformer, conformer_names
-from vlmconv.registry import register
 
 _FRONT_END = {
     "sample_rate": 16_000,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.lfm2_audio import LFM2_AUDIO
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Reference
 
 #: The entries of each codebook of speech, with the one that ends it.

@@ -1,6 +1,6 @@
 """LFM2-VL and LFM2.5-VL."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import THUMBNAIL
 
 TOKEN_LIMITS = Difference(

@@ -3,21 +3,21 @@
 from collections.abc import Mapping
 from math import isqrt
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, full
 from vlmconv.families.lfm2_vl import LFM2_VL, TOKEN_LIMITS
 from vlmconv.families.shared.differences import THUMBNAIL
 from vlmconv.families.shared.towers.patches import patch_kernel
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
-from vlmconv.mmproj.graphs.geometry import MAX_TILES
-from vlmconv.mmproj.graphs.lfm2 import CELLS, FILTERS
-from vlmconv.mmproj.graphs.lfm2 import THUMBNAIL as THUMBNAIL_KEY
-from vlmconv.mmproj.metadata import Value, boolean, f32, string, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, full
+from vlmconv.formats.metadata import Value, boolean, f32, string, u32
+from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS
+from vlmconv.projectors.graphs.geometry import MAX_TILES
+from vlmconv.projectors.graphs.lfm2 import CELLS, FILTERS
+from vlmconv.projectors.graphs.lfm2 import THUMBNAIL as THUMBNAIL_KEY
 
 MODEL_DEFAULTS = {"downsample_factor": 2, "projector_bias": True, "projector_use_layernorm": True}
 PROCESSOR_DEFAULTS = {

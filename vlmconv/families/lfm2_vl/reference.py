@@ -10,11 +10,11 @@ import numpy as np
 import PIL.Image
 import torch
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.lfm2_vl import LFM2_VL, TOKEN_LIMITS
 from vlmconv.families.shared.differences import THUMBNAIL
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 

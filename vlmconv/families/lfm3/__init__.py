@@ -1,6 +1,6 @@
 """LFM3-VL, LFM3-Audio and LFM3-Omni, as far as they see and listen."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 
 TOKEN_LIMIT = Difference(
     "token limit",

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Audio, Vision, depth, text_width
 from vlmconv.conversion.names import Changed, Drop, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, full
 from vlmconv.families.lfm3 import LFM3_AUDIO, LFM3_OMNI, LFM3_VL, TOKEN_LIMIT
 from vlmconv.families.shared.towers.conformer import as_matrix, per_plane
 from vlmconv.families.shared.towers.pixel_limits import (
@@ -17,11 +19,9 @@ from vlmconv.families.shared.towers.pixel_limits import (
 )
 from vlmconv.families.shared.towers.qwen import NOMINAL_SIZE, cut_patch_kernel
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.graphs.lfm2a import SHRINK
-from vlmconv.mmproj.graphs.lfm3 import FILTERS, FRAME, MOST_CELLS
-from vlmconv.mmproj.graphs.whisper import HOP
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, full
+from vlmconv.projectors.graphs.lfm2a import SHRINK
+from vlmconv.projectors.graphs.lfm3 import FILTERS, FRAME, MOST_CELLS
+from vlmconv.projectors.graphs.whisper import HOP
 
 VISION_DEFAULTS = {
     "hidden_size": 1024,

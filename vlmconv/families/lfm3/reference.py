@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn import functional
 from transformers.audio_utils import mel_filter_bank
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.lfm3 import LFM3_AUDIO, LFM3_OMNI, LFM3_VL, TOKEN_LIMIT
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Reference, Trial, text_stand_in, transformers_class
 
 _FRAME, _HOP, _RATE = 400, 160, 16_000

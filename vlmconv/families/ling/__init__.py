@@ -1,6 +1,6 @@
 """Ling 3 VL."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import THIN_IMAGE
 
 TEXT_POSITIONS = Difference(

@@ -1,13 +1,13 @@
 """Ling 3 VL: Qwen3.5's tower, whose merger is only a norm, and a projector of its own."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.ling import LING3
 from vlmconv.families.qwen.convert import QWEN35_DEFAULTS, Qwen3VL
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.registry import register
+from vlmconv.formats.metadata import Value, u32
 
 
 @register(LING3)

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.ling import LING3
 from vlmconv.families.qwen.reference import Qwen2VL
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs
 
 

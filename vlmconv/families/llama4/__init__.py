@@ -1,6 +1,6 @@
 """Llama 4 Scout and Maverick."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 TOKEN_ORDER = Difference(
     "token order",

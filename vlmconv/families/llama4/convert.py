@@ -1,20 +1,20 @@
 """Llama 4 Scout and Maverick."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Activation, Vision, text_width
 from vlmconv.conversion.names import Bare, Names
 from vlmconv.conversion.rewrites.pinpoints import set_pinpoints
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.llama4 import LLAMA4, TOKEN_ORDER
 from vlmconv.families.llama4.convert_order import transpose_cells
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.geometry import MAX_TILES, tile_grids
-from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, LONGEST_GRID, MOST_TILES, TRANSPOSING_BLOCK
-from vlmconv.mmproj.metadata import Value, boolean, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, boolean, u32
+from vlmconv.projectors.graphs.geometry import MAX_TILES, tile_grids
+from vlmconv.projectors.graphs.llama4 import FILLS_CANVAS, LONGEST_GRID, MOST_TILES, TRANSPOSING_BLOCK
 
 BY_ROWS = Workaround(
     TRANSPOSING_BLOCK,

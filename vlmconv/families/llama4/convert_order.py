@@ -11,9 +11,9 @@ from vlmconv.conversion.rewrites.blocks import (
     position_codes,
     score_unit,
 )
-from vlmconv.errors import SourceError
-from vlmconv.mmproj.metadata import Value
-from vlmconv.tensor import Array, Tensor, full
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Array, Tensor, full
+from vlmconv.formats.metadata import Value
 
 #: A block can only add to the residual stream. At this gain, the final norm sees only what this one added.
 _GAIN = 2.0**24

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.llama4 import TOKEN_ORDER
-from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.llama4 import FILLS_CANVAS, TRANSPOSING_BLOCK
 from vlmconv.preprocessing.geometry import Geometry, geometry
 from vlmconv.preprocessing.steps import Filter, Frame, Step
+from vlmconv.projectors.graphs.geometry import Size
+from vlmconv.projectors.graphs.llama4 import FILLS_CANVAS, TRANSPOSING_BLOCK
 
 PADDED_OVERVIEW = Difference(
     "padded overview",

@@ -9,11 +9,11 @@ import numpy as np
 import PIL.Image
 import torch
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.llama4 import LLAMA4, OVERVIEW, TILE_CHOICE, TOKEN_ORDER
 from vlmconv.families.shared.differences import has_workaround
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, tiles
 from vlmconv.verification.references.pixels import normalized

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
+from vlmconv.core.option import Option
 from vlmconv.families.shared.differences import LETTERBOXING, PLAIN_LETTERBOXING
-from vlmconv.option import Option
 
 _CONCAT = "tools/mtmd/models/llava.cpp:36 (mtmd_graph_llava::build)"
 

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, text_width
 from vlmconv.conversion.names import Drop, Names
 from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.llava import CROPPING, LLAVA, LLAVA_NEXT, LLAVA_NEXT_VIDEO, VIDEO_LLAVA
 from vlmconv.families.llava.convert_class_token import mend_class_token
 from vlmconv.families.llava.convert_tower import TOWER_TYPES, LlavaTower, add_zero_biases
-from vlmconv.mmproj.metadata import Value, i32s
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, i32s
 
 DEFAULTS = {"vision_feature_layer": -2, "vision_feature_select_strategy": "default"}
 #: Heights and widths.

@@ -7,11 +7,11 @@ from vlmconv.conversion.converter import AnyConverter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.rewrites.class_token import put_class_token_first
 from vlmconv.conversion.workarounds import Workaround, class_row_last
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.llava import CLASS_TOKEN, SHIFT
-from vlmconv.mmproj.graphs import mlp
-from vlmconv.mmproj.metadata import Value
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value
+from vlmconv.projectors.graphs import mlp
 
 CLASS_ROW_LAST = Workaround(mlp.CLASS_ROW_LAST, str(SHIFT), needs_the_fault=True)
 CLASS_TOKEN_FIRST = Workaround(

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from vlmconv.config import Config, Document
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Names
-from vlmconv.errors import SourceError
+from vlmconv.core.config import Config, Document
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
+from vlmconv.core.text import printable
 from vlmconv.families.llava import LLAVA, LLAVA_NEXT, MARKERS
 from vlmconv.families.llava.convert import UNUSED, Llava, is_original, pinpoints
 from vlmconv.families.llava.convert_tower import LlavaTower
-from vlmconv.mmproj.graphs.mlp import STITCHES
-from vlmconv.mmproj.metadata import Value, boolean, i32s
-from vlmconv.registry import register
-from vlmconv.text import printable
+from vlmconv.formats.metadata import Value, boolean, i32s
+from vlmconv.projectors.graphs.mlp import STITCHES
 
 DEFAULTS = {"mm_projector_type": "linear", "mm_patch_merge_type": "flat"}
 

@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Drop, Names
-from vlmconv.errors import SourceError
+from vlmconv.core.config import Config
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Floats, Tensor, full
+from vlmconv.core.text import printable
 from vlmconv.families.shared.towers.siglip import (
     CLIP_DEFAULTS,
     CLIP_PIXELS,
@@ -18,9 +20,7 @@ from vlmconv.families.shared.towers.siglip import (
     clip_names,
     siglip_names,
 )
-from vlmconv.mmproj.metadata import Value, i32s
-from vlmconv.tensor import Floats, Tensor, full
-from vlmconv.text import printable
+from vlmconv.formats.metadata import Value, i32s
 
 #: The towers by `model_type`, and whether each is CLIP.
 TOWER_TYPES = {"clip_vision_model": True, "siglip_vision_model": False, "clip": True, "siglip": False}

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.llava import LLAVA_NEXT_VIDEO, VIDEO_LLAVA
 from vlmconv.families.llava.convert import DEFAULTS, PROJECTOR, Llava
 from vlmconv.families.llava.convert_tower import LlavaTower
 from vlmconv.families.shared.towers.pytorch import activation_name, fixed, tower_keys
-from vlmconv.mmproj.graphs.llava_video import POOL_MODE, POOL_MODES, POOL_SIZE, PROJECTOR_ACTIVATION, SHORTER_SIDE
-from vlmconv.mmproj.metadata import Value, string, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, string, u32
+from vlmconv.projectors.graphs.llava_video import POOL_MODE, POOL_MODES, POOL_SIZE, PROJECTOR_ACTIVATION, SHORTER_SIDE
 
 VIDEO_DEFAULTS = {**DEFAULTS, "projector_hidden_act": "gelu", "spatial_pool_mode": "average", "spatial_pool_stride": 2}
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.llava import CLASS_TOKEN, SHIFT, TILE_ORDER
-from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.mlp import CLASS_ROW_LAST
 from vlmconv.preprocessing.geometry import Geometry, geometry
 from vlmconv.preprocessing.pieces import other_sizes, padded_to_square, square
 from vlmconv.preprocessing.steps import Frame, Step
+from vlmconv.projectors.graphs.geometry import Size
+from vlmconv.projectors.graphs.mlp import CLASS_ROW_LAST
 
 
 @geometry("mlp")

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.llava import LLAVA_NEXT_VIDEO, VIDEO_LLAVA
-from vlmconv.mmproj.graphs.llava_video import POOL_MODE, PROJECTOR_ACTIVATION, LlavaNextVideo, VideoLlava
-from vlmconv.registry import register
-from vlmconv.running.media import Pixels, Video
-from vlmconv.running.pytorch.network import Network
-from vlmconv.running.pytorch.parts import PlainTower, normalized, resized
+from vlmconv.projectors.graphs.llava_video import POOL_MODE, PROJECTOR_ACTIVATION, LlavaNextVideo, VideoLlava
+from vlmconv.runtime.media import Pixels, Video
+from vlmconv.runtime.pytorch.network import Network
+from vlmconv.runtime.pytorch.parts import PlainTower, normalized, resized
 
 
 @register(VIDEO_LLAVA, LLAVA_NEXT_VIDEO)

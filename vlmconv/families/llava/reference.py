@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.llava import (
     CLASS_TOKEN,
     CROPPING,
@@ -22,8 +23,7 @@ from vlmconv.families.llava import (
     VIDEO_LLAVA,
 )
 from vlmconv.families.shared.differences import has_workaround
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, transformers_class
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere, tiles
 

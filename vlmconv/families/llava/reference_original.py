@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from vlmconv.declaration import Model
-from vlmconv.errors import SourceError
+from vlmconv.core.declaration import Model
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.llava import LLAVA, LLAVA_NEXT
 from vlmconv.families.llava.reference import Llava, LlavaNext
-from vlmconv.registry import register
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import plain_settings, text_stand_in
 
 

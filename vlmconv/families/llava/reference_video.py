@@ -7,9 +7,9 @@ import numpy as np
 import PIL.Image
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.llava import LLAVA_NEXT_VIDEO, VIDEO_LLAVA
-from vlmconv.registry import register
-from vlmconv.running.media import Video
+from vlmconv.runtime.media import Video
 from vlmconv.verification.references.base import Inputs, Reference, Trial, plain_settings
 
 _FRAME_SETTINGS = (

@@ -1,6 +1,6 @@
 """MERaLiON-2."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import CHUNK_BORDERS
 
 LOUDNESS = Difference(

@@ -6,17 +6,17 @@ it unchanged, so one more block takes over Whisper's final norm, which leaves th
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, compute, full
 from vlmconv.families.meralion import MERALION, STACK_NORM
 from vlmconv.families.shared.towers.whisper import WhisperConverter, whisper_names
-from vlmconv.mmproj.graphs.meralion import NORM_BLOCK
-from vlmconv.mmproj.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, STACK_FACTOR
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, compute, full
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs.meralion import NORM_BLOCK
+from vlmconv.projectors.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, STACK_FACTOR
 
 FRAMES_NORMED = Workaround(
     NORM_BLOCK, "added a block that normalizes each frame, because llama.cpp normalizes only whole stacks of them"

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Floats
 from vlmconv.families.meralion import LOUDNESS, MERALION, STACK_NORM
 from vlmconv.families.shared.differences import CHUNK_BORDERS
 from vlmconv.families.shared.references.whisper import SECONDS, MelReference
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
-from vlmconv.tensor import Floats
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, transformers_class
 
 

@@ -1,6 +1,6 @@
 """MiMo-V2.5, which takes images and audio. Its kin for text alone have the same name."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 EARLY_SKIP = Difference(
     "early skip",

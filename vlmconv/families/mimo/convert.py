@@ -1,9 +1,11 @@
 """A tower like Qwen2.5-VL's, with grouped-query attention within bands."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import PEER_ONLY, Converter
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Bare, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.mimo import MIMO
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells
 from vlmconv.families.shared.towers.qwen import (
@@ -14,9 +16,7 @@ from vlmconv.families.shared.towers.qwen import (
     qwen_names,
     require_qwen_tower,
 )
-from vlmconv.mmproj.graphs.mimo import BAND, COLUMN_BAND, FULL
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.projectors.graphs.mimo import BAND, COLUMN_BAND, FULL
 
 
 @register(MIMO)

@@ -2,17 +2,17 @@
 
 from functools import cached_property
 
-from vlmconv.config import Config, Document
 from vlmconv.conversion.converter import PEER_ONLY, Converter
 from vlmconv.conversion.hparams import GELUS, Audio, depth
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
-from vlmconv.errors import SourceError
+from vlmconv.core.config import Config, Document
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, concat
 from vlmconv.families.mimo import MIMO
 from vlmconv.families.shared.towers.qwen import GATED_FFN
 from vlmconv.families.shared.towers.whisper import block_names
-from vlmconv.mmproj.graphs.mimo import BAND, FULL, HOP, SKIPPING_BLOCK, MimoAudio
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, concat
+from vlmconv.projectors.graphs.mimo import BAND, FULL, HOP, SKIPPING_BLOCK, MimoAudio
 
 _FOLDER = "audio_tokenizer"
 _TOKENIZER_FIXED = {

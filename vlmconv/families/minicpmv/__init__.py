@@ -1,6 +1,6 @@
 """MiniCPM-V 2.5 to 4.5 and MiniCPM-o: the models with a resampler."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import EXTRA_SLICE, LETTERBOXING, SIZE_ROUNDING
 
 SLICE_CHOICE = Difference(

@@ -5,15 +5,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Bare, Names, Transposed
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, compute, full
 from vlmconv.families.minicpmv import MINICPM_O, MINICPM_V
 from vlmconv.families.shared.towers.navit import SLICING_DEFAULTS, SlicedSiglip
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, siglip_names
-from vlmconv.mmproj.metadata import i32, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, compute, full
+from vlmconv.formats.metadata import i32, u32
 
 #: What OpenBMB's code takes where the whole `vision_config` is absent.
 USUAL_TOWER = SIGLIP_DEFAULTS | {

@@ -1,15 +1,15 @@
 """The audio encoder of MiniCPM-o, which gets a file of its own because llama.cpp runs only the vision encoder."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.minicpmv import MINICPM_O
 from vlmconv.families.shared.towers.pytorch import activation_name, fixed
 from vlmconv.families.shared.towers.whisper import WHISPER_DEFAULTS, WhisperConverter, whisper_names
-from vlmconv.mmproj.graphs.minicpm_audio import POOL_STEP, SPAN
-from vlmconv.mmproj.graphs.pytorch import ACTIVATION
-from vlmconv.mmproj.graphs.whisper import CHUNK_SECONDS, POSITIONS
-from vlmconv.registry import register
+from vlmconv.projectors.graphs.minicpm_audio import POOL_STEP, SPAN
+from vlmconv.projectors.graphs.pytorch import ACTIVATION
+from vlmconv.projectors.graphs.whisper import CHUNK_SECONDS, POSITIONS
 
 
 @register(MINICPM_O)

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.minicpmv import POSITION_ROUNDING, SLICE_CHOICE
-from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.slicing import POSITION_SIDE, Slicer, Views, resampler_views
 from vlmconv.preprocessing.geometry import Geometry, geometry
 from vlmconv.preprocessing.pieces import OVERVIEW, RESIZED_TWICE
 from vlmconv.preprocessing.steps import Step
+from vlmconv.projectors.graphs.geometry import Size
+from vlmconv.projectors.graphs.slicing import POSITION_SIDE, Slicer, Views, resampler_views
 
 MARGINS = Difference("margins", "llama.cpp pads this image to fit its slices, and no other size leads to the model's")
 OVERVIEW_SIZE = Difference("overview size", "llama.cpp gives the overview another size than the model's processor")

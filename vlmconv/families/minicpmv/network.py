@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vlmconv.core.registry import register
 from vlmconv.families.minicpmv import MINICPM_O
-from vlmconv.mmproj.graphs.geometry import ceil_div
-from vlmconv.mmproj.graphs.minicpm_audio import SPAN, MiniCPMAudio
-from vlmconv.mmproj.graphs.whisper import CHUNK_FRAMES, HOP, POSITIONS, TABLE
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
-from vlmconv.running.pytorch.network import Network
-from vlmconv.running.pytorch.parts import ATTENTION
+from vlmconv.projectors.graphs.geometry import ceil_div
+from vlmconv.projectors.graphs.minicpm_audio import SPAN, MiniCPMAudio
+from vlmconv.projectors.graphs.whisper import CHUNK_FRAMES, HOP, POSITIONS, TABLE
+from vlmconv.runtime.media import Sound
+from vlmconv.runtime.pytorch.network import Network
+from vlmconv.runtime.pytorch.parts import ATTENTION
 
 _BLOCK = {"self_attn_layer_norm": "ln1", "final_layer_norm": "ln2", "fc1": "ffn_up", "fc2": "ffn_down", **ATTENTION}
 

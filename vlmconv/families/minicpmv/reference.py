@@ -15,12 +15,12 @@ import PIL.Image
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.minicpmv import MINICPM_O, MINICPM_V, POSITION_ROUNDING, SLICE_CHOICE, SLICES_LETTERBOXED
 from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
-from vlmconv.mmproj.graphs.slicing import resampler_views
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Media
+from vlmconv.projectors.graphs.slicing import resampler_views
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, transformers_class
 
 _USUAL_TOWER = {

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from vlmconv.core.registry import register
 from vlmconv.families.minicpmv import MINICPM_O
 from vlmconv.families.shared.references.whisper import SECONDS, MelReference
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Trial, transformers_class
 

@@ -1,6 +1,6 @@
 """MiniCPM-V 4.6 and 4.7 and MiniCPM-OCR, which have two mergers in place of the resampler."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
 
 COARSER_SIZES = Difference(

@@ -2,11 +2,14 @@
 
 from functools import cached_property
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.errors import SourceError
+from vlmconv.core.config import Config
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, concat
+from vlmconv.core.text import quoted
 from vlmconv.families.minicpmv4_6 import (
     COARSER_SIZES,
     IMAGE_NUMBERS,
@@ -17,11 +20,8 @@ from vlmconv.families.minicpmv4_6 import (
 )
 from vlmconv.families.shared.towers.navit import SLICING_DEFAULTS, SlicedSiglip
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.mmproj.graphs.minicpmv4_6 import SEPARATORS
-from vlmconv.mmproj.metadata import Value, i32s, string, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, concat
-from vlmconv.text import quoted
+from vlmconv.formats.metadata import Value, i32s, string, u32
+from vlmconv.projectors.graphs.minicpmv4_6 import SEPARATORS
 
 OCR_SIZING = Workaround(
     "minicpm-4x-as-ocr-type",

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.shared.differences import SIZE_ROUNDING
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Untouched
+from vlmconv.projectors.graphs.geometry import Size
 
 
 @geometry("minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0")

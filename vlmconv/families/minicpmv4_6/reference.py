@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmconv.declaration import Difference
-from vlmconv.errors import SourceError
+from vlmconv.core.declaration import Difference
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
 from vlmconv.families.minicpmv.reference import most_slices
 from vlmconv.families.minicpmv4_6 import COARSER_SIZES, MINICPM_OCR, MINICPM_V46, MINICPM_V47, SMALL_VIEWS
 from vlmconv.families.shared.differences import EXTRA_SLICE, SIZE_ROUNDING
-from vlmconv.mmproj.graphs.slicing import merger_views
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Media
+from vlmconv.projectors.graphs.slicing import merger_views
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
 

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, text_width
 from vlmconv.conversion.names import Changed, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, compute
 from vlmconv.families.minimax_m3 import MINIMAX_M3
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import NOMINAL_SIZE, cut_patch_kernel, require_qwen_tower
 from vlmconv.families.shared.towers.siglip import BLOCK, CLIP_PIXELS
-from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS, Limits
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, compute
+from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS, Limits
 
 TOWER_DEFAULTS = {
     "hidden_size": 1280,

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.minimax_m3 import MINIMAX_M3, TOKEN_LIMITS
 from vlmconv.families.shared.differences import SIZE_ROUNDING, THIN_IMAGE
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Reference, Trial
 
 

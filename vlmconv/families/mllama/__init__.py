@@ -1,6 +1,6 @@
 """Llama 3.2 Vision."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 
 MLLAMA = Model(
     "Llama 3.2 Vision",

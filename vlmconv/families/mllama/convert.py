@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth, text_width
 from vlmconv.conversion.names import Bare, Changed, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, compute
 from vlmconv.families.mllama import MLLAMA
 from vlmconv.families.shared.towers.pytorch import fixed, tower_keys
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.mllama import GLOBAL_BLOCKS, MOST_TILES, TILES
-from vlmconv.mmproj.metadata import i32s
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, compute
+from vlmconv.formats.metadata import i32s
+from vlmconv.projectors.graphs.mllama import GLOBAL_BLOCKS, MOST_TILES, TILES
 
 #: What transformers' MllamaVisionConfig takes for absent keys.
 TOWER_DEFAULTS = {

@@ -5,14 +5,14 @@ from typing import Any
 import PIL.Image
 from torch import Tensor, nn
 
-from vlmconv.errors import FormatError
+from vlmconv.core.errors import FormatError
+from vlmconv.core.registry import register
 from vlmconv.families.mllama import MLLAMA
-from vlmconv.mmproj.graphs.mllama import Mllama
-from vlmconv.mmproj.graphs.parts import block_names
-from vlmconv.registry import register
-from vlmconv.running.media import Image
-from vlmconv.running.pytorch.network import Network, frozen, weightless
-from vlmconv.running.pytorch.parts import FEED_FORWARD, statistics
+from vlmconv.projectors.graphs.mllama import Mllama
+from vlmconv.projectors.graphs.parts import block_names
+from vlmconv.runtime.media import Image
+from vlmconv.runtime.pytorch.network import Network, frozen, weightless
+from vlmconv.runtime.pytorch.parts import FEED_FORWARD, statistics
 
 _STEM = {
     "patch_embedding": "patch_embd",

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.mllama import MLLAMA
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Media
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
 

@@ -1,6 +1,6 @@
 """Muse Glimmer, and Muse Spark, which adds audio."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 
 POSITION_BORDER = Difference(
     "position border",

@@ -2,20 +2,20 @@
 
 from math import prod
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, Vision, depth, text_width
 from vlmconv.conversion.names import Changed, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, compute
 from vlmconv.families.muse import GLIMMER, SPARK, TOKEN_LIMIT
 from vlmconv.families.shared.towers.perception import halved_attention
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, require_cells
 from vlmconv.families.shared.towers.qwen import require_rotary, require_table
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.mmproj.graphs.dynamic import TRAINED_IMAGE_KEYS
-from vlmconv.mmproj.graphs.header import MAX_BLOCKS
-from vlmconv.mmproj.graphs.muse import MOST_TOKENS, MuseAudio
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, compute
+from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS
+from vlmconv.projectors.graphs.header import MAX_BLOCKS
+from vlmconv.projectors.graphs.muse import MOST_TOKENS, MuseAudio
 
 TOWER_DEFAULTS = {
     "hidden_size": 1536,

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.muse import POSITION_BORDER
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Resized
 from vlmconv.preprocessing.steps import Filter
+from vlmconv.projectors.graphs.geometry import Size
 
 
 @geometry("muse-glimmer")

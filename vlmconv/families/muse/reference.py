@@ -9,11 +9,11 @@ import PIL.Image
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.muse import EQUAL_GRIDS, GLIMMER, POSITION_BORDER, SPARK, TOKEN_LIMIT
 from vlmconv.families.shared.references.cells import Cells
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Sound
+from vlmconv.runtime.media import Image, Sound
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.pixels import normalized
 

@@ -1,6 +1,6 @@
 """Nemotron Nano VL, which cuts tiles, and Nemotron Omni, which takes an image whole. Either may take audio."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
 NO_TILES = Difference(

@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from math import isqrt
 from typing import Any
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Vision, pixel_statistics, text_width
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.nemotron import NANO_VL, OMNI
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
 from vlmconv.families.shared.towers.resampling import resize_table
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.graphs.geometry import MAX_TILES
-from vlmconv.mmproj.graphs.nemotron import MOST_TILES, THUMBNAIL
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.projectors.graphs.geometry import MAX_TILES
+from vlmconv.projectors.graphs.nemotron import MOST_TILES, THUMBNAIL
 
 #: NVIDIA's configs name this size, ViT-H, and do not spell it out.
 TOWER_DEFAULTS = {

@@ -2,20 +2,20 @@
 
 import math
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Audio, depth, text_width
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, full
 from vlmconv.families.nemotron import LAST_FRAME, NANO_VL, OMNI, SOUND_MARKERS
 from vlmconv.families.shared.towers.conformer import SHARED_BLOCK, per_plane
 from vlmconv.families.shared.towers.spectrogram import require_extractor, spectrogram_tables
-from vlmconv.mmproj.graphs.lfm2a import SHRINK
-from vlmconv.mmproj.graphs.nemotron import VISION_PROJECTOR
-from vlmconv.mmproj.graphs.whisper import MAX_MEL_BINS
-from vlmconv.mmproj.metadata import Value
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, full
+from vlmconv.formats.metadata import Value
+from vlmconv.projectors.graphs.lfm2a import SHRINK
+from vlmconv.projectors.graphs.nemotron import VISION_PROJECTOR
+from vlmconv.projectors.graphs.whisper import MAX_MEL_BINS
 
 AUDIO_DEFAULTS = {
     "hidden_size": 1024,

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.nemotron import POSITION_STRETCH
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Resized
+from vlmconv.projectors.graphs.geometry import Size
 
 ROUNDED_PIXELS = Difference("rounded pixels", "the model's processor does not round a resized image to 8 bits")
 

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from vlmconv.declaration import Difference
-from vlmconv.errors import SourceError
+from vlmconv.core.declaration import Difference
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
 from vlmconv.families.nemotron import LAST_FRAME, NANO_VL, NO_TILES, OMNI, POSITION_STRETCH, RESIZING
 from vlmconv.families.shared.differences import LETTERBOXING
 from vlmconv.families.shared.references.cells import Cells
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Sound
+from vlmconv.runtime.media import Image, Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 from vlmconv.verification.references.pixels import normalized

@@ -1,6 +1,6 @@
 """Nemotron 3.5 Transcribe."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 SPEAKER_ACTIVITY = Difference(
     "speaker activity",

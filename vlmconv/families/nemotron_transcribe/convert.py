@@ -5,18 +5,18 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, depth, text_width
 from vlmconv.conversion.names import Bare, Changed, Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Floats, Tensor, constant
 from vlmconv.families.nemotron_transcribe import TRANSCRIBE
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.spectrogram import require_extractor, spectrogram_tables
-from vlmconv.mmproj.graphs.nemotron_transcribe import STACK
-from vlmconv.mmproj.graphs.whisper import MAX_MEL_BINS
-from vlmconv.registry import register
-from vlmconv.tensor import Floats, Tensor, constant
+from vlmconv.projectors.graphs.nemotron_transcribe import STACK
+from vlmconv.projectors.graphs.whisper import MAX_MEL_BINS
 
 SPEECH_DEFAULTS = {
     "hidden_size": 1280,

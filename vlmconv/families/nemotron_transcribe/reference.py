@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.nemotron_transcribe import SPEAKER_ACTIVITY, TRANSCRIBE
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 
 _FILTERS = "perception.preprocessor.featurizer.fb"

@@ -1,6 +1,6 @@
 """LLaVA-OneVision 2, and Mage-VL where it is saved under that name."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 from vlmconv.families.shared.differences import THIN_IMAGE
 
 ONEVISION2 = Model(

@@ -6,18 +6,18 @@ once, so the two of a pair get different ones. The runtime turns twice, with a t
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Names, Rotary, Split
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, constant
 from vlmconv.families.onevision2 import ONEVISION2
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import output_width
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, siglip_names
-from vlmconv.mmproj.graphs.magevl import AXIS_SHARES
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, constant
+from vlmconv.projectors.graphs.magevl import AXIS_SHARES
 
 TOWER_DEFAULTS = {
     "hidden_size": 1024,

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from vlmconv.core.registry import register
 from vlmconv.families.onevision2 import ONEVISION2
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs
 
 

@@ -1,6 +1,6 @@
 """PaddleOCR-VL."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
 
 POSITION_SMOOTHING = Difference(

@@ -1,15 +1,15 @@
 """PaddleOCR-VL."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Activation, Vision, text_width
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.paddleocr import PADDLEOCR_VL
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import require_rotary, require_table
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_DEFAULTS, siglip_names
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
 
 TOWER_DEFAULTS = SIGLIP_DEFAULTS | {
     "hidden_size": 1152,

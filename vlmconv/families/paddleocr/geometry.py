@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.paddleocr import POSITION_SMOOTHING
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Resized
+from vlmconv.projectors.graphs.geometry import Size
 
 
 @geometry("paddleocr")

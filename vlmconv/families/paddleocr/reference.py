@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.paddleocr import PADDLEOCR_VL, POSITION_SMOOTHING
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Trial
 
 

@@ -1,6 +1,6 @@
 """PaliGemma 1 and 2, and ColPali."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import PLAIN_LETTERBOXING
 
 PREFIX = Difference(

@@ -4,18 +4,18 @@ import math
 
 import numpy as np
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.rewrites.pinpoints import stretch_to_one_view
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, compute, full
 from vlmconv.families.paligemma import PALIGEMMA
 from vlmconv.families.shared.differences import PLAIN_LETTERBOXING
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.mmproj.graphs.janus_pro import LINEAR_PROJECTOR
-from vlmconv.mmproj.metadata import Value, boolean
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, compute, full
+from vlmconv.formats.metadata import Value, boolean
+from vlmconv.projectors.graphs.janus_pro import LINEAR_PROJECTOR
 
 
 @register(PALIGEMMA)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.paligemma import PALIGEMMA
 from vlmconv.families.shared.differences import PLAIN_LETTERBOXING, has_workaround
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 
 

@@ -1,6 +1,6 @@
 """Phi-4-reasoning-vision. Phi-4-multimodal is another model."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
 SMALL_IMAGE = Difference(

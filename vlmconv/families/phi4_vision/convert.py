@@ -3,16 +3,16 @@
 from dataclasses import replace
 from math import isqrt
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, blocks_up_to, text_width
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.phi4_vision import PHI4_VISION
 from vlmconv.families.shared.towers.patches import patch_kernel
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
 
 
 @register(PHI4_VISION)

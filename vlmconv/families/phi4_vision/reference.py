@@ -8,11 +8,11 @@ from typing import Any
 import PIL.Image
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.phi4_vision import PHI4_VISION, SMALL_IMAGE
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Trial, transformers_class
 
 

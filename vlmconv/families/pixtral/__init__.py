@@ -1,6 +1,6 @@
 """Pixtral and Mistral 3, in transformers' layout and in Mistral's own, and LightOnOCR, which has their tower."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
 BLACK_BARS = LETTERBOXING.detailed(explanation="llama.cpp pads an image to whole tokens; the processor stretches it")

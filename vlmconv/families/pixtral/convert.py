@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Vision, blocks_up_to, depth, pixel_statistics, text_width
 from vlmconv.conversion.names import Names, Rotary, Table
-from vlmconv.errors import SourceError
+from vlmconv.core.config import Config
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import quoted
 from vlmconv.families.pixtral import LIGHTON_OCR, PIXTRAL
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.graphs.pixtral import BREAK_ROW, ROPE_BASE
-from vlmconv.mmproj.metadata import u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
-from vlmconv.text import quoted
+from vlmconv.formats.metadata import u32
+from vlmconv.projectors.graphs.pixtral import BREAK_ROW, ROPE_BASE
 
 #: The tower's code fixes it.
 EPS = 1e-5

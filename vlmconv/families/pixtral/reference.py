@@ -10,13 +10,13 @@ import PIL.Image
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
-from vlmconv.errors import SourceError
+from vlmconv.core.declaration import Difference
+from vlmconv.core.errors import SourceError
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, compute
 from vlmconv.families.pixtral import BLACK_BARS, LIGHTON_OCR, PIXTRAL
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Tensor, compute
 from vlmconv.verification.references.base import Inputs, Reference, Trial, is_named, rows_of, text_stand_in
 from vlmconv.verification.references.geometry import Boxes, grid, nowhere
 

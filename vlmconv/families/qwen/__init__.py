@@ -1,6 +1,6 @@
 """Qwen2-VL and its successors, Qwen2-Audio, Qwen3-ASR, and the Omni models, which have an encoder of each kind."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import SILENCE, THIN_IMAGE
 
 AUDIO_WINDOW = Difference(

@@ -6,10 +6,12 @@ from functools import cached_property
 from math import isqrt
 from typing import Any, ClassVar
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.qwen import (
     DECISION_FILE,
     DECISION_LIMITS,
@@ -42,11 +44,9 @@ from vlmconv.families.shared.towers.qwen import (
     thinker,
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.graphs.dynamic import Limits
-from vlmconv.mmproj.graphs.qwen import WINDOW
-from vlmconv.mmproj.metadata import Value, booleans, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, booleans, u32
+from vlmconv.projectors.graphs.dynamic import Limits
+from vlmconv.projectors.graphs.qwen import WINDOW
 
 QWEN25_DEFAULTS = {
     "depth": 32,

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import cached_property
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Drop, Names
 from vlmconv.conversion.rewrites.windows import WINDOWS, mask_windows
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.qwen import AUDIO_WINDOW, QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI
 from vlmconv.families.shared.towers.qwen import thinker
 from vlmconv.families.shared.towers.whisper import (
@@ -17,11 +19,9 @@ from vlmconv.families.shared.towers.whisper import (
     sinusoids,
     whisper_names,
 )
-from vlmconv.mmproj.graphs.qwen3a import ATTENDED_FRAMES, SHORTEST_SOUND, STEM_FRAMES
-from vlmconv.mmproj.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, TABLE
-from vlmconv.mmproj.metadata import Value, u32
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs.qwen3a import ATTENDED_FRAMES, SHORTEST_SOUND, STEM_FRAMES
+from vlmconv.projectors.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, TABLE
 
 ROWS_PADDED = Workaround(
     "audio-rows-padded-for-deepstack",

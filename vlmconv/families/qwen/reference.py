@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from vlmconv.core.registry import register
 from vlmconv.families.qwen import (
     DECISION_FILE,
     DECISION_LIMITS,
@@ -17,7 +18,6 @@ from vlmconv.families.qwen import (
     QWEN35,
 )
 from vlmconv.families.shared.references.dynamic import Visual
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs
 
 

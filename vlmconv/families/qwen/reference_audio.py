@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Floats
 from vlmconv.families.qwen import AUDIO_WINDOW, QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI, SHORT_SOUND
 from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference, MelReference
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
-from vlmconv.tensor import Floats
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 
 

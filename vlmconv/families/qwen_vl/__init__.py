@@ -1,5 +1,5 @@
 """Qwen-VL and Qwen-VL-Chat, which came before Qwen2-VL."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 
 QWEN_VL = Model("Qwen-VL", ["QWenLMHeadModel"], ["qwen"], ["Qwen/Qwen-VL-Chat"])

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth, text_width
 from vlmconv.conversion.names import Bare, Names, Split, Transposed
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor, concat
 from vlmconv.families.qwen_vl import QWEN_VL
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.mmproj.graphs.pytorch import ACTIVATION
-from vlmconv.mmproj.graphs.qwen_vl import QUERIES, RESAMPLER_HEADS
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor, concat
+from vlmconv.projectors.graphs.pytorch import ACTIVATION
+from vlmconv.projectors.graphs.qwen_vl import QUERIES, RESAMPLER_HEADS
 
 _RESAMPLER_HEAD_SIZE = 128
 

@@ -5,12 +5,12 @@ from collections import deque
 from torch import Tensor
 from torch.nn import functional
 
+from vlmconv.core.registry import register
 from vlmconv.families.qwen_vl import QWEN_VL
-from vlmconv.mmproj.graphs.qwen_vl import RESAMPLER_HEADS, QwenVL
-from vlmconv.registry import register
-from vlmconv.running.media import Image
-from vlmconv.running.pytorch.network import Network
-from vlmconv.running.pytorch.parts import PlainTower, normalized, resized, stretched
+from vlmconv.projectors.graphs.qwen_vl import RESAMPLER_HEADS, QwenVL
+from vlmconv.runtime.media import Image
+from vlmconv.runtime.pytorch.network import Network
+from vlmconv.runtime.pytorch.parts import PlainTower, normalized, resized, stretched
 
 
 @register(QWEN_VL)

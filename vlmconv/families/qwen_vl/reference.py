@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from vlmconv.core.registry import register
 from vlmconv.families.qwen_vl import QWEN_VL
-from vlmconv.registry import register
-from vlmconv.running.media import Image, Media
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.pixels import normalized
 

@@ -1,6 +1,6 @@
 """Sarashina2-Vision."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 FINAL_NORM = Difference(
     "final norm",

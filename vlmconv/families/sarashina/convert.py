@@ -1,8 +1,8 @@
 """Sarashina2-Vision: Qwen2-VL's tower and merger, and a final norm for which the runtime has no place."""
 
+from vlmconv.core.registry import register
 from vlmconv.families.qwen.convert import Qwen2VL
 from vlmconv.families.sarashina import SARASHINA2
-from vlmconv.registry import register
 
 
 @register(SARASHINA2)

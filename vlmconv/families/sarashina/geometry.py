@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.sarashina import FINAL_NORM, RESIZE_FILTER, SARASHINA2
-from vlmconv.mmproj.graphs.geometry import Size
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Untouched
+from vlmconv.projectors.graphs.geometry import Size
 
 
 @geometry("qwen2vl_merger", family=SARASHINA2.name)

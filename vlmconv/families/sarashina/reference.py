@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.qwen.reference import Qwen2VL
 from vlmconv.families.sarashina import FINAL_NORM, RESIZE_FILTER, SARASHINA2
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 
 

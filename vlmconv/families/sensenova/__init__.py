@@ -1,6 +1,6 @@
 """SenseNova-U1, whose text model takes patches without a tower before it."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
 TOKEN_LIMITS = Difference(

@@ -1,13 +1,13 @@
 """The embedding of images for understanding. Its twin for generating them, in `fm_modules`, is left out."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Drop, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.sensenova import SENSENOVA
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
 from vlmconv.families.shared.towers.qwen import NOMINAL_SIZE
-from vlmconv.registry import register
 
 
 @register(SENSENOVA)

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.sensenova import SENSENOVA, TOKEN_LIMITS
 from vlmconv.families.shared.references.dynamic import DynamicSize
-from vlmconv.registry import register
 from vlmconv.verification.references.base import Inputs, Trial
 
 _DEFAULTS = {

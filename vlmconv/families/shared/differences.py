@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlmconv.declaration import Affects, Difference
+from vlmconv.core.declaration import Affects, Difference
 
 LETTERBOXING = Difference(
     "letterboxing",

@@ -1,6 +1,6 @@
 """SmolVLM, SmolVLM2 and Idefics3."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 ALWAYS_TILES = Difference(
     "tile choice",

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from vlmconv.declaration import Difference
-from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.idefics3 import LONGEST
+from vlmconv.core.declaration import Difference
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import OVERVIEW, Resized
 from vlmconv.preprocessing.steps import Filter, Step
+from vlmconv.projectors.graphs.geometry import Size
+from vlmconv.projectors.graphs.idefics3 import LONGEST
 
 
 @geometry("idefics3")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.smolvlm import ALWAYS_TILES, SMOLVLM
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, is_named
 from vlmconv.verification.references.geometry import Boxes, grid, tiles

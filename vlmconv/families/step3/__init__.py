@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 from vlmconv.families.shared.differences import SIZE_ROUNDING
 
 _CURE = "An image within the overview's size and an aspect ratio of 1.5 avoids it."

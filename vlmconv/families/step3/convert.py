@@ -1,17 +1,17 @@
 """Step3-VL and Step 3.7, in StepFun's layout and in transformers'."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth, text_width
 from vlmconv.conversion.names import Bare, Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.perception import BLOCK, built_in_pixels, halved_attention
 from vlmconv.families.shared.towers.qwen import require_rotary, require_table
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
 from vlmconv.families.step3 import STEP3
-from vlmconv.mmproj.graphs.step3vl import LONGEST_SIDE, WINDOW
-from vlmconv.registry import register
-from vlmconv.tensor import Tensor
+from vlmconv.projectors.graphs.step3vl import LONGEST_SIDE, WINDOW
 
 TOWER_DEFAULTS = {
     "hidden_size": 1536,

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.step3 import COARSE_OVERVIEW, POSITION_SMOOTHING
-from vlmconv.mmproj.graphs.geometry import Size
-from vlmconv.mmproj.graphs.step3vl import WINDOW
 from vlmconv.preprocessing.geometry import geometry
 from vlmconv.preprocessing.pieces import Untouched
 from vlmconv.preprocessing.steps import Filter
+from vlmconv.projectors.graphs.geometry import Size
+from vlmconv.projectors.graphs.step3vl import WINDOW
 
 
 @geometry("step3vl")

@@ -11,11 +11,11 @@ import PIL.Image
 import torch
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.shared.differences import SIZE_ROUNDING
 from vlmconv.families.step3 import COARSE_OVERVIEW, POSITION_SMOOTHING, STEP3
-from vlmconv.registry import register
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.pixels import normalized
 

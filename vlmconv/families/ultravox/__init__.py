@@ -1,6 +1,6 @@
 """Ultravox from v0.5 on, with its own Whisper encoder or the one that its config names."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import SILENCE
 
 LAST_ROW = Difference(

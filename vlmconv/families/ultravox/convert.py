@@ -2,14 +2,14 @@
 
 from functools import cached_property
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Audio, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.shared.towers.whisper import WHISPER_DEFAULTS, WhisperConverter, whisper_names
 from vlmconv.families.ultravox import ULTRAVOX
-from vlmconv.mmproj.graphs.whisper import POSITIONS, STACK_FACTOR
-from vlmconv.mmproj.metadata import u32
-from vlmconv.registry import register
+from vlmconv.formats.metadata import u32
+from vlmconv.projectors.graphs.whisper import POSITIONS, STACK_FACTOR
 
 _PROJECTOR = Names(
     "multi_modal_projector",

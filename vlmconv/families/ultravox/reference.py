@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference, run_blocks
 from vlmconv.families.ultravox import LAST_ROW, ULTRAVOX
-from vlmconv.registry import register
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Tensor
 from vlmconv.verification.references.base import Inputs, Pairing, Trial, plain_settings, transformers_class
 
 

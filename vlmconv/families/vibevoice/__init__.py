@@ -1,6 +1,6 @@
 """VibeVoice ASR."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 QUIET_SOUND = Difference(
     "quiet sound",

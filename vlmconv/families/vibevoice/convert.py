@@ -3,14 +3,14 @@
 from functools import cached_property
 from itertools import count
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Bare, Changed, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.shared.towers.conformer import as_matrix
 from vlmconv.families.vibevoice import VIBEVOICE_ASR
-from vlmconv.mmproj.graphs.vibevoice_asr import DEPTHS, MOST_DEPTH, MOST_STAGES, STRIDES, TAPS, VibeVoice
-from vlmconv.registry import register
+from vlmconv.projectors.graphs.vibevoice_asr import DEPTHS, MOST_DEPTH, MOST_STAGES, STRIDES, TAPS, VibeVoice
 
 PYRAMID_DEFAULTS = {
     "hidden_size": 64, "kernel_size": 7, "rms_norm_eps": 1e-5, "ffn_expansion": 4,

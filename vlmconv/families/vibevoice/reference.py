@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
+from vlmconv.core.registry import register
 from vlmconv.families.vibevoice import QUIET_SOUND, VIBEVOICE_ASR
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 
 

@@ -1,6 +1,6 @@
 """Voxtral Mini and Small."""
 
-from vlmconv.declaration import Affects, Difference, Model
+from vlmconv.core.declaration import Affects, Difference, Model
 
 MARKER_ROWS = Difference(
     "marker rows",

@@ -8,17 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.conversion.workarounds import Workaround
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
+from vlmconv.core.tensor import ShapeError, Tensor, full
+from vlmconv.core.text import printable
 from vlmconv.families.shared.towers.whisper import TEXT_TABLE, WhisperConverter, whisper_names
 from vlmconv.families.voxtral import AVERAGING, MARKER_ROWS, VOXTRAL
-from vlmconv.mmproj.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
-from vlmconv.mmproj.metadata import u32
-from vlmconv.registry import register
-from vlmconv.tensor import ShapeError, Tensor, full
-from vlmconv.text import printable
+from vlmconv.formats.metadata import u32
+from vlmconv.projectors.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
 
 UNAVERAGED = Workaround(
     VOXTRAL_UNAVERAGED, "wrote the projector type of GLM-ASR, under which llama.cpp keeps all of Voxtral's frames"

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlmconv.core.registry import register
 from vlmconv.families.shared.references.whisper import FRAMES, SECONDS, MelReference
 from vlmconv.families.voxtral import AVERAGING, MARKER_ROWS, VOXTRAL
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 
 

@@ -1,6 +1,6 @@
 """Voxtral Realtime."""
 
-from vlmconv.declaration import Model
+from vlmconv.core.declaration import Model
 
 VOXTRAL_REALTIME = Model(
     "Voxtral Realtime",

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import GELUS, Audio, text_width
 from vlmconv.conversion.names import Names, Rotary
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.shared.towers.whisper import LARGE_DEFAULTS, WhisperConverter, block_names
 from vlmconv.families.voxtral_realtime import VOXTRAL_REALTIME
-from vlmconv.mmproj.graphs.voxtral_rt import HEAD, ROTARY_BASE, WINDOW
-from vlmconv.mmproj.graphs.whisper import STACK_FACTOR
-from vlmconv.registry import register
+from vlmconv.projectors.graphs.voxtral_rt import HEAD, ROTARY_BASE, WINDOW
+from vlmconv.projectors.graphs.whisper import STACK_FACTOR
 
 TOWER_DEFAULTS = LARGE_DEFAULTS | {
     "encoder_attention_heads": 32, "head_dim": 64, "rms_norm_eps": 1e-5, "sliding_window": 750,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from vlmconv.core.registry import register
 from vlmconv.families.shared.references.whisper import MelReference
 from vlmconv.families.voxtral_realtime import VOXTRAL_REALTIME
-from vlmconv.registry import register
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs
 
 #: The rows of silence that Mistral's tokenizer puts before and after a sound, at the published model's delay.

@@ -1,6 +1,6 @@
 """Youtu-VL."""
 
-from vlmconv.declaration import Difference, Model
+from vlmconv.core.declaration import Difference, Model
 
 #: The default of the processor's code, 36864 patches. No config states it.
 MOST_TOKENS = 9216

@@ -1,13 +1,13 @@
 """Youtu-VL: SigLIP 2's blocks with rotary positions and windows, and Qwen2.5-VL's merger."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import PEER_ONLY, Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
+from vlmconv.core.config import Config
+from vlmconv.core.registry import register
 from vlmconv.families.shared.towers.qwen import NOMINAL_SIZE
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
 from vlmconv.families.youtu import YOUTU_VL
-from vlmconv.registry import register
 
 
 @register(YOUTU_VL)

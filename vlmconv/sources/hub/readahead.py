@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Bytes
 from vlmconv.sources.files import Range
 from vlmconv.sources.limits import MIB
-from vlmconv.tensor import Bytes
 
 WINDOW = 16 * MIB
 SPAN = 8 * MIB

@@ -12,16 +12,16 @@ from urllib.parse import quote
 import huggingface_hub
 from huggingface_hub import constants, errors, hf_hub_url, try_to_load_from_cache
 
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Bytes
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources import limits
 from vlmconv.sources.downloads import fetch_once
 from vlmconv.sources.files import Files, Folder, Range
 from vlmconv.sources.hub.readahead import ReadAhead
 from vlmconv.sources.hub.transfer import Client, MissingRevisionError, NoSuchRouteError
 from vlmconv.sources.jsonfile import parse_json, parse_object
-from vlmconv.tensor import Bytes
-from vlmconv.text import printable, quoted
 
 _COMMIT = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _MOST_PAGES = 200

@@ -18,12 +18,12 @@ import numpy as np
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # Public, but exported lazily.
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Bytes
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources.hub import session
 from vlmconv.sources.hub.session import Answer
 from vlmconv.sources.limits import CONFIG, MIB
-from vlmconv.tensor import Bytes
-from vlmconv.text import printable, quoted
 
 T = TypeVar("T")
 

@@ -9,7 +9,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import FLOAT_STORAGE, Tensor
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.discovery import PROJECTOR_ONLY, Discovery
@@ -21,8 +23,6 @@ from vlmconv.sources.stored_checkpoint import StoredCheckpoint
 from vlmconv.sources.table import Table
 from vlmconv.sources.text_model import TABLE_NAMES
 from vlmconv.sources.weight_files import READABLE, is_irrelevant, sharded_save, weight_files
-from vlmconv.tensor import FLOAT_STORAGE, Tensor
-from vlmconv.text import printable, quoted
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -5,11 +5,11 @@ from enum import Enum
 
 import numpy as np
 
+from vlmconv.core.tensor import Floats, Tensor, widen
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.comparing import samples
 from vlmconv.sources.lora.source import Merged
 from vlmconv.sources.stored_tensor import prefetching
-from vlmconv.tensor import Floats, Tensor, widen
 
 
 class Weights(Enum):

@@ -12,14 +12,14 @@ from functools import cached_property
 
 import numpy as np
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Array, Tensor, widen
+from vlmconv.core.text import printable
 from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Adapter
 from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.history import AdaptedTensor
 from vlmconv.sources.lora.merge import MergedMatrix, misfit
-from vlmconv.tensor import Array, Tensor, widen
-from vlmconv.text import printable
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 #: The names of one expert's gate, up and down.

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Array, Tensor
+from vlmconv.core.text import printable, quoted, shape_text
 from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Adapter
 from vlmconv.sources.derived import BATCH, PreparedCache, RowwiseTensor
 from vlmconv.sources.history import AdaptedTensor
-from vlmconv.tensor import Array, Tensor
-from vlmconv.text import printable, quoted, shape_text
 
 #: The left factor as stored, the right one on its grid, and DoRA's magnitudes.
 _Factors = tuple[Array, Array, Array | None]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from vlmconv.core.text import printable, quoted
 from vlmconv.sources.checkpoint import Adapter
-from vlmconv.text import printable, quoted
 
 _APPLIED = (
     "r lora_alpha rank_pattern alpha_pattern use_rslora use_dora lora_bias bias modules_to_save "

@@ -8,9 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from vlmconv.config import Document
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.config import Document
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import counted, printable, some, suggestion
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.files import Files
@@ -23,8 +25,6 @@ from vlmconv.sources.parts import Encoder
 from vlmconv.sources.table import Table
 from vlmconv.sources.text_model import TIED, is_tied, text_settings, text_tables, with_text_settings, within
 from vlmconv.sources.wrapper import Wrapper
-from vlmconv.tensor import Tensor
-from vlmconv.text import counted, printable, some, suggestion
 
 _SUGGESTED = 2000
 #: Ends each warning about the part of an adapter that no mmproj holds.

@@ -6,13 +6,13 @@ trained has two tables then, although PEFT's own merge would write both changes 
 
 from collections.abc import Mapping
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Tensor
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
 from vlmconv.sources.comparing import same_values
 from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.lora.merge import merge, token_indices
 from vlmconv.sources.text_model import TextTables, is_tied
-from vlmconv.tensor import Tensor
 
 Parts = Mapping[str, Tensor]
 

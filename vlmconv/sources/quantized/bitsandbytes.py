@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from vlmconv.core.tensor import Array
+from vlmconv.core.text import quoted
 from vlmconv.sources.history import Grid
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, raw
 from vlmconv.sources.stored_tensor import STORAGE
-from vlmconv.tensor import Array
-from vlmconv.text import quoted
 
 
 def four_bit(layer: Layer) -> Unpacked:

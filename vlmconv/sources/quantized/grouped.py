@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from vlmconv.core.tensor import Array
+from vlmconv.core.text import quoted
 from vlmconv.sources.history import Grid
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, group_order, raw, unpack, words_for
-from vlmconv.tensor import Array
-from vlmconv.text import quoted
 
 #: AWQ puts a word's even outputs in its low half and the odd ones in its high half.
 _AWQ_FIELDS = np.arange(8).reshape(2, 4).T.reshape(-1)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import FLOAT_STORAGE, Array, Tensor
+from vlmconv.core.text import printable, shape_text
 from vlmconv.sources import limits
 from vlmconv.sources.derived import PreparedCache, RowwiseTensor
 from vlmconv.sources.history import DequantizedTensor, Grid
 from vlmconv.sources.jsonfile import parse_object
-from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
-from vlmconv.text import printable, shape_text
 
 #: Gives rows `first` to `last` of a weight.
 Rows = Callable[[int, int], Array]

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import FLOAT_STORAGE, Tensor
 from vlmconv.sources.names import sounds_like_encoder
-from vlmconv.tensor import FLOAT_STORAGE, Tensor
 
 #: Parts that stand in place of `weight`, for the schemes that are refused.
 FOREIGN = {

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vlmconv.core.tensor import Array, Floats, Tensor, widen
+from vlmconv.core.text import quoted, shape_text
 from vlmconv.sources.history import Grid
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Rows, Unpacked, group_order, raw, unpack, words_for
-from vlmconv.tensor import Array, Floats, Tensor, widen
-from vlmconv.text import quoted, shape_text
 
 FP8 = ("F8_E4M3", "F8_E5M2")
 _PLAIN_METHODS = ("", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "quark")

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.tensor import FLOAT_STORAGE, Array, Tensor
+from vlmconv.core.text import counted, printable, some
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.history import DequantizedTensor, Grid
@@ -17,8 +19,6 @@ from vlmconv.sources.quantized.layer import FLOATS, Layer, Unpacked, Unsupported
 from vlmconv.sources.quantized.parts import FOREIGN, KNOWN, plain_names, quantized_layers
 from vlmconv.sources.table import Table
 from vlmconv.sources.wrapper import Wrapper
-from vlmconv.tensor import FLOAT_STORAGE, Array, Tensor
-from vlmconv.text import counted, printable, some
 
 
 class Dequantized(Wrapper):

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import printable
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
-from vlmconv.text import printable
 from vlmconv.text_models.vocabularies.sentencepiece import read_sentencepiece, stored_scores
 from vlmconv.text_models.vocabularies.tekken import read_tekken
 from vlmconv.text_models.vocabularies.tokenizer import Added, Tokenizer

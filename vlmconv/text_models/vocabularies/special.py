@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlmconv.findings import Findings
-from vlmconv.mmproj.metadata import Value, boolean, i32s, u32
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import quoted, some
+from vlmconv.formats.metadata import Value, boolean, i32s, u32
 from vlmconv.sources import Checkpoint, text_settings
-from vlmconv.text import quoted, some
 from vlmconv.text_models.vocabularies.tokenizer import Tokenizer
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}

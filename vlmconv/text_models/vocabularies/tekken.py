@@ -2,10 +2,10 @@
 
 from base64 import b64decode
 
+from vlmconv.core.text import quoted
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
-from vlmconv.sources.tokenizer import _TEKKEN_SPECIALS
-from vlmconv.text import quoted
+from vlmconv.sources.tokenizer import TEKKEN_SPECIALS
 from vlmconv.text_models.vocabularies import pre_tokenizers
 from vlmconv.text_models.vocabularies.tokenizer import Added, Tokenizer
 
@@ -24,7 +24,7 @@ def read_tekken(files: Files, file: str) -> Tokenizer:
         if first + entry["rank"] < size
     }
     listed = {entry["rank"]: entry["token_str"] for entry in data.get("special_tokens") or ()}
-    specials = listed or dict(enumerate((*_TEKKEN_SPECIALS.split(), *_LATER_SPECIALS)))
+    specials = listed or dict(enumerate((*TEKKEN_SPECIALS.split(), *_LATER_SPECIALS)))
     tokenizer = Tokenizer(files.where(file), ids, True)
     tokenizer.added = {at: Added(specials.get(at, f"<SPECIAL_{at}>"), True) for at in range(min(first, 1 << 16))}
     tokenizer.around = ([at for at, text in specials.items() if text == "<s>"], [])

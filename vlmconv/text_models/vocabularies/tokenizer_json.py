@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from vlmconv.core.text import quoted
 from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 from vlmconv.sources.jsonfile import parse_object
-from vlmconv.text import quoted
 from vlmconv.text_models.vocabularies import pre_tokenizers
 from vlmconv.text_models.vocabularies.tokenizer import Added, Tokenizer
 

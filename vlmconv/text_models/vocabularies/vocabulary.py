@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from vlmconv.errors import SourceError
-from vlmconv.findings import Findings
-from vlmconv.mmproj.metadata import Kind, Metadata, Value, boolean, string, strings
+from vlmconv.core.errors import SourceError
+from vlmconv.core.findings import Findings
+from vlmconv.core.text import quoted, some
+from vlmconv.formats.metadata import Kind, Metadata, Value, boolean, string, strings
 from vlmconv.sources import Checkpoint, text_tables
-from vlmconv.text import quoted, some
 from vlmconv.text_models.vocabularies.pre_tokenizers import OWN_NAMES
 from vlmconv.text_models.vocabularies.reading import read_tokenizer, tokenizer_settings
 from vlmconv.text_models.vocabularies.sentencepiece import scores_from_merges

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from vlmconv.errors import RunError
-from vlmconv.mmproj.types import Role
-from vlmconv.text import natural_key, some
+from vlmconv.core.errors import RunError
+from vlmconv.core.text import natural_key, some
+from vlmconv.formats.types import Role
 from vlmconv.verification import metrics
 from vlmconv.verification.file_diff.comparison import FileDiff
 from vlmconv.verification.parity.check import measure_parity

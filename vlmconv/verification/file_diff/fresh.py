@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.declaration import Difference
-from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.metadata import Metadata, Value
-from vlmconv.mmproj.reader import MAX_DIMENSIONS
-from vlmconv.mmproj.rewrites import pad_ffn
+from vlmconv.core.declaration import Difference
+from vlmconv.core.tensor import Floats, Tensor
+from vlmconv.formats.contents import Draft
+from vlmconv.formats.metadata import Metadata, Value
+from vlmconv.formats.reader import MAX_DIMENSIONS
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.projectors.rewrites import pad_ffn
 from vlmconv.quant import conditioning, shrinking
 from vlmconv.quant.conditioning import Rewrites
-from vlmconv.tensor import Floats, Tensor
 from vlmconv.verification.nearest import labelled_matching
 
 Tensors = Mapping[str, Tensor]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from vlmconv.errors import VlmconvError
-from vlmconv.mmproj.graphs import Graph, Layout, graphs_of
+from vlmconv.core.errors import VlmconvError
+from vlmconv.projectors.graphs import Graph, Layout, graphs_of
 from vlmconv.verification.file_diff.comparison import FileDiff
 from vlmconv.verification.results import Diagnosis
 

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.mmproj.types import TensorType
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
+from vlmconv.formats.types import TensorType
 
 #: How many values share a scale in the block types, at most.
 _GROUP = 32

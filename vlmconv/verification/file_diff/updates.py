@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlmconv.tensor import Tensor
+from vlmconv.core.tensor import Tensor
 
 _PIECE = 1 << 22  # elements
 #: The standard error up to which a share can be told to be 0 or 1.

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from vlmconv.declaration import Affects, Difference, accept_key
-from vlmconv.errors import UsageError, VlmconvError
-from vlmconv.findings import Progress, ProgressCallback
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.reader import GgufFile, GgufTensor
-from vlmconv.mmproj.types import F32, TensorType
+from vlmconv.core.declaration import Affects, Difference, accept_key
+from vlmconv.core.errors import UsageError, VlmconvError
+from vlmconv.core.findings import Progress, ProgressCallback
+from vlmconv.formats.reader import GgufFile, GgufTensor
+from vlmconv.formats.types import F32, TensorType
 from vlmconv.preprocessing.geometry import Geometry
-from vlmconv.running.libmtmd.chat import Chat
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.runtime.libmtmd.chat import Chat
 from vlmconv.verification.generation import prompts
 from vlmconv.verification.generation.causes import find_causes
 from vlmconv.verification.generation.divergence import mean_kl, top1_agreement

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from vlmconv.running.libmtmd.chat import Chat, Prompt
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
+from vlmconv.runtime.libmtmd.chat import Chat, Prompt
 from vlmconv.verification.generation import prompts
 from vlmconv.verification.generation.divergence import mean_kl
 from vlmconv.verification.generation.original import Original, Reply

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
 
 
 def mean_kl(expected: Floats, actual: Floats) -> float:

@@ -13,12 +13,12 @@ import PIL.Image
 import torch
 import transformers
 
-from vlmconv.errors import RunError, SourceError
+from vlmconv.core.errors import RunError, SourceError
+from vlmconv.core.tensor import Floats
+from vlmconv.core.text import quoted, size_text
 from vlmconv.exporting.rendering import render
-from vlmconv.running.media import Media, Sound, Video
+from vlmconv.runtime.media import Media, Sound, Video
 from vlmconv.sources import limits
-from vlmconv.tensor import Floats
-from vlmconv.text import quoted, size_text
 from vlmconv.verification.generation.memory import available_memory
 from vlmconv.verification.generation.prompts import ROW
 from vlmconv.verification.references.base import Reference, plain_settings, transformers_class

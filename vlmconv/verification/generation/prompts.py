@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate, zip_longest
 
-from vlmconv.text import counted, quoted
+from vlmconv.core.text import counted, quoted
 
 ROW = -1
 

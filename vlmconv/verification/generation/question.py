@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from vlmconv.errors import UsageError
+from vlmconv.core.errors import UsageError
+from vlmconv.core.text import quoted
 from vlmconv.exporting.text_model import TextModel, read_text_model
-from vlmconv.mmproj.reader import read_gguf
-from vlmconv.running.libmtmd.child.session import MARKER
-from vlmconv.text import quoted
+from vlmconv.formats.reader import read_gguf
+from vlmconv.runtime.libmtmd.child.session import MARKER
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from vlmconv.errors import FormatError
+from vlmconv.core.errors import FormatError
+from vlmconv.core.text import printable
 from vlmconv.exporting.rendering import Failure, render
 from vlmconv.exporting.samples import Samples
-from vlmconv.running.libmtmd.chat import Ends
-from vlmconv.running.libmtmd.child.session import MARKER
-from vlmconv.text import printable
+from vlmconv.runtime.libmtmd.chat import Ends
+from vlmconv.runtime.libmtmd.child.session import MARKER
 from vlmconv.verification.generation.question import Question
 
 

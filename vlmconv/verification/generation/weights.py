@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from vlmconv.errors import VlmconvError
+from vlmconv.core.errors import VlmconvError
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import counted, natural_key, printable, some
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.mmproj.types import TensorType
+from vlmconv.formats.types import TensorType
 from vlmconv.sources import Checkpoint
-from vlmconv.tensor import Tensor
-from vlmconv.text import counted, natural_key, printable, some
 from vlmconv.text_models import architecture_of, text_tensors
 from vlmconv.verification.file_diff.fresh import same_shape
 from vlmconv.verification.file_diff.updates import Sums, share_of_other, sums_of

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.declaration import Affects, Difference
-from vlmconv.errors import UsageError
+from vlmconv.core.declaration import Affects, Difference
+from vlmconv.core.errors import UsageError
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.pictures import opened, turn_of
 from vlmconv.preprocessing.steps import check_steps
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image, Media, Sound, Video, media_in
-from vlmconv.running.runner import Runtime
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image, Media, Sound, Video, media_in
+from vlmconv.runtime.runner import Runtime
 from vlmconv.verification.inputs.preprocessed import Preprocessed
 from vlmconv.verification.metrics import gap
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import PIL.Image
 
-from vlmconv.declaration import Affects, Difference
+from vlmconv.core.declaration import Affects, Difference
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.pictures import Stored
 from vlmconv.preprocessing.pieces import OVERVIEW, RESIZED_TWICE
 from vlmconv.preprocessing.shaping import Flags, shape
-from vlmconv.running.media import Image
+from vlmconv.runtime.media import Image
 
 #: The error that a second resize may leave.
 SOFTENING = 1e-2

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlmconv.text import natural_key, some
+from vlmconv.core.text import natural_key, some
 from vlmconv.verification import metrics
 from vlmconv.verification.file_diff.comparison import FileDiff
 from vlmconv.verification.parity.passes import Run

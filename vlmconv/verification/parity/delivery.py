@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
 from vlmconv.verification import metrics
 from vlmconv.verification.parity.passes import ModelPass, Run
 from vlmconv.verification.results import Delivery

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.errors import VlmconvError
-from vlmconv.mmproj.graphs import graphs_of
-from vlmconv.mmproj.reader import GgufFile
-from vlmconv.running.encoding import Encoding, Taps
-from vlmconv.running.libmtmd.client import Mtmd, default_threads
-from vlmconv.running.media import Image, Media
+from vlmconv.core.errors import VlmconvError
+from vlmconv.core.tensor import Floats
+from vlmconv.formats.reader import GgufFile
+from vlmconv.projectors.graphs import graphs_of
+from vlmconv.runtime.encoding import Encoding, Taps
+from vlmconv.runtime.libmtmd.client import Mtmd, default_threads
+from vlmconv.runtime.media import Image, Media
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Floats
 from vlmconv.verification.file_diff.comparison import FileDiff, diff_file
 from vlmconv.verification.file_diff.fresh import Conversion
 from vlmconv.verification.parity.requests import is_costly, takes_flash_attention, tap_pattern

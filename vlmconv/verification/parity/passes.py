@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.declaration import Difference
-from vlmconv.errors import RunError, VlmconvError
-from vlmconv.mmproj.contents import Draft
-from vlmconv.mmproj.reader import GgufFile
+from vlmconv.core.declaration import Difference
+from vlmconv.core.errors import RunError, VlmconvError
+from vlmconv.core.tensor import Floats
+from vlmconv.core.text import printable
+from vlmconv.formats.contents import Draft
+from vlmconv.formats.reader import GgufFile
 from vlmconv.quant.shrinking import stream_divisor
-from vlmconv.running.libmtmd import Mtmd
-from vlmconv.running.media import Image, Media
-from vlmconv.running.runner import Runtime, open_runner
-from vlmconv.tensor import Floats
-from vlmconv.text import printable
+from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.runtime.media import Image, Media
+from vlmconv.runtime.runner import Runtime, open_runner
 from vlmconv.verification.inputs.preprocessed import Preprocessed
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.nearest import Indices

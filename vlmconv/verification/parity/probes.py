@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from vlmconv.running.encoding import Taps
-from vlmconv.tensor import Floats
+from vlmconv.core.tensor import Floats
+from vlmconv.runtime.encoding import Taps
 from vlmconv.verification.metrics import LIMIT, gap, relative_error, token_errors
 from vlmconv.verification.nearest import nearest, sketch
 from vlmconv.verification.parity.arithmetic import Arithmetic

@@ -1,6 +1,6 @@
 """What the runtime is asked for in a pass. It needs no torch, so that a pass can start before that is imported."""
 
-from vlmconv.running.media import Image, Media
+from vlmconv.runtime.media import Image, Media
 
 #: The runtime's usual name for a block's output, and that for its FFN's input.
 BLOCK_TAP, MIDDLE_TAP = "layer_out", "ffn_inp_normed"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 
 from vlmconv.conversion.choosing import converters_of
-from vlmconv.registry import classes_of
+from vlmconv.core.registry import classes_of
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Reference
 from vlmconv.verification.references.independent import Independent

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from vlmconv.core.tensor import Floats, Tensor
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.names import canonical
-from vlmconv.tensor import Floats, Tensor
 
 #: A training checkpoint has the adapter's name, such as `default`, after the kind.
 _FACTOR = re.compile(

@@ -16,13 +16,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from vlmconv.declaration import Difference, Model
-from vlmconv.extras import unsuitable
-from vlmconv.registry import Part
-from vlmconv.running.encoding import Encoding
-from vlmconv.running.media import Image, Media, Sound
+from vlmconv.core.declaration import Difference, Model
+from vlmconv.core.extras import unsuitable
+from vlmconv.core.registry import Part
+from vlmconv.core.tensor import Floats, Tensor
+from vlmconv.runtime.encoding import Encoding
+from vlmconv.runtime.media import Image, Media, Sound
 from vlmconv.sources.checkpoint import Checkpoint
-from vlmconv.tensor import Floats, Tensor
 from vlmconv.verification.parity.requests import BLOCK_TAP
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.independent import Independent

@@ -14,17 +14,17 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmconv.config import Document
-from vlmconv.errors import VlmconvError
-from vlmconv.extras import install_command
+from vlmconv.core.config import Document
+from vlmconv.core.errors import VlmconvError
+from vlmconv.core.extras import install_command
+from vlmconv.core.tensor import FLOAT_STORAGE, Floats, Tensor, compute
+from vlmconv.core.text import natural_key, some
 from vlmconv.sources import limits
 from vlmconv.sources.checkpoint import Adapter, Checkpoint, ProcessorKind
 from vlmconv.sources.names import sounds_like_encoder
 from vlmconv.sources.settings import apply_settings
 from vlmconv.sources.table import Table
 from vlmconv.sources.wrapper import Wrapper
-from vlmconv.tensor import FLOAT_STORAGE, Floats, Tensor, compute
-from vlmconv.text import natural_key, some
 from vlmconv.verification.references.adapters import Changes, Identity, Layer, read_changes
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

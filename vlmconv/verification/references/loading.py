@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
+from vlmconv.core.tensor import Tensor
+from vlmconv.core.text import printable, shape_text, some
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.names import canonical
-from vlmconv.tensor import Tensor
-from vlmconv.text import printable, shape_text, some
 
 #: An encoder that takes more than this in float32 holds only one block at a time: InternViT-6B would need 22 GB.
 RESIDENT_BYTES = 4e9

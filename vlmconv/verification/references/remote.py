@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.verification.references.base import Inputs, Reference, transformers_class
 
 #: The usual names of the method that turns pixels into the text model's input.

@@ -11,9 +11,9 @@ from string import Template
 import numpy as np
 import PIL.Image
 
+from vlmconv.core.text import counted, printable, some
 from vlmconv.preprocessing.geometry import Geometry
-from vlmconv.running.media import Image
-from vlmconv.text import counted, printable, some
+from vlmconv.runtime.media import Image
 from vlmconv.verification.encoder import Comparison
 from vlmconv.verification.metrics import Values
 from vlmconv.verification.report import views, wording

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from vlmconv.text import printable, shell_line
+from vlmconv.core.text import printable, shell_line
 from vlmconv.verification.results import EncoderCheck, VerifyResult
 
 _COMMAND = re.compile(r"vlmconv preprocess FILE IMAGE[^`]*")

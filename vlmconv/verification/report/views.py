@@ -4,9 +4,9 @@ import numpy as np
 import PIL.Image
 import torch
 
+from vlmconv.core.tensor import Floats
 from vlmconv.preprocessing.geometry import Geometry
-from vlmconv.running.media import Image
-from vlmconv.tensor import Floats
+from vlmconv.runtime.media import Image
 from vlmconv.verification.inputs.preprocessed import Preprocessed
 from vlmconv.verification.parity.passes import Run
 

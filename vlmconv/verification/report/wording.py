@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vlmconv.declaration import accept_key
-from vlmconv.text import counted, some
+from vlmconv.core.declaration import accept_key
+from vlmconv.core.text import counted, some
 from vlmconv.verification.results import AnswerCheck, EncoderCheck, TextWeights, VerifyResult
 
 _CAUSES = {

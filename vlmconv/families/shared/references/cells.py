@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from vlmconv.running.media import Image, Media
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid
 

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.shared.differences import LETTERBOXING, THIN_IMAGE
-from vlmconv.running.media import Image, Media
+from vlmconv.runtime.media import Image, Media
 from vlmconv.verification.references.base import Inputs, Reference, Trial, transformers_class
 from vlmconv.verification.references.geometry import Boxes, grid
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from vlmconv.declaration import Difference
+from vlmconv.core.declaration import Difference
 from vlmconv.families.shared.differences import CHUNK_BORDERS, SILENCE
-from vlmconv.running.media import Sound
+from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 
 SECONDS = 30

@@ -1,6 +1,6 @@
 """Attention layers that a graph takes in another form than the checkpoint has."""
 
-from vlmconv.tensor import Tensor, concat
+from vlmconv.core.tensor import Tensor, concat
 
 
 def fuse_attention(tensors: dict[str, Tensor]) -> None:

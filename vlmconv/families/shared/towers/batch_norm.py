@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from vlmconv.conversion.names import Bare, Drop, Table
-from vlmconv.tensor import Floats, Tensor, compute
+from vlmconv.core.tensor import Floats, Tensor, compute
 
 
 def batch_norm_names(source: str, target: str) -> Table:

@@ -1,12 +1,12 @@
 """NeMo's FastConformer, as Liquid AI's models hold it."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Audio, depth, text_width
 from vlmconv.conversion.names import Bare, Changed, Names, Table
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor
 from vlmconv.families.shared.towers.batch_norm import batch_norm_names, fold_batch_norm
-from vlmconv.mmproj.graphs.lfm2a import SHRINK, TAPS, WIDTH
-from vlmconv.tensor import Tensor
+from vlmconv.projectors.graphs.lfm2a import SHRINK, TAPS, WIDTH
 
 _EPS = 1e-5
 _FIXED = {

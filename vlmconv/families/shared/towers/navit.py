@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
+from vlmconv.core.config import Config
 from vlmconv.families.shared.differences import EXTRA_SLICE
-from vlmconv.mmproj.graphs.geometry import MAX_TILES
-from vlmconv.mmproj.graphs.slicing import POSITION_SIDE
-from vlmconv.mmproj.metadata import Value, u32
+from vlmconv.formats.metadata import Value, u32
+from vlmconv.projectors.graphs.geometry import MAX_TILES
+from vlmconv.projectors.graphs.slicing import POSITION_SIDE
 
 SLICING_DEFAULTS = {"max_slice_nums": 9, "scale_resolution": 448}
 

@@ -1,7 +1,7 @@
 """Patch embeddings that the model applies as a matrix to patches whose colour channel varies fastest."""
 
 from vlmconv.conversion.hparams import Vision
-from vlmconv.tensor import Tensor
+from vlmconv.core.tensor import Tensor
 
 
 def channels_first(tensor: Tensor, patch: int) -> Tensor:

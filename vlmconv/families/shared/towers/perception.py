@@ -1,8 +1,8 @@
 """The Perception Encoder and its kin: a norm before the blocks, layer scales, and 2-D rotary positions."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Channels, pixel_statistics
 from vlmconv.conversion.names import Bare, Rotary, Table
+from vlmconv.core.config import Config
 
 #: A block without Q, K and V, under its makers' names and under transformers'.
 BLOCK: Table = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from vlmconv.config import Config
 from vlmconv.conversion.converter import Job
-from vlmconv.mmproj.graphs.dynamic import PIXEL_KEYS, TRAINED_VIDEO_KEYS, WHOLE_VIDEO_KEY, Limits
-from vlmconv.mmproj.metadata import Value, boolean, u32
+from vlmconv.core.config import Config
+from vlmconv.formats.metadata import Value, boolean, u32
+from vlmconv.projectors.graphs.dynamic import PIXEL_KEYS, TRAINED_VIDEO_KEYS, WHOLE_VIDEO_KEY, Limits
 
 
 def size_defaults(least: int, most: int) -> dict[str, int]:

@@ -1,8 +1,8 @@
 """The settings that only files for vlmconv's own PyTorch encoders carry."""
 
-from vlmconv.config import Config
-from vlmconv.mmproj.graphs.pytorch import ACTIVATION, ACTIVATIONS, LAST_FILTER, RESAMPLE
-from vlmconv.mmproj.metadata import Value, string, u32
+from vlmconv.core.config import Config
+from vlmconv.formats.metadata import Value, string, u32
+from vlmconv.projectors.graphs.pytorch import ACTIVATION, ACTIVATIONS, LAST_FILTER, RESAMPLE
 
 _SYNONYMS = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "gelu_python": "gelu", "swish": "silu"}
 

@@ -1,9 +1,9 @@
 """The Qwen2-VL tower and what its descendants share: a patch kernel two frames deep, and 2-D rotary positions."""
 
-from vlmconv.config import Config
 from vlmconv.conversion.hparams import Vision, depth, text_width
 from vlmconv.conversion.names import Drop, Names, Split
-from vlmconv.tensor import Tensor
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor
 
 #: What transformers' Qwen2VLVisionConfig takes for absent keys. Its `hidden_size` is the merger's output width.
 QWEN2_DEFAULTS = {

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlmconv.tensor import Array, Floats, Tensor, compute
+from vlmconv.core.tensor import Array, Floats, Tensor, compute
 
 #: The parameter of PyTorch's and ggml's bicubic kernel, and of PyTorch's with antialiasing, which is Pillow's.
 _SHARPNESS, _ANTIALIASED_SHARPNESS = -0.75, -0.5

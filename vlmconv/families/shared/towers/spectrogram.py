@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from vlmconv.config import Config
-from vlmconv.mmproj.graphs.nemotron import FOURIER_BINS
-from vlmconv.mmproj.graphs.whisper import HOP, WINDOW
-from vlmconv.tensor import Tensor, constant
+from vlmconv.core.config import Config
+from vlmconv.core.tensor import Tensor, constant
+from vlmconv.projectors.graphs.nemotron import FOURIER_BINS
+from vlmconv.projectors.graphs.whisper import HOP, WINDOW
 
 _EXTRACTOR = {"sampling_rate": 16_000, "hop_length": HOP, "n_fft": 512, "win_length": WINDOW, "preemphasis": 0.97}
 

@@ -8,8 +8,8 @@ import numpy as np
 from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, depth
 from vlmconv.conversion.names import Names
-from vlmconv.mmproj.graphs.whisper import HOP, MAX_MEL_BINS, POSITIONS, WINDOW, MelGraph
-from vlmconv.tensor import Floats, Tensor, compute
+from vlmconv.core.tensor import Floats, Tensor, compute
+from vlmconv.projectors.graphs.whisper import HOP, MAX_MEL_BINS, POSITIONS, WINDOW, MelGraph
 
 #: What transformers' WhisperConfig takes for absent keys: the sizes of whisper-tiny.
 WHISPER_DEFAULTS = {

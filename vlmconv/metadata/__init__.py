@@ -1,0 +1,1 @@
+"""The `general.*` and provenance keys: where a file came from, without anything private."""

@@ -1,1 +1,0 @@
-"""The mmproj file format: reading, describing and comparing files."""

@@ -1,9 +1,0 @@
-"""What the runtime needs and does for each projector type. One module here describes one graph or a few kin.
-
-Planning, `inspect`, `tokens` and the type policy all read these descriptions, so they hold for any mmproj.
-"""
-
-from vlmconv.mmproj.graphs.base import Graph, Layout, Slot, graph
-from vlmconv.mmproj.graphs.lookup import graph_class, graphs_of, roles
-
-__all__ = ["Graph", "Layout", "Slot", "graph", "graph_class", "graphs_of", "roles"]

@@ -1,0 +1,1 @@
+"""What llama.cpp needs and does for each projector type, and checks of a file against that."""

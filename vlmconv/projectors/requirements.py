@@ -1,0 +1,32 @@
+"""Which builds of llama.cpp a file's workarounds are right in. llama.cpp ignores these keys."""
+
+from vlmconv.formats.metadata import Metadata
+
+#: The names of all workarounds that were applied.
+WORKAROUNDS = "vlmconv.workarounds"
+#: Those that become wrong once llama.cpp fixes the fault that they make up for.
+NEEDS_FAULT = "vlmconv.needs_fault"
+#: Those that use a key which older builds do not read.
+NEEDS_NEW_BUILD = "vlmconv.needs_new_build"
+
+#: These need their fault in every file, so their name is record enough.
+KNOWN_TO_NEED_FAULT = frozenset({"internvl-class-row-last", "llava-class-row-last", "llava-shift-block"})
+
+
+def requirements(metadata: Metadata) -> list[str]:
+    """A sentence for each thing that a workaround of this file needs from llama.cpp."""
+
+    def names(key: str) -> set[str]:
+        return set(map(str, value.value)) if (value := metadata.get(key)) and value.is_array else set()
+
+    return [
+        *(
+            f"{name} is right only in llama.cpp builds with the fault that it makes up for. "
+            "For a build without it, convert with --runtime plain"
+            for name in sorted(names(NEEDS_FAULT) | (names(WORKAROUNDS) & KNOWN_TO_NEED_FAULT))
+        ),
+        *(
+            f"{name} needs a recent llama.cpp build. For an older one, such as b9222, convert with --runtime legacy"
+            for name in sorted(names(NEEDS_NEW_BUILD))
+        ),
+    ]
