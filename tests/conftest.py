@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vlmconv
-from tests.support import Editable, Outcome, located
+from testkit.support import Editable, Outcome, located
 from vlmconv.cli import main
 
 settings.register_profile(

@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 
+from testkit.synthetic import Synthetic
 from tools import benchmark_peer
-from tools.synthetic import Synthetic
 
 ROOT = Path(__file__).parent.parent
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

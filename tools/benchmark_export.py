@@ -24,9 +24,9 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from testkit.synthetic import bf16_values
 from tools import benchmark_peer
 from tools.benchmark import ROOT, Command, Cost, Rows, ours
-from tools.synthetic import bf16_values
 from vlmconv.formats.reader import read_gguf
 
 Shapes = dict[str, tuple[int, ...]]

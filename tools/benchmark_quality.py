@@ -68,7 +68,7 @@ class Benchmark:
         if self.tower != SIGLIP:
             return SMOLVLM
         if not (folder := self.work / "source").exists():
-            from tests.verification.grafts import GRAFTS
+            from testkit.tower_swaps import GRAFTS
 
             GRAFTS[SIGLIP](folder)
         return folder

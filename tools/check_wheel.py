@@ -35,7 +35,7 @@ def check_encoders() -> None:
 
 def main() -> None:
     sys.path.append(str(Path(__file__).parent.parent))  # Only now, so that vlmconv is the installed one.
-    from tools.synthetic import Synthetic
+    from testkit.synthetic import Synthetic
 
     assert backend() != "numpy", "the wheel has no C kernels"
     check_encoders()

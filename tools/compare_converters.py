@@ -119,8 +119,8 @@ def _brief(names: list[str]) -> str:
 
 def cases_by_family(scratch: Path) -> dict[str, list[Any]]:
     """For each family that llama.cpp runs and that has a reference, the cases without flags, the main ones first."""
-    from tests.families.harness import PeerCase, Tiny, all_cases
-    from tests.families.harness.checkpoints import write_files
+    from testkit.harness import PeerCase, Tiny, all_cases
+    from testkit.harness.checkpoints import write_files
 
     in_llama_cpp = {family.name for family in vlmconv.models() if family.runs_in_llama_cpp}
     found: dict[str, list[Any]] = {}
@@ -145,7 +145,7 @@ def layouts_of(cases: Sequence[Any], configs: Mapping[Path, Any]) -> list[Layout
 
 def compare(family: str, peer: Path, layouts: Sequence[Layout], scratch: Path, paths: Sequence[Path]) -> Row:
     """Gives llama.cpp's converter its best chance: the layout that suits it best."""
-    from tests.families.harness import Workbench
+    from testkit.harness import Workbench
 
     tried = []
     for case, write, settings in layouts:

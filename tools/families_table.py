@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import vlmconv
-from tests.families.harness import Case, Workbench, all_cases
-from tests.support import ROOT
+from testkit.harness import Case, Workbench, all_cases
+from testkit.support import ROOT
 from tools.architectures import summary
 from tools.generated_docs import fill_in, markdown_table
 from vlmconv.conversion.converter import PEER_ONLY

@@ -23,7 +23,7 @@ from tools.photographs import Error, error_of, worst
 
 def measured(bench: Any) -> Iterator[tuple[list[str], Error]]:
     """For each image, the names of what remains, and the error."""
-    from tests.families.harness.preprocessed import preprocessed
+    from testkit.harness.preprocessed import preprocessed
     from vlmconv.verification.resizing import width_first
 
     reference = bench.references["vision"]
@@ -51,7 +51,7 @@ def table(results: dict[str, list[tuple[list[str], Error]]]) -> str:
 
 
 def main() -> None:
-    from tests.families.harness import Workbench
+    from testkit.harness import Workbench
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--write", action="store_true", help="put the table into docs/families.md")

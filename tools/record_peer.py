@@ -16,8 +16,8 @@ from vlmconv.verification.metrics import relative_error
 
 
 def record(peer: Path, case: Any, folder: Path) -> str:
-    from tests.families.harness import Workbench
-    from tests.families.harness.peer import describe, rows_of, unequal
+    from testkit.harness import Workbench
+    from testkit.harness.peer import describe, rows_of, unequal
 
     bench = Workbench(case, folder)
     if failure := peer_file(peer, bench.source, folder / THEIRS):
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds convert_hf_to_gguf.py")
     parser.add_argument("cases", metavar="CASE", nargs="*", help="the name of a PeerCase (default: all)")
     args = parser.parse_args()
-    from tests.families.harness import PeerCase, all_cases
+    from testkit.harness import PeerCase, all_cases
 
     known = {case.name: case for cases in all_cases().values() for case in cases if isinstance(case, PeerCase)}
     if unknown := set(args.cases) - known.keys():

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import vlmconv
-from tests.families.harness import Workbench, all_cases
+from testkit.harness import Workbench, all_cases
 from tools.generated_docs import markdown_table
 from vlmconv.core.tensor import Floats
 from vlmconv.runtime.libmtmd import Mtmd

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 import vlmconv
-from tests.families.harness.checkpoints import styled
-from tests.families.harness.published import write_stand_in
+from testkit.harness.checkpoints import styled
+from testkit.harness.published import write_stand_in
 
 Shapes = dict[str, list[int]]
 

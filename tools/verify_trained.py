@@ -22,9 +22,9 @@ import skimage.data
 from huggingface_hub import snapshot_download
 
 import vlmconv
-from tests.families.harness import edited
-from tests.verification.faults import faulty_converter, small_faults
-from tests.verification.grafts import GRAFTS
+from testkit.faults import faulty_converter, small_faults
+from testkit.harness import edited
+from testkit.tower_swaps import GRAFTS
 from vlmconv.api.verify import conversions
 from vlmconv.formats.reader import GgufFile, read_mmproj
 from vlmconv.pipeline.opening import open_source

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.support import ROOT, process
+from testkit.support import ROOT, process
 from vlmconv.cli import llama_cpp_flags as peer_flags
 
 

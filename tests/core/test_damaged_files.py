@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vlmconv
-from tests.support import edited
+from testkit.support import edited
 from vlmconv.formats.metadata import Kind, Value, boolean, string, u32
 from vlmconv.formats.reader import read_gguf
 from vlmconv.projectors.graphs import graph_class

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.support import BLOCK, Editable, edited
+from testkit.support import BLOCK, Editable, edited
 from vlmconv.formats.metadata import i32
 
 

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import ROOT
+from testkit.support import ROOT
 from vlmconv.core import extras
 from vlmconv.core.errors import MissingExtraError
 

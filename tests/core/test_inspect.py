@@ -2,21 +2,11 @@ import gguf
 import pytest
 
 import vlmconv
-from tests.support import edited
+from testkit.support import edited
+from tests.core.text_header import text_model
 from vlmconv.formats.metadata import boolean, f32s, i32, i32s, string, u32
 from vlmconv.formats.reader import read_gguf
 from vlmconv.formats.types import BF16, F16
-
-
-def text_model(path, width=160, tokens=("<img>", "</img>"), deepstack=0, filler=10):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_embedding_length(width)
-    writer.add_uint32("llama.n_deepstack_layers", deepstack)
-    writer.add_token_list([*(f"word{index}" for index in range(filler)), *tokens])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    return path
 
 
 def test_a_right_file(cli, mmproj):

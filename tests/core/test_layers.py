@@ -2,7 +2,7 @@ import ast
 import re
 
 import vlmconv
-from tests.support import ROOT, process
+from testkit.support import ROOT, process
 
 LAYERS = [
     {"core"},
@@ -79,3 +79,10 @@ def test_geometries_share_nothing_with_references_or_converters():
     assert own and [pair for pair in own if is_reference(pair[1]) or is_converter(pair[1])] == []
     checkers = [pair for pair in imports() if is_reference(pair[0].parts) and "families" in pair[0].parts]
     assert [pair for pair in checkers if pair[1][1:2] == ["preprocessing"]] == []
+
+
+def test_tests_and_tools_share_only_the_test_kit():
+    banned = {"tests": r"tools|tests\S*\.test_", "tools": r"tests", "testkit": r"tests|tools"}
+    for folder, names in banned.items():
+        pattern = re.compile(rf"^ *(from|import) ({names})", re.MULTILINE)
+        assert [path for path in (ROOT / folder).rglob("*.py") if pattern.search(path.read_text())] == []

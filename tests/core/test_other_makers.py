@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.core.test_inspect import text_model
-from tests.families import test_gemma3, test_gemma4, test_pixtral, test_qwen, test_smolvlm
-from tests.families.harness import Workbench
-from tests.support import edited
+from testkit.families import gemma3 as gemma3_kit
+from testkit.families import gemma4 as gemma4_kit
+from testkit.families import pixtral as pixtral_kit
+from testkit.families import qwen as qwen_kit
+from testkit.families import smolvlm as smolvlm_kit
+from testkit.harness import Workbench
+from testkit.support import edited
+from tests.core.text_header import text_model
 from vlmconv.formats.metadata import u32
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.formats.types import F16, Q8_0
@@ -20,7 +24,7 @@ def made(case, folder):
 
 
 def test_a_quantized_gemma3_projection_is_a_fault_that_quantize_repairs(tmp_path):
-    bench = Workbench(test_gemma3.CASES[0], tmp_path)
+    bench = Workbench(gemma3_kit.CASES[0], tmp_path)
     broken = edited(bench.file("f16"), tmp_path / "broken.gguf", types={PROJECTION: Q8_0})
     assert "the runtime aborts; `vlmconv quantize` repairs" in vlmconv.inspect(broken).faults[0]
     for index, options in enumerate(({}, {"tensor_type": "up.weight=q8_0"}, {"max_size": "1G"})):
@@ -58,7 +62,7 @@ def test_a_file_without_tensors_has_one_fault(mmproj, tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "key"),
-    [(test_smolvlm, "preproc_image_size"), (test_pixtral, "preproc_image_size"), (test_qwen, "image_max_pixels")],
+    [(smolvlm_kit, "preproc_image_size"), (pixtral_kit, "preproc_image_size"), (qwen_kit, "image_max_pixels")],
 )
 def test_a_file_from_before_a_key(module, key, tmp_path):
     right = made(module.CASES[0], tmp_path)
@@ -68,14 +72,14 @@ def test_a_file_from_before_a_key(module, key, tmp_path):
 
 
 def test_early_names_are_no_difference(tmp_path):
-    right = made(test_smolvlm.CASES[0], tmp_path)
+    right = made(smolvlm_kit.CASES[0], tmp_path)
     ups = {name: name.replace("ffn_up", "ffn_down") for name in read_mmproj(right).tensors if "ffn_up" in name}
     early = edited(right, tmp_path / "early.gguf", names=ups | {down: up for up, down in ups.items()})
     assert vlmconv.diff(early, right).same and not vlmconv.inspect(early).warnings
 
 
 def test_a_text_model_that_declares_no_deepstack_layers(tmp_path):
-    files = (made(case, tmp_path / str(index)) for index, case in enumerate(test_qwen.CASES))
+    files = (made(case, tmp_path / str(index)) for index, case in enumerate(qwen_kit.CASES))
     file = next(file for file in files if any("deepstack" in name for name in read_mmproj(file).tensors))
     width = read_mmproj(file).tensors["mm.2.bias"].size
     text = text_model(tmp_path / "text.gguf", width, ("<|vision_start|>", "<|vision_end|>"))
@@ -84,7 +88,7 @@ def test_a_text_model_that_declares_no_deepstack_layers(tmp_path):
 
 
 def test_the_cap_of_n_ubatch(cli, tmp_path):
-    file = made(test_gemma4.CASES[0], tmp_path)
+    file = made(gemma4_kit.CASES[0], tmp_path)
     result = vlmconv.tokens(file, image=["3000x3000", "200x200"])
     assert (result.inputs[0].tokens, result.inputs[0].capped_tokens) == (1089, 484)
     assert result.inputs[1].capped_tokens is None and result.warnings[0].endswith("-ub 1120")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import vlmconv
-from tests.support import Editable
+from testkit.support import Editable
 
 
 def retrained(checkpoint):

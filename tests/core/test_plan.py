@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vlmconv
-from tests.support import BLOCK, Editable
+from testkit.support import BLOCK, Editable
 
 
 def problems(tiny, **options):

@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import vlmconv
-from tests.support import Editable, process
-from tools.synthetic import Synthetic
+from testkit.support import Editable, process
+from testkit.synthetic import Synthetic
 
 
 @pytest.mark.parametrize("outtype", ["auto", "f16", "q8_0"])

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import vlmconv
-from tests.support import edited
+from testkit.support import edited
 from vlmconv.formats.metadata import u32
 from vlmconv.preprocessing.media_sizes import audio_seconds
 

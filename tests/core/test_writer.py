@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.support import BLOCK, ROOT, Editable, process
+from testkit.support import BLOCK, ROOT, Editable, process
 from vlmconv.formats.reader import read_gguf
 from vlmconv.writing import pieces, sinks
 from vlmconv.writing.atomic import Output, write_text

@@ -1,14 +1,18 @@
 import pytest
 
-from tests.families import test_kanana, test_llava_video, test_minicpm_audio, test_mllama, test_qwen_vl
-from tests.families.harness import Workbench
+from testkit.families import kanana as kanana_kit
+from testkit.families import llava_video as llava_video_kit
+from testkit.families import minicpm_audio as minicpm_audio_kit
+from testkit.families import mllama as mllama_kit
+from testkit.families import qwen_vl as qwen_vl_kit
+from testkit.harness import Workbench
 
 _CASES = {
-    "mllama": test_mllama.CASES[0],
-    "qwen-vl": test_qwen_vl.CASES[0],
-    "kanana": test_kanana.CASES[0],
-    "video": test_llava_video.CASES[1],
-    "audio": test_minicpm_audio.CASES[0],
+    "mllama": mllama_kit.CASES[0],
+    "qwen-vl": qwen_vl_kit.CASES[0],
+    "kanana": kanana_kit.CASES[0],
+    "video": llava_video_kit.CASES[1],
+    "audio": minicpm_audio_kit.CASES[0],
 }
 
 

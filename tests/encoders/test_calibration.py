@@ -1,6 +1,6 @@
 import vlmconv
+from testkit.harness import audio, image
 from tests.encoders.files import write_image, write_sound
-from tests.families.harness import audio, image
 from vlmconv.quant.calibration import activations as survey
 from vlmconv.quant.calibration import measuring
 

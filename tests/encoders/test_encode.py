@@ -6,10 +6,10 @@ import PIL.Image
 import pytest
 
 import vlmconv
+from testkit.families.qwen import CASES as QWEN_CASES
+from testkit.harness import Workbench, audio, edited, image
+from testkit.support import process
 from tests.encoders.files import write_image, write_sound, write_video
-from tests.families.harness import Workbench, audio, edited, image
-from tests.families.test_qwen import CASES as QWEN_CASES
-from tests.support import process
 from vlmconv.runtime.media import Video
 from vlmconv.verification.metrics import relative_error
 

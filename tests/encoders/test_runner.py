@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import vlmconv
-from tests import support
-from tests.families.harness import edited
-from tests.verification.faults import zero
+from testkit import support
+from testkit.faults import zero
+from testkit.harness import edited
 from vlmconv.formats.metadata import i32s, string, u32
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.formats.types import Role

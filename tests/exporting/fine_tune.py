@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.families.harness.checkpoints import seeded
-from tests.support import BLOCK, Editable
+from testkit.harness.checkpoints import seeded
+from testkit.support import BLOCK, Editable
 
 WIDTH, RANK, ALPHA = 160, 4, 6
 TOKENS = ["<s>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "a", "b", "ab"]

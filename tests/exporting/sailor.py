@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import vlmconv
-from tests.support import located
+from testkit.support import located
 
 QUESTION = "What do you see?"
 #: Photographs of scikit-image, and what the fine-tune learns to call them. Nothing else tells its lessons apart.

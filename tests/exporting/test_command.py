@@ -16,6 +16,8 @@ from safetensors.numpy import load_file, save_file
 
 import vlmconv
 import vlmconv.quant.calibration
+from testkit.harness import image
+from testkit.support import process
 from tests.exporting.fine_tune import (
     EMBEDDING,
     QUERIES,
@@ -28,8 +30,6 @@ from tests.exporting.fine_tune import (
     write_text_gguf,
     write_tokenizer,
 )
-from tests.families.harness import image
-from tests.support import process
 from vlmconv.core.text import size_text
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.needs import server_flags

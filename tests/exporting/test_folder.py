@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import vlmconv
+from testkit.support import process
 from tests.exporting.fine_tune import CHATML, assert_sums_are_right, contents
-from tests.support import process
 from vlmconv.exporting.layout import read_folder
 
 MMPROJ, TEXT = "mmproj-tuned-f16.gguf", "tuned-f16.gguf"

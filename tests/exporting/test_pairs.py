@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 
 import vlmconv
+from testkit.harness import image
+from testkit.support import edited
 from tests.exporting.fine_tune import assert_sums_are_right
-from tests.families.harness import image
-from tests.support import edited
 from tests.verification.generation.pairs import PAIRS
 from vlmconv.formats.metadata import f32, u32
 from vlmconv.formats.reader import read_mmproj

@@ -18,8 +18,8 @@ import pytest
 import transformers
 
 import vlmconv
+from testkit.support import located
 from tests.exporting.sailor import CHEAP, QUESTION, adapter, answer_about, photograph  # noqa: F401
-from tests.support import located
 
 pytestmark = pytest.mark.hub
 

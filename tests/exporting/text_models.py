@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import nn
 
-from tests.families.harness.checkpoints import seeded
+from testkit.harness.checkpoints import seeded
 
 VOCABULARY, WIDTH, HEADS, KEY_HEADS, HEAD, INNER, EPS, THETA = 80, 48, 6, 2, 8, 56, 1e-5, 300.0
 EXPERTS, EXPERT_INNER, SHARED_INNER = 3, 20, 28

@@ -1,13 +1,8 @@
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Refused, image, prefixed, video
-from tests.families.test_qwen import LIMITS, WINDOWED, model
+from testkit.families.exaone import CASES
+from testkit.harness import FamilyChecks, Refused, video
 from vlmconv.families.exaone.convert import Exaone45
 from vlmconv.runtime.libmtmd import Mtmd
-
-TOWER = WINDOWED | {"num_key_value_heads": 2}
-EXAONE = model("Exaone4_5_ForConditionalGeneration", "exaone4_5", TOWER, LIMITS).laid_out(prefixed("model."))
-
-CASES = [Case("exaone-4.5", EXAONE, inputs=[image(333, 500), image(41, 30), image(70, 154)])]
 
 
 class TestExaone(FamilyChecks):

@@ -1,23 +1,9 @@
 import pytest
 
 import vlmconv
-from tests.families.conformers import CONFORMER
-from tests.families.harness import Case, FamilyChecks, Refused, Tiny, audio
-from tests.families.harness.recorded import RecordedChecks
-
-LFM2 = Tiny(
-    {
-        "config.json": {
-            "architectures": ["Lfm2AudioForConditionalGeneration"],
-            "codebooks": 1,
-            "lfm": {"hidden_size": 160},
-            "preprocessor": {"sample_rate": 16000, "normalize": "per_feature", "n_fft": 512},
-            "encoder": CONFORMER | {"xscaling": False},
-        },
-    },
-    extra={"audio_embedding.to_logits.weight": (2, 160), "audio_loss_weights": (1,), "depth_linear.weight": (2, 160)},
-)
-CASES = [Case("lfm2-audio", LFM2, inputs=[audio(0.8), audio(2.037)], seconds=(0.05, 40))]
+from testkit.families.lfm2_audio import CASES
+from testkit.harness import FamilyChecks, Refused, audio
+from testkit.harness.recorded import RecordedChecks
 
 
 class TestLfm2Audio(RecordedChecks, FamilyChecks):

@@ -1,33 +1,14 @@
 import pytest
 
 import vlmconv
-from tests.families.harness import Case, FamilyChecks, Tiny, audio
-from tests.families.harness.checkpoints import write_files
-from tests.families.harness.published import write_weightless
-from tests.families.harness.recorded import RecordedChecks
-from tests.families.test_minicpmv import V26
+from testkit.families.minicpm_audio import AUDIO, CASES, O26, WHISPER
+from testkit.harness import FamilyChecks, audio
+from testkit.harness.checkpoints import write_files
+from testkit.harness.published import write_weightless
+from testkit.harness.recorded import RecordedChecks
 from vlmconv.projectors.graphs.minicpm_audio import POOL_STEP
 from vlmconv.sources import open_checkpoint
 from vlmconv.verification.references import find_references
-
-# The model takes a quarter of the feed-forward width for the width of the encoder.
-WHISPER = {
-    "model_type": "whisper", "d_model": 32, "encoder_ffn_dim": 128, "encoder_layers": 2, "encoder_attention_heads": 2,
-    "num_mel_bins": 80, "max_source_positions": 1500,
-}  # fmt: skip
-O26 = Tiny(V26.files).but({
-    "architectures": ["MiniCPMO"], "model_type": "minicpmo", "hidden_size": 128, "audio_config": WHISPER,
-    "audio_pool_step": 2, "audio_chunk_length": 1.0,
-})  # fmt: skip
-O45 = O26.but({"version": "4.5", "audio_pool_step": 5, "audio_chunk_length": 0.7})
-AUDIO = {"only": "audio"}
-
-CASES = [
-    Case("minicpm-o-2.6", O26, inputs=[audio(2.513), audio(30.33)], options=AUDIO, seconds=(0.2, 40)),
-    Case("minicpm-o-4.5", O45, inputs=[audio(1.87)], options=AUDIO, variant=True),
-    Case("minicpm-o-no-windows", O45.but({"audio_chunk_length": -1}), inputs=[audio(1.87)], options=AUDIO,
-         variant=True),
-]  # fmt: skip
 
 
 class TestMiniCPMAudio(RecordedChecks, FamilyChecks):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.families.harness import Case, Workbench, image
-from tests.families.harness.recorded import SAME, assert_as_recorded
-from tests.families.test_minicpmv import V26
+from testkit.families.minicpmv import V26
+from testkit.harness import Case, Workbench, image
+from testkit.harness.recorded import SAME, assert_as_recorded
 from vlmconv.runtime.libmtmd import Mtmd
 
 CASE = Case("minicpm-v-2.6", V26, inputs=[image(48, 48), image(31, 31), image(101, 101), image(144, 48)])

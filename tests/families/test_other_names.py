@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save
 
 import vlmconv
-from tests.families.dynamic import named
-from tests.families.harness import Case, Tiny, Workbench, image, prefixed, renamed
-from tests.families.harness.checkpoints import write_files
-from tests.families.test_pixtral import MISTRAL3
-from tests.families.test_qwen import QWEN2, QWEN35
+from testkit.dynamic import named
+from testkit.families.pixtral import MISTRAL3
+from testkit.families.qwen import QWEN2, QWEN35
+from testkit.harness import Case, Tiny, Workbench, image, prefixed, renamed
+from testkit.harness.checkpoints import write_files
 from vlmconv.projectors import upstream
 
 WHOLE = QWEN35.laid_out(prefixed("model."))

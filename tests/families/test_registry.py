@@ -1,9 +1,7 @@
 import pytest
 
 import vlmconv
-from tests.families.harness import Workbench, all_cases
-from tests.support import ROOT
-from tools.families_table import pages, written_cells
+from testkit.harness import Workbench, all_cases
 from vlmconv.conversion.converter import PEER_ONLY
 from vlmconv.core.registry import built_in_models, classes_of
 
@@ -39,10 +37,3 @@ def test_only_a_family_with_a_reference_claims_one():
         checked = {cls.modality for cls in classes_of(model, "reference")}
         for converter in classes_of(model, "convert"):
             assert (converter.reference == PEER_ONLY) == (converter.encoder not in checked), converter
-
-
-def test_the_tables_in_the_docs_are_current():
-    """The measured cells vary between CPUs and are taken as written; the tests of each family limit them."""
-    for page, text in pages(written_cells()).items():
-        written = (ROOT / page).read_text("utf-8").split("<!-- tools.families_table -->\n")[1].split("\n<!--")[0]
-        assert written == text, "run python -m tools.families_table --write"

@@ -1,7 +1,7 @@
 """Real models at their full size, without weights: each plans, or is refused for the reason that is true of it."""
 
 import vlmconv
-from tests.families.harness.published import write_stand_in
+from testkit.harness.published import write_stand_in
 
 UNKNOWN = "neither vlmconv nor llama.cpp's converter knows"
 REFUSED = {

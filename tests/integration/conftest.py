@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support import Outcome
+from testkit.support import Outcome
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import vlmconv
-from tests.support import ROOT, process
+from testkit.support import ROOT, process
 
 LISTS = """
 cmake_minimum_required(VERSION 3.21)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from testkit.support import BLOCK, ROOT
 from tests.locking.conftest import MANIFEST
-from tests.support import BLOCK, ROOT
 
 PLUGIN = """
 import vlmconv

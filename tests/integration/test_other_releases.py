@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from testkit.support import ROOT
 
 HUB_TESTS = ("-k", "not real_hub and not reading_ahead", "tests/sources/test_hub.py")
 

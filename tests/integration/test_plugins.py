@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.families.harness.checkpoints import seeded, write_files
-from tests.support import ROOT, process
+from testkit.harness.checkpoints import seeded, write_files
+from testkit.support import ROOT, process
 
 DOCUMENTED = dict(
     re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)

@@ -8,8 +8,8 @@ import gguf
 import pytest
 
 import vlmconv
+from testkit.support import BLOCK, process
 from tests.locking.conftest import MANIFEST
-from tests.support import BLOCK, process
 from vlmconv.families.internvl.convert import InternVL
 from vlmconv.locking.lockfile import read_lock, update_lock
 

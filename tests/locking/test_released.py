@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import vlmconv
-from tests.support import Editable
+from testkit.support import Editable
 from vlmconv.locking.lockfile import read_lock
 
 STORED = Path(__file__).with_name("released")

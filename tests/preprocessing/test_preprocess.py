@@ -8,9 +8,12 @@ import PIL.ImageOps
 import pytest
 
 import vlmconv
-from tests.families import test_gemma4, test_llava, test_qwen, test_smolvlm
-from tests.families.harness import Case, Workbench, image
-from tests.support import edited, process
+from testkit.families import gemma4 as gemma4_kit
+from testkit.families import llava as llava_kit
+from testkit.families import qwen as qwen_kit
+from testkit.families import smolvlm as smolvlm_kit
+from testkit.harness import Case, Workbench, image
+from testkit.support import edited, process
 from vlmconv.exporting.layout import SUMS, sums_text
 from vlmconv.formats.metadata import string, u32
 from vlmconv.preprocessing import steps
@@ -28,13 +31,13 @@ def pixels(file, picture, **options):
 
 @pytest.fixture(scope="module")
 def llava(tmp_path_factory):
-    return Workbench(Case("crops", test_llava.LLAVA), tmp_path_factory.mktemp("llava"))
+    return Workbench(Case("crops", llava_kit.LLAVA), tmp_path_factory.mktemp("llava"))
 
 
 @pytest.fixture(scope="module")
 def padding(tmp_path_factory):
     settings = {"image_processor_type": "LlavaImageProcessor", "do_pad": True}
-    tiny = test_llava.LLAVA.but(settings, "preprocessor_config.json")
+    tiny = llava_kit.LLAVA.but(settings, "preprocessor_config.json")
     return Workbench(Case("pads", tiny), tmp_path_factory.mktemp("pads"))
 
 
@@ -260,7 +263,7 @@ def test_the_filter_of_the_source(mmproj, tiny):
 
 
 @pytest.mark.parametrize(
-    ("module", "keys"), [(test_qwen, ("image_min_pixels", "image_max_pixels")), (test_smolvlm, ("preproc_image_size",))]
+    ("module", "keys"), [(qwen_kit, ("image_min_pixels", "image_max_pixels")), (smolvlm_kit, ("preproc_image_size",))]
 )
 def test_a_file_that_lacks_the_limits(module, keys, llava, tmp_path):
     bench = Workbench(module.CASES[0], tmp_path)
@@ -273,7 +276,7 @@ def test_a_file_that_lacks_the_limits(module, keys, llava, tmp_path):
 
 
 def test_flags(cli, tmp_path):
-    file = Workbench(test_gemma4.CASES[0], tmp_path).file()
+    file = Workbench(gemma4_kit.CASES[0], tmp_path).file()
     photo().save("a.png")
     needs = {70: "--image-min-tokens 1", 1120: "-ub 1120", 2240: "--image-max-tokens 2240 -ub 2240 -b 2240"}
     for budget, flags in needs.items():
@@ -339,7 +342,7 @@ def test_an_unknown_projector_type(mmproj, tmp_path):
 
 
 def test_a_warning_ends_with_the_command_if_that_cures_it(llava, tmp_path):
-    tiled = Workbench(Case("tiled", test_llava.NEXT), tmp_path)
+    tiled = Workbench(Case("tiled", llava_kit.NEXT), tmp_path)
     for bench, cured in ((llava, True), (tiled, False)):
         warnings = vlmconv.plan(bench.source, set={"resample": 2}, accept="all").warnings
         (line,) = (line for line in warnings if "filter" in line)

@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families.harness import image
+from testkit.harness import image
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, read_settings, settings_text
 
 

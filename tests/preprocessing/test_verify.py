@@ -9,15 +9,19 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families import test_gemma3, test_glm4v, test_internvl, test_llama4, test_smolvlm
-from tests.families.harness import Workbench, image
+from testkit.families import gemma3 as gemma3_kit
+from testkit.families import glm4v as glm4v_kit
+from testkit.families import internvl as internvl_kit
+from testkit.families import llama4 as llama4_kit
+from testkit.families import smolvlm as smolvlm_kit
+from testkit.harness import Workbench, image
 from vlmconv.families.gemma3.geometry import Gemma3
 from vlmconv.preprocessing.steps import Filter
 
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    return Workbench(test_gemma3.CASES[0], tmp_path_factory.mktemp("gemma"))
+    return Workbench(gemma3_kit.CASES[0], tmp_path_factory.mktemp("gemma"))
 
 
 def photo(folder, width=125, height=70):
@@ -47,7 +51,7 @@ def test_a_cure_that_does_not_work_fails(gemma, tmp_path, monkeypatch):
 
 
 def test_the_runtime_gets_the_flags(tmp_path):
-    bench, report = Workbench(test_glm4v.CASES[0], tmp_path), tmp_path / "r.html"
+    bench, report = Workbench(glm4v_kit.CASES[0], tmp_path), tmp_path / "r.html"
     small = photo(tmp_path, 50, 71)
     (check,) = vlmconv.verify(bench.file("f16"), bench.source, image=small, preprocess=True, report=report).checks
     assert check.delivery.matches and check.delivery.flags == ("--image-min-tokens 3",)
@@ -56,7 +60,7 @@ def test_the_runtime_gets_the_flags(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "passes", "causes"),
-    [(test_internvl, True, ("overview",)), (test_llama4, False, ("padded overview",))],
+    [(internvl_kit, True, ("overview",)), (llama4_kit, False, ("padded overview",))],
 )
 def test_what_remains_is_named(module, passes, causes, tmp_path):
     bench = Workbench(module.CASES[0], tmp_path)
@@ -66,7 +70,7 @@ def test_what_remains_is_named(module, passes, causes, tmp_path):
 
 def test_preprocessing_never_fails_what_passes_without(tmp_path):
     """llama.cpp tiles every image, also for a model that takes one view."""
-    bench = Workbench(next(case for case in test_smolvlm.CASES if case.name == "no-splitting"), tmp_path)
+    bench = Workbench(next(case for case in smolvlm_kit.CASES if case.name == "no-splitting"), tmp_path)
     asked = {"image": photo(tmp_path), "accept": "tile-choice"}
     plain, shaped = (vlmconv.verify(bench.file("f16"), bench.source, preprocess=on, **asked) for on in (False, True))
     assert plain.passed and shaped.passed and shaped.checks[0].delivery.causes == ("tile choice",)

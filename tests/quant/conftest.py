@@ -3,8 +3,8 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families.harness import Tiny, image
-from tests.families.test_smolvlm import SMOLVLM
+from testkit.families.smolvlm import SMOLVLM
+from testkit.harness import Tiny, image
 from vlmconv.quant.calibration import activations as survey
 from vlmconv.quant.calibration import measuring
 

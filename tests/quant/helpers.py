@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.families.harness import image
+from testkit.harness import image
 from vlmconv.runtime.libmtmd import Mtmd
 
 UNSEEN = image(130, 100, seed=99)

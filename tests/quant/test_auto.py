@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 
 import vlmconv
-from tests.families.harness.checkpoints import write_files
-from tests.families.test_smolvlm import SMOLVLM
+from testkit.families.smolvlm import SMOLVLM
+from testkit.harness.checkpoints import write_files
 from tests.quant.hard_rows import noise
 from tests.quant.helpers import by_name
 from vlmconv.formats.reader import read_mmproj

@@ -8,10 +8,10 @@ import pytest
 import safetensors.numpy
 
 import vlmconv
+from testkit.families.gemma4 import CASES as GEMMA4_CASES
+from testkit.families.smolvlm import SMOLVLM
+from testkit.harness import Workbench, audio, edited
 from tests.encoders.files import write_sound
-from tests.families.harness import Workbench, audio, edited
-from tests.families.test_gemma4 import CASES as GEMMA4_CASES
-from tests.families.test_smolvlm import SMOLVLM
 from tests.quant.helpers import by_name, error
 from vlmconv.cli.console import Console
 from vlmconv.formats.types import Q4_K

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import vlmconv
+from testkit.families.deepseek_ocr import CLIP_L
+from testkit.families.glm_asr import GLM
+from testkit.families.llava import LLAVA
+from testkit.families.omni import OMNI25
+from testkit.harness import audio
 from tests.encoders.files import write_sound
-from tests.families.harness import audio
-from tests.families.test_deepseek_ocr import CLIP_L
-from tests.families.test_glm_asr import GLM
-from tests.families.test_llava import LLAVA
-from tests.families.test_omni import OMNI25
 from tests.quant.helpers import error
 from vlmconv.formats.types import Role
 from vlmconv.pipeline.planning import draft_source

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from testkit.support import ROOT
+from testkit.thorough import thorough
 from tests.quant.hard_rows import hard_rows, importance, noise, quantized_before
-from tests.support import ROOT
-from tests.thorough import thorough
 from vlmconv.core.tensor import FLOAT_STORAGE
 from vlmconv.formats.kernels import LEVELS, backend
 from vlmconv.formats.types import F32, TYPES

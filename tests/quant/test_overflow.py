@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.families.test_internvl import INTERNVL
-from tests.families.test_qwen import QWEN25
-from tests.families.test_smolvlm import SMOLVLM
+from testkit.families.internvl import INTERNVL
+from testkit.families.qwen import QWEN25
+from testkit.families.smolvlm import SMOLVLM
 from tests.quant.hard_rows import importance, noise
 from tests.quant.helpers import UNSEEN, by_name, error
 from vlmconv.core.tensor import FLOAT_STORAGE, widen

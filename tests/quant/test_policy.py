@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.families.harness import edited
-from tests.families.test_smolvlm import SMOLVLM
+from testkit.families.smolvlm import SMOLVLM
+from testkit.harness import edited
 from tests.quant.conftest import WIDE
 from tests.quant.helpers import by_name, error
 from vlmconv import PlanError, Policy, UsageError

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import vlmconv
-from tests.families.harness import edited
+from testkit.harness import edited
 from tests.quant.helpers import by_name, error
 from vlmconv.cli.dispatch import main
 from vlmconv.formats.metadata import string

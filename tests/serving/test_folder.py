@@ -14,11 +14,12 @@ import psutil
 import pytest
 
 import vlmconv
+from testkit.families import gemma4 as gemma4_kit
+from testkit.families import qwen_audio as qwen_audio_kit
+from testkit.harness import Workbench
+from testkit.support import ROOT, edited
 from tests.exporting.fine_tune import write_text_gguf
-from tests.families import test_gemma4, test_qwen_audio
-from tests.families.harness import Workbench
 from tests.serving.kit import call, encoded, sideways_jpeg
-from tests.support import ROOT, edited
 from vlmconv.exporting.layout import SUMS, sums_text
 from vlmconv.formats.metadata import u32
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
@@ -95,7 +96,7 @@ def test_a_server_that_dies(folder, build):
 
 @pytest.mark.parametrize(("budget", "batch"), [(280, None), (1120, "1120")])
 def test_the_flags_that_a_model_needs(folder, build, tmp_path, budget, batch):
-    file = Workbench(test_gemma4.CASES[0], tmp_path).file()
+    file = Workbench(gemma4_kit.CASES[0], tmp_path).file()
     edited(file, folder / "mmproj-a-f16.gguf", {"vlmconv.processor.max_soft_tokens": u32(budget)})
     with vlmconv.serve(folder, llama_cpp=build, port=0) as server:
         flags = dict(zip(server.flags[::2], server.flags[1::2], strict=True))
@@ -111,7 +112,7 @@ def test_the_folder_has_the_settings_that_the_file_lacks(folder):
 
 
 def test_images_are_rewritten_unless_the_model_takes_only_audio(folder, build, tmp_path):
-    audio = Workbench(test_qwen_audio.CASES[0], tmp_path).file()
+    audio = Workbench(qwen_audio_kit.CASES[0], tmp_path).file()
     for is_rewritten in (True, False):
         with vlmconv.serve(folder, llama_cpp=build, port=0) as server:
             body = call(server, "/completion", {"prompt": {"multimodal_data": [sideways_jpeg()]}}).json["body"]

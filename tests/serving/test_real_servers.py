@@ -20,11 +20,11 @@ import transformers
 from transformers.image_utils import load_image
 
 import vlmconv
-from tests.families.harness import Case, Workbench
-from tests.families.test_gemma3 import GEMMA3
+from testkit.families.gemma3 import GEMMA3
+from testkit.harness import Case, Workbench
+from testkit.support import ROOT, located
+from testkit.thorough import thorough
 from tests.serving.kit import CHAT, call, chat, encoded, sideways_jpeg, write_text_model
-from tests.support import ROOT, located
-from tests.thorough import thorough
 from vlmconv.exporting.layout import SUMS, sums_text
 from vlmconv.verification.resizing import width_first
 

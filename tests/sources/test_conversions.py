@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import vlmconv
-from tests.families.harness import prefixed, renamed, without
-from tests.families.test_internvl import INTERNVL, chat
-from tests.families.test_smolvlm import SMOLVLM
+from testkit.families.internvl import INTERNVL, chat
+from testkit.families.smolvlm import SMOLVLM
+from testkit.harness import prefixed, renamed, without
 from tests.sources import mock_hub
 from tests.sources.kit import INDEX, write_json
 from tests.sources.models import tuned

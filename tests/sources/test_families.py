@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import vlmconv
-from tests.families.harness import Tiny, all_cases, as_saved, prefixed
+from testkit.harness import Tiny, all_cases, as_saved, prefixed
 from tests.sources.kit import write_json
 
 CASES = {

@@ -1,7 +1,7 @@
 import ast
 from graphlib import TopologicalSorter
 
-from tests.support import ROOT
+from testkit.support import ROOT
 
 
 def test_no_circle_of_imports():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from testkit.support import process
 from tests.sources.kit import CONFIG, assert_tower, in_pieces, weights, write_json
 from tests.sources.models import assert_weights, llava
-from tests.support import process
 from vlmconv.core.errors import SourceError, UsageError
 from vlmconv.sources import open_checkpoint
 

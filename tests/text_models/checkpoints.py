@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.families.harness.checkpoints import seeded
+from testkit.harness.checkpoints import seeded
 from tests.text_models.tokenizers import SIZE, save_tokenizer
 from vlmconv.core.findings import Findings
 from vlmconv.pipeline.opening import open_source

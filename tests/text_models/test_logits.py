@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from testkit.harness.checkpoints import seeded
 from tests.exporting.text_models import runtime_logits
-from tests.families.harness.checkpoints import seeded
 from tests.text_models.checkpoints import KINDS, PROMPT, generate, logits, written
 from vlmconv.formats.reader import read_gguf
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
+from testkit.thorough import thorough
 from tests.text_models.tokenizers import save_tokenizer
-from tests.thorough import thorough
 from vlmconv.core.findings import Findings
 from vlmconv.sources import open_checkpoint
 from vlmconv.sources.text_model import states_untied

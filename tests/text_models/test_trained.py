@@ -11,8 +11,8 @@ import pytest
 import tokenizers
 from huggingface_hub import snapshot_download
 
+from testkit.thorough import thorough
 from tests.text_models.checkpoints import planned
-from tests.thorough import thorough
 from vlmconv.formats.reader import read_gguf
 
 CHUNKS, LENGTH = 12, 128

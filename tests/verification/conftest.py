@@ -1,8 +1,8 @@
 import pytest
 
-from tests.families.harness import Case, Workbench
-from tests.families.test_internvl import INTERNVL
-from tests.families.test_smolvlm import CASES as SMOLVLM
+from testkit.families.internvl import INTERNVL
+from testkit.families.smolvlm import CASES as SMOLVLM
+from testkit.harness import Case, Workbench
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,12 @@ import PIL.Image
 import pytest
 
 import vlmconv
+from testkit.families.gemma4 import CASES as GEMMA4
+from testkit.families.hunyuanvl import CASES as HUNYUAN
+from testkit.families.qwen import CASES as QWEN
+from testkit.harness import Workbench, audio, image
+from testkit.support import process
 from tests.encoders.files import write_sound
-from tests.families.harness import Workbench, audio, image
-from tests.families.test_gemma4 import CASES as GEMMA4
-from tests.families.test_hunyuanvl import CASES as HUNYUAN
-from tests.families.test_qwen import CASES as QWEN
-from tests.support import process
 from vlmconv.core.errors import UsageError
 from vlmconv.projectors.graphs import graph_class
 from vlmconv.runtime.encoding import Taps

@@ -6,9 +6,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.families.harness import Workbench, audio, edited, image
-from tests.families.test_qwen_audio import CASES as AUDIO_CASES
-from tests.verification.faults import zero
+from testkit.families.qwen_audio import CASES as AUDIO_CASES
+from testkit.faults import zero
+from testkit.harness import Workbench, audio, edited, image
 from vlmconv import UsageError
 from vlmconv.cli.dispatch import main
 from vlmconv.runtime.media import Sound

@@ -8,14 +8,14 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families.harness import Case, Workbench, edited, image
-from tests.families.harness.checks import explain
-from tests.families.test_gemma4 import CASES as GEMMA4
-from tests.families.test_qwen import CASES as QWEN
-from tests.thorough import thorough
-from tests.verification.faults import quick_gelu, small_faults, zero
+from testkit.families.gemma4 import CASES as GEMMA4
+from testkit.families.qwen import CASES as QWEN
+from testkit.faults import quick_gelu, zero
+from testkit.harness import Case, Workbench, edited, image
+from testkit.harness.checks import explain
+from testkit.thorough import thorough
+from tests.verification.sharpness import assert_sharp
 from vlmconv.formats.metadata import strings
-from vlmconv.formats.reader import read_mmproj
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.verification.file_diff import comparison
 from vlmconv.verification.parity import passes, requests
@@ -30,17 +30,6 @@ def file_of(bench, type_):
         PIL.Image.fromarray(image(64, 64, 1).pixels).save(bench.folder / "samples/one.png")
         vlmconv.convert(bench.source, path, outtype="q4_k_m", calibrate=bench.folder / "samples")
     return bench.file(type_)
-
-
-def assert_sharp(bench, file, scratch):
-    (check,) = bench.checks(file)
-    assert check.passed and not check.correctness.deviations and not check.correctness.warnings, explain(check)
-    assert check.correctness.relative_error < check.correctness.limit == 2e-3
-    for name, (edit, where, block, word) in small_faults(read_mmproj(file)).items():
-        (bad,) = bench.checks(edited(file, scratch / "faulty.gguf", edit))
-        assert bad.correctness.right is False and bad.delivery.causes[0] == "the file", name
-        assert (bad.diagnosis.where, bad.diagnosis.block) == (where, block) and word in bad.diagnosis.message, name
-    return check
 
 
 def as_foreign(metadata, _):
@@ -104,7 +93,7 @@ def test_a_fault_of_the_converter_is_found_in_a_small_type(smol, tmp_path, monke
 
 
 def test_without_a_converter_the_exact_values_come_from_the_model(smol, tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.families.harness.cases.conversions", lambda *_: iter(()))
+    monkeypatch.setattr("testkit.harness.cases.conversions", lambda *_: iter(()))
     (good,) = smol.checks(smol.file("q4_0"))
     assert good.passed and good.correctness.limit == 2e-3 and "only by running" in good.correctness.warnings[0]
     (bad,) = smol.checks(edited(smol.file("q4_0"), tmp_path / "bad.gguf", quick_gelu))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.families.harness import edited
+from testkit.harness import edited
 from vlmconv import RunError, VlmconvError
 from vlmconv.formats.metadata import u32
 from vlmconv.formats.reader import read_mmproj

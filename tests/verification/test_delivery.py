@@ -7,11 +7,11 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families.harness import Case, Workbench, audio, edited, image
-from tests.families.test_llama4 import CASES as LLAMA4
-from tests.families.test_llava import LLAVA
-from tests.families.test_omni import PLAIN25
-from tests.verification.faults import shift_mean, zero
+from testkit.families.llama4 import CASES as LLAMA4
+from testkit.families.llava import LLAVA
+from testkit.families.omni import PLAIN25
+from testkit.faults import shift_mean, zero
+from testkit.harness import Case, Workbench, audio, edited, image
 from vlmconv.conversion import hparams
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.runtime.runner import open_runner

@@ -3,8 +3,8 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from tests.families.harness import edited, image
-from tests.verification.faults import FAULTS, zero
+from testkit.faults import FAULTS, zero
+from testkit.harness import edited, image
 from vlmconv.formats.metadata import u32
 
 

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import save_file
 
 import vlmconv
-from tests.families.harness import Case, Workbench, edited
-from tests.families.harness.checkpoints import seeded
-from tests.families.test_gemma4 import GEMMA4
-from tests.verification.faults import faulty_converter, small_faults
+from testkit.families.gemma4 import GEMMA4
+from testkit.faults import faulty_converter, small_faults
+from testkit.harness import Case, Workbench, edited
+from testkit.harness.checkpoints import seeded
 from vlmconv.core.config import Document
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.pipeline.opening import open_source

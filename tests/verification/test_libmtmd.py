@@ -9,7 +9,7 @@ import PIL.ExifTags
 import PIL.Image
 import pytest
 
-from tests.families.harness import audio, edited, image, video
+from testkit.harness import audio, edited, image, video
 from vlmconv.core.errors import RunError, UsageError
 from vlmconv.formats.metadata import string, u32
 from vlmconv.formats.reader import read_mmproj

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from tests.families.harness import without
-from tests.families.test_smolvlm import SMOLVLM
+from testkit.families.smolvlm import SMOLVLM
+from testkit.harness import without
 from vlmconv.core.errors import SourceError
 from vlmconv.sources import open_checkpoint
 from vlmconv.verification.references import find_references

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 import vlmconv
-from tests.families.harness import edited
-from tests.verification.faults import zero
+from testkit.faults import zero
+from testkit.harness import edited
 
 CODE = """
 import os, pathlib, torch

@@ -4,8 +4,8 @@ from html.parser import HTMLParser
 import pytest
 
 import vlmconv
-from tests.families.harness import edited
-from tests.verification.faults import zero
+from testkit.faults import zero
+from testkit.harness import edited
 from vlmconv.families.smolvlm.reference import Idefics3
 from vlmconv.formats.metadata import u32
 from vlmconv.verification.report.paths import without_paths

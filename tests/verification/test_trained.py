@@ -5,10 +5,10 @@ import pytest
 import skimage.data
 
 import vlmconv
-from tests.families.harness import Case, Workbench
-from tests.families.harness.checks import explain
-from tests.verification.grafts import GRAFTS
-from tests.verification.test_correctness import assert_sharp
+from testkit.harness import Case, Workbench
+from testkit.harness.checks import explain
+from testkit.tower_swaps import GRAFTS
+from tests.verification.sharpness import assert_sharp
 
 pytestmark = pytest.mark.hub
 

@@ -9,16 +9,16 @@ import transformers
 from safetensors.torch import save_file
 
 import vlmconv
+from testkit.families.gemma3 import GEMMA3
+from testkit.families.gemma4 import GEMMA4
+from testkit.families.pixtral import MISTRAL3, TABLE
+from testkit.families.qwen import QWEN3
+from testkit.families.qwen_audio import QWEN2_AUDIO
+from testkit.families.smolvlm import SMOLVLM
+from testkit.harness import Tiny
+from testkit.harness.checkpoints import write_files
+from testkit.support import edited
 from tests.exporting.text_models import KINDS, VOCABULARY, WIDTH, Model, write_gguf
-from tests.families.harness import Tiny
-from tests.families.harness.checkpoints import write_files
-from tests.families.test_gemma3 import GEMMA3
-from tests.families.test_gemma4 import GEMMA4
-from tests.families.test_pixtral import MISTRAL3, TABLE
-from tests.families.test_qwen import QWEN3
-from tests.families.test_qwen_audio import QWEN2_AUDIO
-from tests.families.test_smolvlm import SMOLVLM
-from tests.support import edited
 from vlmconv.formats.metadata import boolean, i32s, strings, u32
 from vlmconv.formats.metadata import string as text
 

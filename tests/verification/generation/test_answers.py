@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import vlmconv
+from testkit.harness import audio
+from testkit.support import edited
 from tests.encoders.files import write_sound
-from tests.families.harness import audio
-from tests.support import edited
 from tests.verification.generation.pairs import PAIRS
 from vlmconv.formats.metadata import f32s, string
 from vlmconv.formats.reader import read_gguf, read_mmproj

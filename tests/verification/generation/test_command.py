@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 import vlmconv
+from testkit.harness import image
+from testkit.harness.checkpoints import seeded
 from tests.exporting.text_models import WIDTH
-from tests.families.harness import image
-from tests.families.harness.checkpoints import seeded
 from vlmconv.cli.verify import result_lines
 from vlmconv.formats.contents import Contents, Entry
 from vlmconv.formats.metadata import u32

@@ -5,9 +5,9 @@ import pytest
 import skimage.data
 
 import vlmconv
+from testkit.support import located
 from tests.exporting.sailor import QUESTION, adapter, exported  # noqa: F401
 from tests.sources.conftest import bitsandbytes  # noqa: F401
-from tests.support import located
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.generation.answers import LIMIT, Answers
