@@ -346,4 +346,6 @@ def test_a_warning_ends_with_the_command_if_that_cures_it(llava, tmp_path):
     for bench, cured in ((llava, True), (tiled, False)):
         warnings = vlmconv.plan(bench.source, set={"resample": 2}, accept="all").warnings
         (line,) = (line for line in warnings if "filter" in line)
-        assert line.endswith("`vlmconv preprocess FILE IMAGE --output PATH --source SOURCE`") == cured
+        assert line.endswith("`vlmconv serve MMPROJ --source SOURCE --upstream URL`") == cured
+        assert ("pads an image to a square" in line) == cured
+        assert sum("vlmconv serve" in each for each in warnings) == cured

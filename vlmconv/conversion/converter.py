@@ -36,6 +36,8 @@ class Job:
     accept: Sequence[str] = ()
     #: The severe differences that the checkpoint meets.
     severe: list[Difference] = field(default_factory=list)
+    #: The differences that it meets and that preprocessing cures. They share one warning.
+    curable: list[Difference] = field(default_factory=list)
     workarounds: list[Workaround] = field(default_factory=list)
     #: The canonical names of the tensors taken so far.
     used: set[str] = field(default_factory=set)
@@ -165,7 +167,10 @@ class Converter(Generic[H]):
         """Say that this checkpoint meets the `only_if` of one of the model's differences."""
         if difference.severe:
             self.job.severe.append(difference)
-        self.findings.warn(str(difference))
+        if difference.preprocess:
+            self.job.curable.append(difference)
+        else:
+            self.findings.warn(str(difference))
 
     def holds(self, prefix: str) -> bool:
         """Whether the canonical name of any tensor starts so."""

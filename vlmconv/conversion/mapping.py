@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from vlmconv.conversion.converter import AnyConverter, Job
 from vlmconv.conversion.hparams import Hparams
-from vlmconv.conversion.warnings import require_usual_processing, warn_of_runtime
+from vlmconv.conversion.warnings import require_usual_processing, warn_of_curable, warn_of_runtime
 from vlmconv.conversion.workarounds import FFN_PADDED, pad_against_swap, recorded
 from vlmconv.core.config import listed
 from vlmconv.core.errors import SourceError
@@ -47,6 +47,7 @@ def draft_file(converters: Sequence[type[AnyConverter]], job: Job) -> Draft:
     if len(set(job.row_widths.values())) > 1:
         findings.problem("the encoders give rows of different widths, which llama.cpp refuses; choose with --only")
     metadata |= recorded(job.workarounds)
+    warn_of_curable(job)
     for name in sorted(job.options.keys() - options):
         given = flag(f"no_{name}" if job.options[name] is False else name)
         findings.warn(f"{given} has no effect on this checkpoint; `vlmconv convert --help` says what it is for")

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from vlmconv.conversion.converter import PEER_ONLY, AnyConverter
+from vlmconv.conversion.converter import PEER_ONLY, AnyConverter, Job
 from vlmconv.conversion.hparams import Hparams, Vision
 from vlmconv.core.declaration import Affects, Difference
 from vlmconv.core.errors import UsageError
 from vlmconv.core.registry import built_in_models, has_reference
-from vlmconv.core.text import quoted, some
+from vlmconv.core.text import quoted, shell_line, some
 from vlmconv.preprocessing.geometry import ORDINARY, is_reshaped
 from vlmconv.projectors.conformance import unread_keys
 from vlmconv.projectors.graphs import Graph
@@ -27,6 +28,8 @@ OTHER_SIZE = Difference(
     only_if="the processor resizes or crops to another size",
 )
 
+#: A plan does not know where its file will lie. `with_serve_command` fills that in.
+_SERVE = "vlmconv serve MMPROJ --source SOURCE --upstream URL"
 _STEPS = {"do_resize": "resizes an image", "do_rescale": "rescales its pixels", "do_normalize": "normalizes its pixels"}
 _FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")
 _SIZE_KEYS = ("size", "size.shortest_edge", "size.height", "size.width", "crop_size.height", "crop_size.width")
@@ -63,6 +66,19 @@ def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> 
         converter.findings.note(_no_reference(converter.family, [converter.encoder]))
     if not graph.in_llama_cpp:
         converter.findings.warn("llama.cpp cannot load this file; `vlmconv encode` and vlmconv.load_encoder run it")
+
+
+def warn_of_curable(job: Job) -> None:
+    """One warning for all the differences that preprocessing cures."""
+    if job.curable:
+        explanations = dict.fromkeys(f"{difference.explanation}." for difference in job.curable)
+        cures = dict.fromkeys(difference.cure for difference in job.curable if difference.cure)
+        job.reading.findings.warn(" ".join((*explanations, *cures, f"To preprocess as the model does, run `{_SERVE}`")))
+
+
+def with_serve_command(warnings: Iterable[str], *arguments: str | Path) -> list[str]:
+    """The warnings of a plan, with these arguments in the `vlmconv serve` command."""
+    return [warning.replace(_SERVE, shell_line(["vlmconv", "serve", *arguments])) for warning in warnings]
 
 
 def require_references(converters: Iterable[type[AnyConverter]], encoders: Container[str], fix: str) -> None:

@@ -39,7 +39,7 @@ class Difference:
     #: A clause, if only some checkpoints or files meet it. The converter then calls `warn_of` for those.
     only_if: str = ""
     encoder: EncoderKind = "vision"
-    #: `vlmconv preprocess` cures it.
+    #: `vlmconv serve` and `vlmconv preprocess` cure it.
     preprocess: bool = False
     #: How far off the result is, as a clause, if no input avoids the difference and it moves the embeddings by more
     #: than 0.1 or changes the number of tokens by more than a tenth. A conversion then needs `--accept`.
@@ -62,14 +62,16 @@ class Difference:
 
     @property
     def advice(self) -> str:
-        command = "Run `vlmconv preprocess FILE IMAGE --output PATH --source SOURCE`" if self.preprocess else ""
-        return " ".join(filter(None, (self.cure, command)))
+        """For one image; `verify` fills in the command."""
+        command = "Use `vlmconv serve`, or run `vlmconv preprocess FILE IMAGE --output PATH --source SOURCE`"
+        return " ".join(filter(None, (self.cure, command * self.preprocess)))
 
     @property
     def described(self) -> str:
         """For a list of a family's differences."""
         scope = self.affects.value + f", if {self.only_if}" * bool(self.only_if) + "; severe" * bool(self.severe)
-        return f"{self.name} ({scope}): {self}"
+        cures = filter(None, (self.cure, "`vlmconv serve` or `preprocess` cures it." * self.preprocess))
+        return " ".join((f"{self.name} ({scope}): {self.explanation}.", *cures))
 
     def detailed(self, *, explanation: str = "", cure: str = "") -> "Difference":
         """The same difference, in words that hold the numbers of one checkpoint or input."""

@@ -249,9 +249,9 @@ class Qwen3Omni(Qwen3VL):
     def hparams(self, config: Config) -> Vision:
         if self.deepstack:
             self.findings.warn(
-                "llama.cpp's converter declares no deepstack layers in Qwen3-Omni's text model, which then rejects "
-                f"this file. Run llama.cpp with --override-kv qwen3vlmoe.n_deepstack_layers=int:{len(self.deepstack)}, "
-                f"or give up those features with --set '{self.tower.prefix}deepstack_visual_indexes=[]'"
+                "a text GGUF from llama.cpp's converter lacks the deepstack layers and rejects this file; one from "
+                "`vlmconv export` has them. For the former, run llama.cpp with "
+                f"--override-kv qwen3vlmoe.n_deepstack_layers=int:{len(self.deepstack)}"
             )
         else:
             self.findings.note("deepstack_visual_indexes is empty, so no deepstack merger is written")
