@@ -19,7 +19,7 @@ from testkit.harness.checks import EXACT, _twins
 from testkit.harness.editing import edited, swap
 from testkit.harness.settings import _changes
 from testkit.support import ROOT
-from vlmconv.conversion.converter import PEER_ONLY
+from vlmconv.conversion.converter import CONVERTER_ONLY
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.metrics import relative_error
@@ -155,9 +155,9 @@ class PeerChecks:
             shutil.copy(bench.source / file, source)
 
     def test_it_is_never_called_verified(self, bench, case, tmp_path):
-        assert any(PEER_ONLY in note for note in vlmconv.plan(bench.source, **case.options).notes)
-        with pytest.raises(vlmconv.VlmconvError, match=f"no reference.*{PEER_ONLY}"):
+        assert any(CONVERTER_ONLY in note for note in vlmconv.plan(bench.source, **case.options).notes)
+        with pytest.raises(vlmconv.VlmconvError, match=f"no reference.*{CONVERTER_ONLY}"):
             vlmconv.verify(bench.file("f16"), bench.source)
-        with pytest.raises(vlmconv.VlmconvError, match=f"no reference.*{PEER_ONLY}.*--verify"):
+        with pytest.raises(vlmconv.VlmconvError, match=f"no reference.*{CONVERTER_ONLY}.*--verify"):
             vlmconv.convert(bench.source, tmp_path / "mmproj.gguf", verify=True, **case.options)
         assert not any(tmp_path.iterdir())

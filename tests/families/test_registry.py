@@ -2,7 +2,6 @@ import pytest
 
 import vlmconv
 from testkit.harness import Workbench, all_cases
-from vlmconv.conversion.converter import PEER_ONLY
 from vlmconv.core.registry import built_in_models, classes_of
 
 
@@ -36,4 +35,4 @@ def test_only_a_family_with_a_reference_claims_one():
     for model in built_in_models():
         checked = {cls.modality for cls in classes_of(model, "reference")}
         for converter in classes_of(model, "convert"):
-            assert (converter.reference == PEER_ONLY) == (converter.encoder not in checked), converter
+            assert converter.has_reference == (converter.encoder in checked), converter

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vlmconv.conversion.converter import AnyConverter
+from vlmconv.conversion.converter import CONVERTER_ONLY, AnyConverter
 from vlmconv.core.declaration import Model
 from vlmconv.core.registry import built_in_models, classes_of, has_reference, known_models
 from vlmconv.projectors.graphs import graph_class
 
+ORIGINAL = "the original model"
 UNCHECKED = "nothing: unchecked"
 
 
@@ -26,7 +27,7 @@ class Family:
     #: Written only with `--only`.
     on_request: bool
     layouts: str
-    #: What the family's files are compared with.
+    #: What its files are compared with: "the original model", "llama.cpp's converter only" or "nothing: unchecked".
     reference: str
     differences: tuple[str, ...]
     examples: tuple[str, ...]
@@ -55,10 +56,16 @@ def _describe(entries: list[tuple[Model, type[AnyConverter]]]) -> Family:
         runs_in_llama_cpp=graph_class(first.projector, first.modality()).in_llama_cpp,
         on_request=first.on_request,
         layouts=", ".join(_union(cls.layouts.split(", ") for cls in converters)),
-        reference=first.reference if model in built_in_models() or has_reference(model) else UNCHECKED,
+        reference=_compared_with(model, first),
         differences=tuple(known.described for known in model.differences if known.encoder == first.encoder),
         examples=_union(model.examples for model in declared),
     )
+
+
+def _compared_with(model: Model, converter: type[AnyConverter]) -> str:
+    if model not in built_in_models() and not has_reference(model):
+        return UNCHECKED
+    return ORIGINAL if converter.has_reference else CONVERTER_ONLY
 
 
 def _names(family: Family) -> str:

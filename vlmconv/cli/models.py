@@ -4,17 +4,17 @@ import argparse
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from vlmconv.api.models import UNCHECKED, Family, models
+from vlmconv.api.models import ORIGINAL, UNCHECKED, Family, models
 from vlmconv.cli.console import Console, table
-from vlmconv.conversion.converter import PEER_ONLY
+from vlmconv.conversion.converter import CONVERTER_ONLY
 from vlmconv.core.errors import UsageError
 from vlmconv.core.text import quoted
 
 _COLUMNS = 80
-_SHORT = {PEER_ONLY: "peer only", UNCHECKED: "unchecked"}
+_SHORT = {ORIGINAL: "the model", CONVERTER_ONLY: "converter only", UNCHECKED: "unchecked"}
 _NOTES = {
     " *": "* llama.cpp cannot load such a file; `vlmconv encode` runs it.",
-    "peer only": f"peer only: compared with {PEER_ONLY}.",
+    "converter only": "converter only: compared with llama.cpp's converter, not with the model.",
     "": "`vlmconv models NAME` shows architectures and known differences.",
 }
 
@@ -39,7 +39,7 @@ def execute(args: argparse.Namespace, console: Console) -> int:
 def _overview(families: Sequence[Family]) -> list[str]:
     rows = [("family", "encoder", "projector", "compared with")]
     for family in families:
-        compared = _SHORT.get(family.reference, "transformers" if family.reference == "transformers" else "the model")
+        compared = _SHORT[family.reference]
         rows.append((family.name, _encoder(family), family.projector + " *" * (not family.runs_in_llama_cpp), compared))
     lines = table(rows)
     return [*lines, "", *(note for mark, note in _NOTES.items() if any(mark in line for line in lines))]

@@ -19,8 +19,8 @@ from vlmconv.sources.checkpoint import Checkpoint
 
 H = TypeVar("H", bound=Hparams)
 
-#: The `reference` of a family that nothing independent could be compared with.
-PEER_ONLY = "llama.cpp's converter only"
+#: What a family without a reference model is compared with.
+CONVERTER_ONLY = "llama.cpp's converter only"
 
 
 @dataclass
@@ -66,6 +66,8 @@ class Converter(Generic[H]):
     projector: str
     names: Names
     encoder: ClassVar[EncoderKind] = "vision"
+    #: A key of the config without which a checkpoint lacks this encoder, such as "audio_config".
+    required_section: ClassVar[str] = ""
     #: Written only when `--only` names this encoder.
     on_request: ClassVar[bool] = False
     #: Pillow's number for the runtime's resize filter; a processor with another gets a warning.
@@ -77,9 +79,10 @@ class Converter(Generic[H]):
     tower_defaults: ClassVar[Mapping[str, Any]] = {}
     #: The same of the model's own processor.
     processor_defaults: ClassVar[Mapping[str, Any]] = {}
-    #: For `vlmconv models` and the docs: the layouts taken, and what the family's files are compared with.
+    #: For `vlmconv models` and the docs: the checkpoint formats that it takes.
     layouts: ClassVar[str] = "transformers"
-    reference: ClassVar[str] = "transformers"
+    #: False for a built-in encoder that has no reference model, so that `verify` refuses it.
+    has_reference: ClassVar[bool] = True
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -88,7 +91,7 @@ class Converter(Generic[H]):
     @classmethod
     def accepts(cls, config: Config) -> bool:
         """Whether a checkpoint with one of the registered names has this encoder, in the form that this class takes."""
-        return True
+        return not cls.required_section or config.has(cls.required_section)
 
     @classmethod
     def modality(cls) -> str:

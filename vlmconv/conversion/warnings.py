@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vlmconv.conversion.converter import PEER_ONLY, AnyConverter, Job
+from vlmconv.conversion.converter import CONVERTER_ONLY, AnyConverter, Job
 from vlmconv.conversion.hparams import Hparams, Vision
 from vlmconv.core.declaration import Affects, Difference
 from vlmconv.core.errors import UsageError
@@ -62,7 +62,7 @@ def warn_of_runtime(converter: AnyConverter, hparams: Hparams, graph: Graph) -> 
         )
     for warning in (*_token_ceiling(graph), *_unchecked(converter, graph)):
         converter.findings.warn(warning)
-    if converter.reference == PEER_ONLY:
+    if not converter.has_reference:
         converter.findings.note(_no_reference(converter.family, [converter.encoder]))
     if not graph.in_llama_cpp:
         converter.findings.warn("llama.cpp cannot load this file; `vlmconv encode` and vlmconv.load_encoder run it")
@@ -84,15 +84,15 @@ def with_serve_command(warnings: Iterable[str], *arguments: str | Path) -> list[
 def require_references(converters: Iterable[type[AnyConverter]], encoders: Container[str], fix: str) -> None:
     """Refuse to verify these encoders if one has no reference. `fix` says what to do for that one."""
     chosen = [cls for cls in converters if cls.encoder in encoders]
-    if lacking := [cls.encoder for cls in chosen if cls.reference == PEER_ONLY]:
-        others = "".join(f". --only {cls.encoder} can be verified" for cls in chosen if cls.reference != PEER_ONLY)
+    if lacking := [cls.encoder for cls in chosen if not cls.has_reference]:
+        others = "".join(f". --only {cls.encoder} can be verified" for cls in chosen if cls.has_reference)
         raise UsageError(f"{_no_reference(chosen[0].family, lacking)}. {fix}{others}")
 
 
 def _no_reference(family: str, encoders: Sequence[str]) -> str:
     return (
         f"vlmconv has no reference for {family}'s {' or '.join(encoders)} encoder, so no file of it can be verified; "
-        f"the family is compared with {PEER_ONLY}"
+        f"the family is compared with {CONVERTER_ONLY}"
     )
 
 

@@ -42,7 +42,6 @@ _PROJECTOR = {
 class CogVlm(Converter[Vision]):
     projector = "cogvlm"
     layouts = "THUDM's for transformers"
-    reference = "written here; matches recorded outputs of the makers' code"
     names = (
         Names("vision", "v", _STEM)
         | Names("vision.transformer.layers.{block}", "v.blk.{block}", _BLOCK)

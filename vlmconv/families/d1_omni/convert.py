@@ -2,7 +2,7 @@
 
 from math import isqrt
 
-from vlmconv.conversion.converter import PEER_ONLY, Converter
+from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.core.config import Config
@@ -27,7 +27,7 @@ _ADAPTER = {
 class D1Vision(Converter[Vision]):
     projector = "d1omni_v"
     layouts = "Liquid AI"
-    reference = PEER_ONLY
+    has_reference = False
     tower_defaults = SIGLIP_DEFAULTS | {"num_patches": 256}
     names = (
         siglip_names("vision.tower")
@@ -53,10 +53,7 @@ class D1Vision(Converter[Vision]):
 @register(D1_OMNI)
 class D1Audio(FastConformer):
     projector = "d1omni_a"
-    reference = PEER_ONLY
+    has_reference = False
     tower_sections = ("audio_config",)
     names = conformer_names("audio.encoder") | Names("audio", "mm.a.mlp", _ADAPTER)
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("audio_config")
+    required_section = "audio_config"

@@ -25,7 +25,6 @@ def _clip_names(root: str) -> Names:
 @register(DEEPSEEK_OCR)
 class DeepSeekOCR(OnSam):
     projector = "deepseekocr"
-    reference = "transformers' Unlimited-OCR, which has the same encoder"
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 9}
     names = (
         SAM_NAMES
@@ -67,5 +66,4 @@ class DeepSeekOCR(OnSam):
 @register(UNLIMITED_OCR)
 class UnlimitedOCR(DeepSeekOCR):
     layouts = "Baidu, transformers"
-    reference = "transformers"
     processor_defaults = SIGLIP_PIXELS | {"max_patches": 32}

@@ -41,7 +41,6 @@ _BLOCK: Table = {
 class V4(Converter[Vision]):
     projector = "deepseek4v"
     layouts = "DeepSeek"
-    reference = "written here; matches recorded outputs of vLLM's code"
     tower_sections = ("",)
     names = Names(table=_ENDS) | Names("vision.blocks.{block}", "v.blk.{block}", _BLOCK)
     prefix: ClassVar[str] = "vision_"

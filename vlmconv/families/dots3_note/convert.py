@@ -66,10 +66,7 @@ class Dots3Vision(Converter[Vision]):
     tower_defaults = TOWER_DEFAULTS
     processor_defaults = CLIP_PIXELS | size_defaults(56 * 56, 28 * 28 * 1280)
     names = _tower_names("vision_encoder") | _tower_names("vision_tower")
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower

@@ -64,10 +64,7 @@ class Dots3Sound(Converter[Audio]):
         | Names("audio_tower", "a", {"conv_stem.conv_out": "conv_out", "layer_norm": "post_ln"})
         | Names("audio_tower.adapter", "mm.a", {"norm": "norm_pre", "fc1": "mlp.1", "fc2": "mlp.3"})
     )
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("audio_config")
+    required_section = "audio_config"
 
     def hparams(self, config: Config) -> Audio:
         tower = self.tower

@@ -29,7 +29,6 @@ _FIXED = {"spatial_merge_size": 2, "temporal_patch_size": 1, "post_norm": True, 
 class DotsOcr(Converter[Vision]):
     projector = "dots_ocr"
     layouts = "rednote"
-    reference = "transformers' Dots3-Note tower, adapted and held to vLLM's outputs"
     resample = 3
     tower_defaults = TOWER_DEFAULTS
     processor_defaults = CLIP_PIXELS | size_defaults(56 * 56, 28 * 28 * 1280)

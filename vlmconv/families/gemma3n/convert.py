@@ -24,7 +24,6 @@ _BLOCK: Table = {
 @register(GEMMA3N)
 class Gemma3n(Converter[Vision]):
     projector = "gemma3nv"
-    reference = "timm's recorded outputs"
     resample = 2
     processor_defaults = SIGLIP_PIXELS
     names = (
@@ -39,10 +38,7 @@ class Gemma3n(Converter[Vision]):
             "embedding": Drop(), "hard_embedding_norm": Drop(),  # They embed tokens of the prompt.
         })
     )  # fmt: skip
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower

@@ -147,10 +147,7 @@ class Gemma4Audio(Converter[Audio]):
         | Names("audio_tower", "a", {"output_proj": "pre_encode.out"})
         | Names("embed_audio", "mm.a", {"embedding_projection": "input_projection"})
     )  # fmt: skip
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("audio_config")
+    required_section = "audio_config"
 
     def hparams(self, config: Config) -> Audio:
         tower, features = self.tower, self.processor

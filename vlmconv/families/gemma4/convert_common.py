@@ -45,10 +45,7 @@ class Gemma4Images(Converter[Vision]):
         "image_std": (1.0, 1.0, 1.0),
         "max_soft_tokens": 280,
     }
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def image_keys(self, tower: Config) -> dict[str, Value]:
         for key in ("patch_size", "pooling_kernel_size"):

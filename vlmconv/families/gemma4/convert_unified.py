@@ -67,10 +67,7 @@ class Gemma4UnifiedAudio(Converter[Audio]):
     encoder = "audio"
     layouts = "Google, transformers"
     names = Names("embed_audio", "mm.a", _PROJECTION)
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("audio_config")
+    required_section = "audio_config"
 
     def hparams(self, config: Config) -> Audio:
         config.require("audio_config.audio_embed_dim", FRAME)

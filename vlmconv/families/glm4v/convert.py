@@ -68,10 +68,7 @@ class _Glm(Converter[Vision]):
 
     #: The setting that gives the width of the blocks' FFN.
     ffn_key: ClassVar[str]
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower

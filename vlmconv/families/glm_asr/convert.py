@@ -97,10 +97,7 @@ class FirstGlmAsr(_WithRope):
         "audio_bos_eos_token.weight": Bare(*FRAME_ROWS),
         "proj": Drop(),  # The model never reads it.
     })  # fmt: skip
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("whisper_config")
+    required_section = "whisper_config"
 
     def hparams(self, config: Config) -> Audio:
         config = config.with_defaults({"merge_factor": 2, "use_rope": False})

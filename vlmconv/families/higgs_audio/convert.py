@@ -18,9 +18,6 @@ _SPEECH = ("audio_decoder_proj", "audio_codebook_embeddings", "audio_out_embed_p
 class HiggsAudio(WhisperConverter):
     projector = "higgs_audio"
     layouts = "Boson AI"
-    reference = (
-        "transformers' Qwen2-Audio encoder, with the projector and the chunks written here from the makers' code"
-    )
     tower_sections = ("audio_encoder_config",)
     names = (
         whisper_names("audio_tower")

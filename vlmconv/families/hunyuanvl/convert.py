@@ -46,7 +46,6 @@ def _names(root: str, merger: str, convolutions: tuple[str, str]) -> Names:
 class HunyuanVL(Converter[Vision]):
     projector = "hunyuanvl"
     layouts = "Tencent, transformers"
-    reference = "transformers, with vLLM's position sampling"
     processor_defaults = CLIP_PIXELS | size_defaults(512 * 512, 2048 * 2048)
     tower_defaults = TOWER_DEFAULTS
     names = _names("vit", "perceive", ("proj.0", "proj.2")) | _names(

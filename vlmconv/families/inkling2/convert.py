@@ -51,10 +51,7 @@ class Inkling2(Converter[Vision]):
         | Names("visual", "mm", {"proj_in": "1", "proj_out": "2"})
         | Names("vision_tower.merger", "mm", {"linear_1": "1", "linear_2": "2"})
     )
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def hparams(self, config: Config) -> Vision:
         tower, processor = self.tower, self.processor

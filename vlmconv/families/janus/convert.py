@@ -61,10 +61,7 @@ class JanusPro(Converter[Vision]):
     square_input = True
     tower_defaults = TOWER_DEFAULTS
     processor_defaults = CLIP_PIXELS
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     @property
     def original(self) -> bool:

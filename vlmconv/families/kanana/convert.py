@@ -50,7 +50,6 @@ _BOTTLENECK = {
 class KananaV(Converter[Vision]):
     projector = "kanana_v"
     layouts = "Kakao"
-    reference = "written here; matches recorded outputs of vLLM's projector on transformers' Qwen2-VL tower"
     processor_defaults = {**CLIP_PIXELS, "min_pixels": 56**2, "max_pixels": 1280 * 28**2, "merge_size": 2}
     tower_defaults = QWEN2_DEFAULTS
     names = qwen_names("vision_model", fused=True) | _STEM

@@ -130,7 +130,6 @@ class KimiK25(Converter[Vision]):
 @register(GLM5V)
 class Glm5V(KimiK25):
     layouts = "Moonshot, vLLM"
-    reference = "transformers' Kimi-K2.5, which has the same encoder"
     names = KimiK25.names | Names("mm_projector", "mm", _LINEAR)
 
 
@@ -138,7 +137,6 @@ class Glm5V(KimiK25):
 class KimiK3(KimiK25):
     projector = "kimik31"
     layouts = "Moonshot"
-    reference = "transformers' Kimi-K2.5, adapted and held to vLLM's outputs"
     names = _SHARED | MOONSHOT_NAMES | Names("mm_projector", "mm", {"post_norm": "post_norm"})
     fixed = _FIXED | {
         "mm_projector_type": "patchmergerv2",
@@ -160,7 +158,6 @@ class KimiK3(KimiK25):
 class KimiVL(KimiK25):
     projector = "kimivl"
     layouts = "Moonshot"
-    reference = "transformers' Kimi-K2.5, held to vLLM's outputs for Kimi-VL"
     processor_defaults = CLIP_PIXELS | {"in_token_limit": 4096, "pad_input": False}
     names = _SHARED | MOONSHOT_NAMES | Names("multi_modal_projector", "mm", {"pre_norm": "input_norm", **_LINEAR})
 

@@ -25,7 +25,6 @@ _SPEECH = ("audio_embedding.embedding_norm", "audio_embedding.to_logits", "audio
 @register(LFM2_AUDIO)
 class Lfm2Audio(FastConformer):
     projector = "lfm2a"
-    reference = "written here; matches recorded outputs of the makers' code"
     tower_sections = ("encoder",)
     names = (
         conformer_names("conformer")

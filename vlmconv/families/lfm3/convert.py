@@ -142,7 +142,6 @@ class Lfm3Audio(Converter[Audio]):
     projector = "lfm3a"
     encoder = "audio"
     layouts = "Liquid AI, transformers"
-    reference = "written here on transformers' LFM2; matches recorded outputs of vLLM's code"
     tower_sections = ("audio_encoder_config", "encoder")
 
     def choose_names(self, config: Config) -> Names:

@@ -14,7 +14,6 @@ from vlmconv.formats.metadata import Value, u32
 class Ling3(Qwen3VL):
     projector = "ling3vl"
     layouts = "inclusionAI"
-    reference = "transformers' Qwen3.5 tower, adapted and held to vLLM's outputs"
     names = Qwen3VL.names | Names(
         "", "mm", {"visual.merger.norm": "input_norm", "linear_proj.0": "0", "linear_proj.2": "2"}
     )

@@ -31,7 +31,6 @@ _ADAPTER = {"mlp_adapter.0": "0", "gate_proj": "1", "pool_proj": "2", "out_proj"
 class Meralion(WhisperConverter):
     projector = "meralion"
     layouts = "A*STAR"
-    reference = "transformers' Whisper, and the adapter written here; matches recorded outputs of the makers' code"
     tower_sections = ("speech_config",)
     names = (
         whisper_names("speech_encoder")

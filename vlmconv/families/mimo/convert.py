@@ -1,6 +1,6 @@
 """A tower like Qwen2.5-VL's, with grouped-query attention within bands."""
 
-from vlmconv.conversion.converter import PEER_ONLY, Converter
+from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, depth
 from vlmconv.conversion.names import Bare, Names
 from vlmconv.core.config import Config
@@ -23,7 +23,7 @@ from vlmconv.projectors.graphs.mimo import BAND, COLUMN_BAND, FULL
 class MimoVision(Converter[Vision]):
     projector = "mimovl"
     layouts = "Xiaomi"
-    reference = PEER_ONLY
+    has_reference = False
     resample = 3
     tower_defaults = {"qk_channels": 64, "rms_norm_eps": 1e-6}
     names = (
@@ -31,10 +31,7 @@ class MimoVision(Converter[Vision]):
         | Names("visual.blocks.{block}", "v.blk.{block}", {**GATED_FFN, "attn.sinks": Bare("attn_sinks")})
         | Names("visual.merger", "", {"ln_q": "v.post_ln", "mlp.0": "mm.0", "mlp.2": "mm.2"})
     )
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     @property
     def shared_heads(self) -> int:

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from vlmconv.conversion.converter import PEER_ONLY, Converter
+from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import GELUS, Audio, depth
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.core.config import Config, Document
@@ -60,7 +60,7 @@ class MimoSound(Converter[Audio]):
     projector = "mimo_audio"
     encoder = "audio"
     layouts = "Xiaomi"
-    reference = PEER_ONLY
+    has_reference = False
     tower_sections = ("audio_config",)
     names = (
         Names("encoder", "a", _TOKENIZER)
@@ -68,10 +68,7 @@ class MimoSound(Converter[Audio]):
         | Names("", "mm.a", _EMBEDDING)
         | Names("audio_encoder.input_local_transformer.layers.{local}", "mm.a.local_blk.{local}", _LOCAL_BLOCK)
     )
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("audio_config")
+    required_section = "audio_config"
 
     def tower_source(self, config: Config) -> str:
         return _FOLDER

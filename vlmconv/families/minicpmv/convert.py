@@ -38,7 +38,6 @@ RESAMPLER_NAMES = Names("resampler", "resampler", {
 class MiniCPMV(SlicedSiglip):
     projector = "resampler"
     layouts = "OpenBMB"
-    reference = "the model's definition; for 2.6, recorded outputs of OpenBMB's code"
     processor_defaults = SLICING_DEFAULTS | {"norm_mean": 0.5, "norm_std": 0.5}
     names = siglip_names("vpm") | RESAMPLER_NAMES
     #: The runtime's number for each `version`.

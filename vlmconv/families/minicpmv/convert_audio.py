@@ -17,7 +17,6 @@ class MiniCPMAudio(WhisperConverter):
     projector = "minicpmo_audio"
     on_request = True
     layouts = "OpenBMB"
-    reference = "written here; matches recorded outputs of the makers' code"
     tower_defaults = WHISPER_DEFAULTS
     names = whisper_names("apm") | Names("audio_projection_layer", "mm.a.mlp", {"linear1": "1", "linear2": "2"})
 

@@ -92,7 +92,6 @@ class MiniCPMV46(SlicedSiglip):
 @register(MINICPM_OCR)
 class MiniCPMOcr(MiniCPMV46):
     projector = "minicpm_ocr_1_0"
-    reference = "transformers, with MiniCPM-V 4.6's image processor"
     model_defaults = MODEL_DEFAULTS | {"downsample_mode": "4x"}
 
     def hparams(self, config: Config) -> Vision:

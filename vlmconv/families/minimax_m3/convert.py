@@ -55,10 +55,7 @@ class MiniMaxM3(Converter[Vision]):
         })
         | Names("patch_merge_mlp", "mm.merger", {"linear_1": "fc1", "linear_2": "fc2"})
     )  # fmt: skip
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def hparams(self, config: Config) -> Vision:
         tower = self.tower

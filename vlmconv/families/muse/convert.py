@@ -59,10 +59,7 @@ class _Vision(Converter[Vision]):
         })
         | Names("", "mm", {"vision_adapter.fc1": "0", "vision_adapter.fc2": "1", "vision_projection": "2"})
     )  # fmt: skip
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def hparams(self, config: Config) -> Vision:
         tower, processor = self.tower, self.processor

@@ -67,10 +67,7 @@ class _Radio(Converter[Vision]):
         | Names("vision_projector.mlp1", "mm.model.mlp", {"norm": "0", "linear1": "1", "linear2": "3"})
         | Names("multi_modal_projector", "mm.model.mlp", {"layer_norm": "0", "linear_1": "1", "linear_2": "3"})
     )
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("vision_config")
+    required_section = "vision_config"
 
     def sizing(self) -> Mapping[str, Any]:
         """The keys that say how an image is resized."""

@@ -46,7 +46,6 @@ _QK = [Rotary(f"attn_{part}", "axis frequency pair", "pair frequency axis") for 
 class OneVision2(Converter[Vision]):
     projector = "magevl"
     layouts = "LMMs-Lab"
-    reference = "vlmconv's own code, held to outputs of the makers' code"
     resample = 3
     tower_defaults = TOWER_DEFAULTS
     processor_defaults = CLIP_PIXELS | size_defaults(56 * 56, 28 * 28 * 1280)

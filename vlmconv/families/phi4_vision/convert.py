@@ -19,7 +19,6 @@ from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS
 class Phi4Vision(Converter[Vision]):
     projector = "phi4"
     layouts = "Microsoft"
-    reference = "transformers' SigLIP 2, and the projector written here; matches recorded outputs of the makers' code"
     tower_defaults = SIGLIP_DEFAULTS | {"num_patches": 256}
     names = (
         siglip_names("vision_tower")

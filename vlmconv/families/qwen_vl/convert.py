@@ -32,12 +32,8 @@ _NAMES = Names("visual", "", {
 class QwenVL(Converter[Vision]):
     projector = "qwen_vl"
     layouts = "Qwen"
-    reference = "written here; matches recorded outputs of the makers' code"
     names = _NAMES
-
-    @classmethod
-    def accepts(cls, config: Config) -> bool:
-        return config.has("visual")
+    required_section = "visual"
 
     def hparams(self, config: Config) -> Vision:
         tower = config.section("visual")

@@ -8,6 +8,5 @@ from vlmconv.families.sarashina import SARASHINA2
 @register(SARASHINA2)
 class Sarashina2(Qwen2VL):
     layouts = "SB Intuitions"
-    reference = "transformers' Qwen2-VL tower, and a final norm as in SGLang's code"
     resample = None  # The processor ignores its own setting.
     video = None

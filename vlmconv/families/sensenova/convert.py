@@ -14,7 +14,6 @@ from vlmconv.families.shared.towers.qwen import NOMINAL_SIZE
 class SenseNova(Converter[Vision]):
     projector = "sensenova_u1"
     layouts = "SenseTime"
-    reference = "written here; matches recorded outputs of the makers' code"
     tower_defaults = {
         "hidden_size": 1024,
         "llm_hidden_size": 2048,

@@ -22,7 +22,6 @@ _PROJECTOR = Names(
 class Ultravox(WhisperConverter):
     projector = "ultravox"
     layouts = "Fixie, with or without the encoder"
-    reference = "transformers' Whisper, and the projector from its definition"
     tower_defaults = WHISPER_DEFAULTS
     names = whisper_names("audio_tower") | _PROJECTOR
 

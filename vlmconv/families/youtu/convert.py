@@ -1,6 +1,6 @@
 """Youtu-VL: SigLIP 2's blocks with rotary positions and windows, and Qwen2.5-VL's merger."""
 
-from vlmconv.conversion.converter import PEER_ONLY, Converter
+from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision, text_width
 from vlmconv.conversion.names import Names
 from vlmconv.core.config import Config
@@ -14,7 +14,7 @@ from vlmconv.families.youtu import YOUTU_VL
 class YoutuVL(Converter[Vision]):
     projector = "youtuvl"
     layouts = "Tencent"
-    reference = PEER_ONLY
+    has_reference = False
     resample = 2
     tower_defaults = SIGLIP_DEFAULTS
     processor_defaults = SIGLIP_PIXELS
