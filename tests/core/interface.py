@@ -52,7 +52,7 @@ def _parameters(function):
         required = "!" * (parameter.default is parameter.empty)
         if parameter.kind is parameter.VAR_KEYWORD:
             options = re.search(r"(\w*Options)[])']", str(parameter.annotation))
-            names += sorted(getattr(vlmconv.api.options, options[1]).__annotations__) if options else ["**"]
+            names += sorted(getattr(vlmconv.pipeline.options, options[1]).__annotations__) if options else ["**"]
         elif parameter.kind is parameter.VAR_POSITIONAL:
             names.append("*")
         else:

@@ -12,7 +12,7 @@ from vlmconv.formats.types import BF16, F16
 def test_a_right_file(cli, mmproj):
     outcome = cli("inspect", mmproj, "--tensors")
     assert outcome.status == 0 and not outcome.err
-    assert all(part in outcome.out for part in ("InternVL", "[0.41, 0.52, 0.63]", "v.blk.1.ls2.weight", "No fault"))
+    assert all(part in outcome.out for part in ("InternVL", "[0.41, 0.52, 0.63]", "v.blk.1.ls2.weight", "No errors"))
     data = cli("inspect", mmproj, "--json").json
     assert data["ok"] and data["encoders"][0]["row_width"] == 160
     assert data["bytes_by_type"]["f16"] == sum(t.n_bytes for t in gguf.GGUFReader(mmproj).tensors if t.tensor_type == 1)
@@ -74,8 +74,8 @@ def test_several_files_each_get_their_faults(cli, mmproj, tmp_path):
     zeros = overwrite(edited(mmproj, tmp_path / "zeros.gguf"), lambda index, _: index % 2, None)
     mean = edited(mmproj, tmp_path / "mean.gguf", {"clip.vision.image_mean": f32s([123.7, 116.3, 103.5])})
     outcome = cli("inspect", mmproj, zeros, "absent.gguf", mean)
-    assert outcome.status == 1 and outcome.out.splitlines()[-1] == "Faults in 3 of 4 files"
-    assert all(part in outcome.out for part in ("weights are all zero", "cannot read absent.gguf", "is absurd"))
+    assert outcome.status == 1 and outcome.out.splitlines()[-1] == "Errors in 3 of 4 files"
+    assert all(part in outcome.out for part in ("weights are all zero", "cannot read absent.gguf", "out of range"))
 
 
 def test_a_bf16_kernel_is_a_warning(mmproj, tmp_path):

@@ -12,6 +12,7 @@ from testkit.families import smolvlm as smolvlm_kit
 from testkit.harness import Workbench
 from testkit.support import edited
 from tests.core.text_header import text_model
+from vlmconv.core.text import shell_line
 from vlmconv.formats.metadata import u32
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.formats.types import F16, Q8_0
@@ -26,7 +27,8 @@ def made(case, folder):
 def test_a_quantized_gemma3_projection_is_a_fault_that_quantize_repairs(tmp_path):
     bench = Workbench(gemma3_kit.CASES[0], tmp_path)
     broken = edited(bench.file("f16"), tmp_path / "broken.gguf", types={PROJECTION: Q8_0})
-    assert "the runtime aborts; `vlmconv quantize` repairs" in vlmconv.inspect(broken).faults[0]
+    repair = shell_line(["vlmconv", "quantize", broken])
+    assert f"the runtime aborts. To repair it, run `{repair}`" in vlmconv.inspect(broken).faults[0]
     for index, options in enumerate(({}, {"tensor_type": "up.weight=q8_0"}, {"max_size": "1G"})):
         result = vlmconv.quantize(broken, tmp_path / f"{index}.gguf", **options)
         assert f"repaired the type of {PROJECTION}" in result.plan.warnings[0]

@@ -25,7 +25,7 @@ def test_the_command_saves_the_rows_of_an_image(cli, models, tmp_path):
     bench = models["mllama"]
     write_image(tmp_path / "photo.png", PHOTO.pixels)
     outcome = cli("encode", bench.file("f16"), "--image", "photo.png", "--output", "out/rows.npy")
-    assert outcome.status == 0 and "40 rows of width 160, from 75x50 image in PyTorch" in outcome.out
+    assert outcome.status == 0 and "40 embeddings of width 160, from 75x50 image in PyTorch" in outcome.out
     rows = np.load(tmp_path / "out/rows.npy")
     assert rows.dtype == np.float32 and relative_error(rows, original(bench, PHOTO)) < 2e-3
     result = cli("encode", bench.file("f16"), "--image", "photo.png", "-o", "out/rows.npy", "--json").json

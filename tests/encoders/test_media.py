@@ -41,7 +41,7 @@ def test_a_playlist_cannot_open_other_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_video(tmp_path / "clip.mov", FRAMES)
     (tmp_path / "list.txt").write_text("ffconcat version 1.0\nfile clip.mov\n")
-    with pytest.raises(UsageError, match="as a video"):
+    with pytest.raises(UsageError, match="as video"):
         Video.read("list.txt")
 
 
@@ -52,7 +52,7 @@ def test_bad_videos(tmp_path):
     (tmp_path / "empty.mp4").touch()
     for value, message in [
         (tmp_path / "absent.mp4", "No such file"),
-        (tmp_path / "empty.mp4", "as a video"),
+        (tmp_path / "empty.mp4", "as video"),
         (tmp_path / "sound.wav", "no video stream"),
         ([FRAMES[0], FRAMES[1, :8]], "24x16 image and a 24x8 image"),
         ([], "a list of images"),

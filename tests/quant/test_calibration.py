@@ -162,7 +162,7 @@ def test_faults_show_before_measuring(wide, pictures, tmp_path, monkeypatch):
     notes.write_text("mine")
     for options, message in (
         ({"max_size": "1K", "calibrate": pictures}, "smallest"),
-        ({"outtype": "f16", "calibrate": pictures}, "only block types"),
+        ({"outtype": "f16", "calibrate": pictures}, "only quantized types"),
         ({"outtype": "q4_k", "calibrate": tmp_path}, "holds nothing"),
         ({"outtype": "q4_k", "calibrate": pictures, "save_calibration": notes}, "no record of writing"),
         ({"outtype": "q4_k", "calibrate": pictures, "save_calibration": notes / "below"}, "cannot write"),

@@ -103,7 +103,7 @@ def test_overrides_come_before_the_budget(wide):
 
 @pytest.mark.parametrize(("override", "message"), [
     ("nothing=q8_0", "matches no tensor"), ("ln1=f16", "aborts"), ("patch_embd.weight=bf16", "aborts"),
-    ("attn_q.weight=q4_k", "no multiple of 256"),
+    ("attn_q.weight=q4_k", "not a multiple of 256"),
 ])  # fmt: skip
 def test_bad_overrides(tmp_path, override, message):
     with pytest.raises(PlanError, match=message):

@@ -93,5 +93,5 @@ def test_a_sound_is_read_as_mono_at_the_models_rate(tmp_path):
     assert np.abs(np.fft.rfft(sound.samples)).argmax() == 440
     assert np.abs(sound.samples).max() == pytest.approx(0.5, abs=0.02)
     (tmp_path / "tone.wav").write_bytes(audio(0.1).samples.tobytes())
-    with pytest.raises(UsageError, match="as a sound"):
+    with pytest.raises(UsageError, match="as audio"):
         Sound.read(tmp_path / "tone.wav")

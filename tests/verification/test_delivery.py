@@ -135,7 +135,7 @@ def test_images_repeat_and_come_from_folders(verify, smol, tmp_path):
     status, result = verify(smol, "--image", "one.png", "--image", "photos", "--json", "--report", "report.html")
     assert status == 0 and [check["input"] for check in result["checks"]] == [f"90x{n} image" for n in (40, 50, 60)]
     assert result["checks"][1]["path"] == "photos/2.png"
-    assert result["not_checked"] == ["Passed over 1 file of other formats: photos/notes.txt."]
+    assert result["not_checked"] == ["Skipped 1 file of other formats: photos/notes.txt."]
     assert (tmp_path / "report.html").read_text().count("Is the file right?") == 3
     with pytest.raises(vlmconv.UsageError, match="holds nothing"):
         vlmconv.verify(smol.file(), smol.source, audio="photos")

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from vlmconv.core.errors import RunError, UsageError
 from vlmconv.core.tensor import Floats
+from vlmconv.core.text import shell_line
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.pipeline.options import Location
 from vlmconv.pipeline.outputs import guard_inputs
@@ -90,7 +91,8 @@ class Encoder:
             raise UsageError(f"{self.file} has no audio encoder")
         encoding = self._runner.encode(media)
         if not np.isfinite(encoding.rows).all():
-            raise RunError(f"{self.file} gives values that are not finite; `vlmconv verify` finds where they arise")
+            verify = shell_line(["vlmconv", "verify", self.file, "--source", "CHECKPOINT"])
+            raise RunError(f"{self.file} gives embeddings that are not finite. To find the layer, run `{verify}`")
         tokens, width = encoding.rows.shape
         return EncodeResult(self.file, self.runtime, str(media), tokens, width, encoding.layout, encoding.rows)
 

@@ -78,5 +78,7 @@ def _examine(mmproj: GgufFile) -> Findings:
                 f"repaired the type of {some(unsafe)}, on which the runtime aborts; lost precision stays lost"
             )
     if rounded := sorted({tensor.type.name for tensor in mmproj.tensors.values() if tensor.type.block > 1}):
-        findings.warn(f"the file already holds {some(rounded)}, and errors add up; an f16 file gives a better result")
+        findings.warn(
+            f"the file already holds {some(rounded)}, and rounding errors add up; an f16 file gives a better result"
+        )
     return findings

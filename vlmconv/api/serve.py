@@ -140,7 +140,7 @@ def serve(
         running.enter_context(proxying(listener, url, images, most))
         warnings = list(_remaining(geometry)) if geometry else []
         if public and not (child and has_key(flags)):
-            warnings.append(f"anyone who reaches {host} can use the server, unless that demands an API key")
+            warnings.append(f"anyone who reaches {host} can use the server, unless it requires an API key")
         server = Server(
             url=url_of(listener),
             upstream=url,
@@ -171,7 +171,7 @@ def _behind_the_proxy(needs: Needs, geometry: Geometry) -> Needs:
 def _remaining(geometry: Geometry) -> Iterator[str]:
     for left in shape(geometry, (3000, 2000)).remains:
         if left not in (OVERVIEW, RESIZED_TWICE):  # These leave an error below 0.01.
-            yield f"preprocessing does not cure this: {left.explanation}. {left.cure}".rstrip()
+            yield f"preprocessing does not fix this: {left.explanation}. {left.cure}".rstrip()
 
 
 def _size(flag: str, size: int | str, least: int) -> int:

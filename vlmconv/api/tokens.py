@@ -8,7 +8,7 @@ from typing import Any, Unpack, cast
 
 from vlmconv.core.errors import FormatError, UsageError
 from vlmconv.core.findings import Findings
-from vlmconv.core.text import printable
+from vlmconv.core.text import printable, shell_line
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.pipeline.opening import Source
 from vlmconv.pipeline.options import Location, Options, SourceOptions, check_options
@@ -94,7 +94,8 @@ def tokens(
             layout, training = _count(graphs[modality], trained.get(modality, graphs[modality]), kind, measures)
             capped = _capped(graphs[modality], layout, kind, measures, findings)
         except (FormatError, ArithmeticError) as error:
-            raise FormatError(f"cannot count with {mmproj.path}: {error}. `vlmconv inspect` checks the file") from None
+            inspect = shell_line(["vlmconv", "inspect", mmproj.path])
+            raise FormatError(f"cannot count tokens with {mmproj.path}: {error}. Run `{inspect}`") from None
         label = "x".join(map(str, item)) if isinstance(item, tuple) else printable(str(item))
         differs = training not in (None, layout.tokens)
         costs.append(Cost(kind, label, layout.size, layout.grid, layout.tokens, training, differs, capped))

@@ -104,7 +104,7 @@ def verify(
     taken = {path for files in given.values() for path in files}
     others = list(dict.fromkeys(path for _, rest in listed.values() for path in rest if path not in taken))
     if others:
-        gaps.append(f"Passed over {counted(len(others), 'file')} of other formats: {some(map(str, others), 10)}.")
+        gaps.append(f"Skipped {counted(len(others), 'file')} of other formats: {some(map(str, others), 10)}.")
     checkpoint = open_recorded(header, options, trust_remote_code) if source is None else open_source(source, options)
     if not trust_remote_code:
         in_file = [encoder for encoder in named if f"clip.has_{encoder}_encoder" in header.metadata]
@@ -275,7 +275,7 @@ def _folder_files(folder: ExportedFolder | None) -> list[Path]:
 def _passed_over(folder: ExportedFolder, question: Question | None) -> list[str]:
     used = (folder.mmproj, question and question.text_model.path)
     names = [path.name for path in (*folder.mmprojs, *folder.text_models) if path not in used]
-    gaps = [f"Passed over {some(names, 10)}; name each as the file, or as --text-model."] if names else []
+    gaps = [f"Skipped {some(names, 10)}; name each as the file, or as --text-model."] if names else []
     return [*gaps, f"The keys in {folder.overrides.name} were not applied."] if folder.overrides else gaps
 
 

@@ -9,7 +9,9 @@ from vlmconv.locking.commands import build
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
-    parser.add_argument("--force", action="store_true", help="replace a file that is not an mmproj")
+    parser.add_argument(
+        "--force", action="store_true", help="overwrite an output path even if it holds something other than an mmproj"
+    )
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:

@@ -10,9 +10,9 @@ from vlmconv.locking.commands import check
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
-    parser.add_argument("--full", action="store_true", help="also derive the bytes of hub sources, over the network")
+    parser.add_argument("--full", action="store_true", help="also download hub sources, and recompute their hashes")
     parser.add_argument(
-        "--skip-absent", action="store_true", help="pass over local weights that are not on this machine"
+        "--skip-absent", action="store_true", help="do not fail for local weights that this machine lacks"
     )
 
 

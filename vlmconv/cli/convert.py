@@ -5,25 +5,29 @@ import argparse
 from vlmconv.api.convert import convert
 from vlmconv.cli import arguments, plans
 from vlmconv.cli.console import Console
-from vlmconv.cli.llama_cpp_flags import add_peer_flags, refuse_peer_flags
+from vlmconv.cli.llama_cpp_flags import add_llama_cpp_flags, refuse_llama_cpp_flags
+from vlmconv.conversion.warnings import with_serve_command
 from vlmconv.core.errors import UsageError
 from vlmconv.formats.kernels import backend
 from vlmconv.pipeline.options import BUILDING, OUTPUT, all_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Command lines written for llama.cpp's convert_hf_to_gguf.py --mmproj run unchanged."
-    parser.add_argument("source", metavar="SOURCE", nargs="?", help="a folder or a hub id")
+    parser.epilog = (
+        "`vlmconv export` writes the text model too. "
+        "Command lines written for llama.cpp's convert_hf_to_gguf.py --mmproj run unchanged."
+    )
+    parser.add_argument("source", metavar="SOURCE", nargs="?", help="a checkpoint folder or a Hugging Face model id")
     arguments.add_output_arguments(parser)
     arguments.add_policy_arguments(parser)
     arguments.add_source_arguments(parser)
     arguments.add_content_arguments(parser)
     arguments.add_options(parser, BUILDING)
-    add_peer_flags(parser)
+    add_llama_cpp_flags(parser)
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:
-    refuse_peer_flags(args)
+    refuse_llama_cpp_flags(args)
     if args.print_supported_models:
         from vlmconv.cli import models
 
@@ -34,7 +38,8 @@ def execute(args: argparse.Namespace, console: Console) -> int:
     console.detail(f"kernel: {backend()}{slow if backend() == 'numpy' else ''}")
     options = arguments.given(args, (*all_options(), *OUTPUT, *BUILDING))
     result = convert(args.source, progress=console.progress, **options)
-    console.advise(result.plan.warnings, result.plan.notes)
+    served = result.path, "--source", args.source, "--upstream", "URL"
+    console.advise(with_serve_command(result.plan.warnings, *served), result.plan.notes)
     if args.dry_run:
         return console.result(plans.result_json(result), plans.dry_run_lines(result))
     lines = []

@@ -10,7 +10,7 @@ from vlmconv.core.text import counted, quoted, shape_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="an mmproj")
-    parser.add_argument("b", metavar="B", help="another; errors are relative to A")
+    parser.add_argument("b", metavar="B", help="another mmproj; errors are relative to A")
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:

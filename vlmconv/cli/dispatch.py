@@ -18,21 +18,33 @@ from vlmconv.core.errors import UsageError, VlmconvError
 from vlmconv.core.text import quoted
 
 COMMANDS = {
-    "convert": "write the mmproj of a checkpoint",
-    "export": "write a folder that runs: the mmproj, the text model and a Modelfile",
-    "models": "list the families that can be converted",
-    "inspect": "describe and check an mmproj, and its fit with a text model",
-    "diff": "compare two mmproj files",
-    "verify": "run an mmproj and the original model on one input, and compare them",
-    "tokens": "say what an image, a video or audio costs in context",
-    "preprocess": "reshape images so that llama.cpp sees what the model was trained to see",
+    "convert": "convert a checkpoint's vision or audio encoder to an mmproj GGUF",
+    "export": "convert a whole model: the mmproj, the text GGUF and an Ollama Modelfile",
+    "models": "list the supported model families",
+    "inspect": "show an mmproj's settings, and check it for errors",
+    "diff": "compare the keys and tensors of two mmproj files",
+    "verify": "compare llama.cpp's embeddings and answers with the original model's",
+    "tokens": "count the tokens of an image, a video or audio",
+    "preprocess": "resize images for llama.cpp as the model's own processor does",
     "serve": "run llama-server behind a proxy that preprocesses every image",
-    "quantize": "make an existing mmproj smaller",
-    "encode": "compute embeddings from an mmproj",
-    "lock": "record what the targets of vlmconv.toml must be",
-    "check": "compare the targets of vlmconv.toml with their lock",
-    "build": "write the targets of vlmconv.toml, as locked",
+    "quantize": "quantize an existing mmproj",
+    "encode": "compute the embeddings of an image, a video or audio",
+    "lock": "pin the sources and output hashes of vlmconv.toml in vlmconv.lock",
+    "check": "check the targets of vlmconv.toml against vlmconv.lock",
+    "build": "build the targets of vlmconv.toml as vlmconv.lock pins them",
 }
+
+_DESCRIPTION = """\
+Convert Hugging Face vision- and audio-language models to GGUF for llama.cpp
+(the mmproj and the text model), check them against the original, and serve them."""
+
+_START = """\
+start here:
+  vlmconv export HuggingFaceTB/SmolVLM-256M-Instruct --output out
+  vlmconv serve out
+
+`vlmconv COMMAND --help` shows a command's options and examples.
+Exit status: 0 for success, 1 for a failed check, 2 for an error."""
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -133,12 +145,17 @@ def run() -> NoReturn:
 
 def _parser(chosen: str) -> argparse.ArgumentParser:
     """Only the chosen command's module is imported, to keep the start quick."""
-    parser = _Parser(prog="vlmconv", description="Turn Hugging Face checkpoints into llama.cpp mmproj files.")
+    parser = _Parser(
+        prog="vlmconv", description=_DESCRIPTION, epilog=_START, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--version", action="version", version=f"vlmconv {__version__}")
-    parser.add_argument("--cmake-file", action="store_true", help="print the path of the CMake function's file")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    parser.add_argument(
+        "--cmake-file", action="store_true", help="print the path of vlmconv.cmake, for CMake's include()"
+    )
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         if name == chosen:
             module = import_module(f"vlmconv.cli.{name}")
             module.add_arguments(command)

@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs = parser.add_mutually_exclusive_group(required=True)
     inputs.add_argument("--image", metavar="PATH", help="an image")
     inputs.add_argument("--video", metavar="PATH", help="a video, or a folder of frames")
-    inputs.add_argument("--audio", metavar="PATH", help="a sound")
-    parser.add_argument("--output", "-o", metavar="OUT.npy", required=True, help="for the rows, in float32")
-    parser.add_argument("--frames", type=int, metavar="N", help=f"how many to take from a video (default: {FRAMES})")
+    inputs.add_argument("--audio", metavar="PATH", help="an audio file")
+    parser.add_argument("--output", "-o", metavar="OUT.npy", required=True, help="where to save the float32 embeddings")
+    parser.add_argument("--frames", type=int, metavar="N", help=f"frames to sample from a video (default: {FRAMES})")
     runtime_flags.add_arguments(parser)
     arguments.add_options(parser, {name: OUTPUT[name] for name in ("force", "threads")})
 
@@ -25,5 +25,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace, console: Console) -> int:
     names = ("image", "video", "audio", "frames", "output", "force", "threads", *runtime_flags.NAMES)
     result = encode(args.file, **arguments.given(args, names))
-    rows = f"{counted(result.tokens, 'row')} of width {result.width}"
-    return console.result(result, [f"Wrote {result.output}: {rows}, from {result.input} in {result.runtime}"])
+    shape = f"{counted(result.tokens, 'embedding')} of width {result.width}"
+    return console.result(result, [f"Wrote {result.output}: {shape}, from {result.input} in {result.runtime}"])

@@ -10,7 +10,7 @@ from vlmconv.core.text import counted, quoted, shape_text, size_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="+", help="mmproj files, or an exported folder")
-    parser.add_argument("--text-model", metavar="GGUF", help="also check that this text model fits")
+    parser.add_argument("--text-model", metavar="GGUF", help="also check that this text model matches the mmproj")
     parser.add_argument("--tensors", action="store_true", help="list all tensors")
 
 
@@ -20,8 +20,8 @@ def execute(args: argparse.Namespace, console: Console) -> int:
     for each in results:
         console.advise(f"{each.file}: {warning}" if result.others else warning for warning in each.warnings)
         lines += [*_lines(each, args), ""]
-    faulty = sum(bool(each.faults) for each in results)
-    summary = f"Faults in {faulty} of {len(results)} files" if faulty else f"No fault found in {len(results)} files"
+    failed = sum(bool(each.faults) for each in results)
+    summary = f"Errors in {failed} of {len(results)} files" if failed else f"No errors found in {len(results)} files"
     return console.result(result, [*lines, summary] if result.others else lines[:-1], ok=result.ok)
 
 
@@ -44,7 +44,7 @@ def _lines(result: InspectResult, args: argparse.Namespace) -> Iterator[str]:
         listed = [(t.name, shape_text(t.shape), t.type, size_text(t.nbytes)) for t in result.tensors]
         yield from table([("tensor", "shape", "type", "size"), *listed], right=[3])
     yield ""
-    yield from (f"fault: {fault}" for fault in result.faults)
+    yield from (f"error: {error}" for error in result.faults)
     if not result.faults:
         fits = f"; the widths and markers fit {args.text_model}" if args.text_model and result.encoders else ""
-        yield f"No fault found{fits}"
+        yield f"No errors found{fits}"

@@ -10,7 +10,7 @@ IGNORED = (
     "--disable-mistral-community-chat-template", "--sentence-transformers-dense-modules", "--fuse-gate-up-exps",
 )  # fmt: skip
 
-_TEXT = "it is about text models, which llama.cpp's convert_hf_to_gguf.py converts"
+_TEXT = "it applies only to text models in llama.cpp's convert_hf_to_gguf.py"
 _SPLIT = "llama.cpp loads an mmproj only as one file"
 REFUSED = {
     **dict.fromkeys(("--vocab-only", "--mtp", "--no-nextn", "--no-mtp", "--ple-only", "--no-ple", "--dspark"), _TEXT),
@@ -22,14 +22,14 @@ REFUSED = {
 REFUSED_VALUES = {"--split-max-tensors": _SPLIT, "--split-max-size": _SPLIT, "--target-model-dir": _TEXT}
 
 
-def add_peer_flags(parser: argparse.ArgumentParser) -> None:
+def add_llama_cpp_flags(parser: argparse.ArgumentParser) -> None:
     for flag in (*IGNORED, *REFUSED, "--print-supported-models"):
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     for flag in REFUSED_VALUES:
         parser.add_argument(flag, help=argparse.SUPPRESS)
 
 
-def refuse_peer_flags(args: argparse.Namespace) -> None:
+def refuse_llama_cpp_flags(args: argparse.Namespace) -> None:
     for flag, why in (REFUSED | REFUSED_VALUES).items():
         if getattr(args, flag[2:].replace("-", "_")) not in (None, False, "0"):
             raise UsageError(f"{flag} makes no sense for an mmproj: {why}. Leave it out")

@@ -9,7 +9,7 @@ from vlmconv.locking.commands import lock
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
-    parser.add_argument("--upgrade", action="store_true", help="resolve hub revisions, `auto` and the quantizer again")
+    parser.add_argument("--upgrade", action="store_true", help="resolve hub revisions and the type `auto` again")
 
 
 def execute(args: argparse.Namespace, console: Console) -> int:

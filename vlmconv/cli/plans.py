@@ -44,7 +44,7 @@ def dry_run_lines(result: ConvertResult) -> Iterator[str]:
 
 def written_lines(result: ConvertResult) -> Iterator[str]:
     plan, path = result.plan, shell_line([result.path])
-    medium = "--image IMAGE" if "vision" in plan.projectors else "--audio SOUND"
+    medium = "--image IMAGE" if "vision" in plan.projectors else "--audio AUDIO"
     yield f"Wrote {result.path} in {result.seconds:.1f} s"
     yield _summary(plan)
     if plan.runs_in_llama_cpp:

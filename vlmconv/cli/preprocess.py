@@ -17,16 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="an mmproj")
     parser.add_argument("image", metavar="IMAGE", nargs="+", help="an image, or a folder of them")
     parser.add_argument("--output", "-o", metavar="PATH", required=True, help="a .png for one image, or a folder")
-    parser.add_argument(
-        "--force", action="store_true", help="replace files that are not earlier results of the same inputs"
-    )
+    parser.add_argument("--force", action="store_true", help="overwrite files that were not made from the same images")
     add_preprocessor_arguments(parser)
 
 
 def add_preprocessor_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--source", metavar="SOURCE", help="the checkpoint, for the settings that the file lacks")
     parser.add_argument(
-        "--background", metavar="COLOUR", help="lay transparent images on it (default: drop the alpha channel)"
+        "--source", metavar="SOURCE", help="the checkpoint, for processor settings that the mmproj lacks"
+    )
+    parser.add_argument(
+        "--background",
+        metavar="COLOUR",
+        help="fill transparent areas with this colour (default: drop the alpha channel)",
     )
     arguments.add_threads_argument(parser)
     arguments.add_source_arguments(parser)

@@ -9,7 +9,7 @@ from vlmconv.pipeline.options import OUTPUT, PolicyOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Without a choice of types, matrices become q8_0. With --tensor-type alone, the rest is kept."
+    parser.epilog = "The default type is q8_0. With --tensor-type alone, all other tensors keep their types."
     parser.add_argument("file", metavar="FILE", help="any mmproj, best in f16, bf16 or f32")
     arguments.add_output_arguments(parser)
     arguments.add_policy_arguments(parser)

@@ -7,11 +7,13 @@ NAMES = ("llama_cpp", "device")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--llama-cpp", metavar="DIR", help="run it in your own llama.cpp: an installation, or a checkout with a build"
+        "--llama-cpp",
+        metavar="DIR",
+        help="a llama.cpp installation or built checkout (default: llama-cpp-python's)",
     )
     parser.add_argument(
         "--device",
         metavar="NAME",
-        help="as `llama-server --list-devices` names it, such as CUDA0; for an encoder that runs in PyTorch, as that "
-        "does, such as cuda (default: cpu)",
+        help="a device from `llama-server --list-devices`, such as CUDA0; or, for an encoder that runs in PyTorch, "
+        "a torch device such as cuda (default: cpu)",
     )

@@ -17,16 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DIR [options] [-- FLAGS]\n       %(prog)s MMPROJ --upstream URL [options]"
     parser.epilog = "FLAGS go to llama-server, after those that the model needs. Ctrl-C ends both."
     parser.add_argument("path", metavar="DIR|MMPROJ", help="a folder from `export`; with --upstream, also an mmproj")
-    parser.add_argument("--upstream", metavar="URL", help="a running llama-server or Ollama, in place of starting one")
+    parser.add_argument("--upstream", metavar="URL", help="use a running llama-server or Ollama; start none")
     parser.add_argument("--llama-cpp", metavar="DIR", help="the llama.cpp to start (default: the one on the PATH)")
     parser.add_argument("--host", metavar="H", help=f"the address to listen on (default: {HOST})")
-    parser.add_argument("--port", metavar="N", type=int, help=f"0 takes a free one (default: {PORT})")
+    parser.add_argument("--port", metavar="N", type=int, help=f"the port; 0 picks a free one (default: {PORT})")
     parser.add_argument(
-        "--model", metavar="NAME", action="append", help="rewrite only the requests for this model (repeatable)"
+        "--model", metavar="NAME", action="append", help="preprocess only requests for this model (repeatable)"
     )
-    parser.add_argument("--pass-links", action="store_true", help="pass links and paths of images on, unprocessed")
-    parser.add_argument("--max-body", metavar="SIZE", help=f"the largest request to read (default: {MAX_BODY})")
-    parser.add_argument("--cache-size", metavar="SIZE", help=f"memory for repeated images (default: {CACHE_SIZE})")
+    parser.add_argument("--pass-links", action="store_true", help="forward image URLs and paths unprocessed")
+    parser.add_argument("--max-body", metavar="SIZE", help=f"the request size limit (default: {MAX_BODY})")
+    parser.add_argument("--cache-size", metavar="SIZE", help=f"memory for the image cache (default: {CACHE_SIZE})")
     add_preprocessor_arguments(parser)
 
 

@@ -12,7 +12,9 @@ from vlmconv.pipeline.options import SourceOptions
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="an mmproj")
     parser.add_argument("--image", metavar="WxH|PATH", action="append", help="a size or an image file (repeatable)")
-    parser.add_argument("--audio", metavar="SECONDS", action="append", help="or a WAV, MP3 or FLAC file (repeatable)")
+    parser.add_argument(
+        "--audio", metavar="SECONDS|PATH", action="append", help="a duration, or a WAV, MP3 or FLAC file (repeatable)"
+    )
     parser.add_argument("--video", metavar="WxH:FRAMES", action="append", help="a size and a frame count (repeatable)")
     parser.add_argument("--prompt", help="show this prompt with its <image>, <audio> and <video> expanded")
     parser.add_argument("--source", metavar="SOURCE", help="the checkpoint, for marker ids and its processor settings")

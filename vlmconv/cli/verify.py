@@ -13,23 +13,31 @@ from vlmconv.verification.report.paths import with_real_paths
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="an mmproj, whoever made it, or an exported folder")
-    add("--source", help="its checkpoint: a folder or a hub id (default: the one that it records)")
+    add("file", metavar="FILE", help="an mmproj from any converter, or an exported folder")
+    add("--source", help="the original model: a folder or a hub id (default: the one that the file records)")
     for name, what in (("image", "image"), ("audio", "audio file")):
         add(f"--{name}", metavar="PATH", action="append", help=f"compare on this {what}, or a folder (repeatable)")
     add("--video", metavar="PATH", action="append", help="compare on this video, or folder of frames")
-    add("--accept", metavar="NAME", action="append", help="exit 0 despite this difference, or all severe ones")
-    add("--strict", action="store_true", help="fail for any difference, even a slight one that no input avoids")
+    add("--accept", metavar="NAME", action="append", help="allow this known difference; `all` allows severe ones")
+    add("--strict", action="store_true", help="fail for any difference, even a slight and unavoidable one")
     add("--preprocess", action="store_true", help="give llama.cpp each image as `preprocess` writes it")
-    add("--text-model", metavar="GGUF", help="also compare its weights and answers with the whole original's")
+    add("--text-model", metavar="GGUF", help="also compare this text model's weights and answers with the original's")
     add("--text-lora", metavar="GGUF", help="a LoRA for that text model, such as `export` writes")
     add("--prompt", metavar="TEXT", help="what the text model is asked about each input")
-    add("--reasoning", choices=("on", "off"), help="as llama-server's (default: on; for a folder, as its command has)")
+    add(
+        "--reasoning",
+        choices=("on", "off"),
+        help="as in llama-server (default: on, or an exported folder's setting)",
+    )
     runtime_flags.add_arguments(parser)
-    add("--only", choices=ENCODERS, help="check one encoder of several")
-    add("--report", metavar="OUT.html", help="write a page with the error by token and by layer")
-    add("--force", action="store_true", help="replace a page that vlmconv did not write, or that was changed since")
-    add("--trust-remote-code", action="store_true", help="run the checkpoint's own code if nothing built in can")
+    add("--only", choices=ENCODERS, help="check only this encoder")
+    add("--report", metavar="OUT.html", help="write an HTML report of the error by token and by layer")
+    add("--force", action="store_true", help="overwrite a report that vlmconv did not write, or that was edited")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the checkpoint's own code if vlmconv has no reference",
+    )
     arguments.add_source_arguments(parser)
 
 
@@ -49,7 +57,7 @@ def result_lines(result: VerifyResult) -> Iterator[str]:
     yield from _lines(wording.text_topics(result), "")
     yield from (f"Not checked: {sentence}" for sentence in result.not_checked)
     if result.repeat_command:
-        yield f"Before you blame the file, repeat this on a tested transformers: {result.repeat_command}"
+        yield f"This transformers version is untested and may be the cause. Run: {result.repeat_command}"
     if result.report:
         yield f"Wrote {result.report}"
     yield wording.last_line(result)

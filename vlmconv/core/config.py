@@ -45,7 +45,7 @@ class SettingsLog:
     def report(self) -> None:
         """One line for all defaults, and one for all published values."""
         if self.defaulted:
-            self.findings.note(f"took this family's defaults for what is absent from {listed(self.defaulted)}")
+            self.findings.note(f"used this family's defaults for settings absent from {listed(self.defaulted)}")
         if self.published:
             self.findings.warn(
                 f"took the values of this family's published checkpoints for what is absent from "

@@ -50,7 +50,7 @@ def lock(
             changed[target.name] = record
         warnings = derived.plan.warnings
         if before and suspects_transfer(before, record):
-            warnings += (f"the same commits gave other bytes than were locked: {DAMAGED_TRANSFER}",)
+            warnings += (f"the same commits gave bytes that differ from the lock: {DAMAGED_TRANSFER}",)
         status: Status = "unchanged" if record == before else "locked"
         return TargetResult(target.name, status, target.output(record.outtype).path, record.sha256, warnings=warnings)
 
@@ -84,7 +84,7 @@ def check(
             return drift.result(target.name, project.path, None, None)
         path, unchecked = target.output(locked.outtype).path, []
         absent = absent_weights(target, locked) if skip_absent else []
-        passed_over = f"the bytes were not derived again, since there are no weights in {some(map(str, absent))}"
+        passed_over = f"the hash was not recomputed, since there are no weights in {some(map(str, absent))}"
         if absent and not all(place.exists() for place in absent):
             unchecked.append(passed_over)
         elif full or not (locked.commits or target.names_the_hub):
@@ -98,7 +98,7 @@ def check(
         else:
             drift.compare_local_files(target, locked, absent)
             origin = some(f"{name}@{commit[:8]}" for name, commit in locked.commits.items()) or "the hub"
-            unchecked.append(f"the bytes were not derived again from {origin}; --full does that")
+            unchecked.append(f"the hash was not recomputed from {origin}; --full does that")
             unchecked += [] if path.exists() else [f"{path} does not exist"]
         drift.compare_output(path, locked)
         result = TargetResult(target.name, "ok", path, locked.sha256)

@@ -76,7 +76,10 @@ class Drift:
             self.add("options", "the metadata file changed")
         if not self.causes:
             same = "commits" if now.commits else "weights"
-            self.add("converter", f"{same}, settings and options are as locked, so this vlmconv writes other bytes")
+            self.add(
+                "converter",
+                f"{same}, settings and options are as locked, so this vlmconv writes different bytes",
+            )
         self.details += [
             line for line in _changes("setting", locked.settings, now.settings) if line not in self.details
         ]

@@ -6,7 +6,7 @@ from typing import cast
 from vlmconv.core.config import Config, Document, SettingsLog
 from vlmconv.core.errors import FormatError, UsageError
 from vlmconv.core.findings import Findings
-from vlmconv.core.text import quoted, some
+from vlmconv.core.text import quoted, shell_line, some
 from vlmconv.formats.reader import GgufFile
 from vlmconv.pipeline.opening import Source
 from vlmconv.pipeline.options import Options, SourceOptions
@@ -37,7 +37,7 @@ def geometry_of(
         raise UsageError("; ".join(findings.problems))
     if reshapes and not found.has_source:
         findings.note(
-            f"the file does not hold the processor's filter, so this family's usual one was taken, "
+            f"the file does not record the processor's resize filter, so this family's usual one was used, "
             f"{found.filter.name.lower()}; --source reads the checkpoint's own settings"
         )
     return found
@@ -47,11 +47,12 @@ def _vision(mmproj: GgufFile) -> Graph:
     findings = Findings()
     graphs = [encoder.graph for encoder in audit_contents(mmproj, findings)]
     if findings.problems:
-        raise FormatError(f"cannot use {mmproj.path}: {findings.problems[0]}. `vlmconv inspect` checks the file")
+        inspect = shell_line(["vlmconv", "inspect", mmproj.path])
+        raise FormatError(f"cannot use {mmproj.path}: {findings.problems[0]}. For all errors, run `{inspect}`")
     if graphs[0].modality != "vision":
         raise UsageError(f"{mmproj.path} has no vision encoder, so it takes no image")
     if not graphs[0].in_llama_cpp:
-        raise UsageError(f"llama.cpp cannot run {mmproj.path}; `vlmconv encode` does, and reshapes images by itself")
+        raise UsageError(f"llama.cpp cannot run {mmproj.path}; `vlmconv encode` does, and preprocesses images itself")
     if not graphs[0].complete:
         raise UsageError(
             f"vlmconv does not know how models of projector type {quoted(graphs[0].projector)} take images"

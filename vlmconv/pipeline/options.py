@@ -22,12 +22,15 @@ class SourceOptions(TypedDict, total=False):
     revision: Annotated[str | None, Option("the hub's branch, tag or commit (default: main)", "REVISION")]
     base: Annotated[
         Location | None,
-        Option("a checkpoint that supplies absent configs or an absent tower", "SOURCE", names="checkpoint"),
+        Option("the base model, for missing configs or encoder weights", "SOURCE", names="checkpoint"),
     ]
     lora: Annotated[
-        Location | Sequence[Location] | None, Option("merge a PEFT adapter", "SOURCE", form=TEXTS, names="checkpoint")
+        Location | Sequence[Location] | None,
+        Option("merge a PEFT LoRA adapter", "SOURCE", form=TEXTS, names="checkpoint"),
     ]
-    set: Annotated[Assignments | None, Option("supply or override one setting", "KEY=VALUE", form=PAIRS)]
+    set: Annotated[
+        Assignments | None, Option("set or override a value of the checkpoint's config", "KEY=VALUE", form=PAIRS)
+    ]
     #: The settings of a state dict or model in memory.
     config: Any
     processor: Any
@@ -39,22 +42,31 @@ class PolicyOptions(TypedDict, total=False):
         Assignments | None, Option("the type of matching tensors; the first match wins", "REGEX=TYPE", form=PAIRS)
     ]
     max_size: Annotated[
-        int | str | None, Option("choose types for the least error within a size, such as 66M", "SIZE", form=SIZE)
+        int | str | None, Option("mix types for the lowest error within this file size, such as 66M", "SIZE", form=SIZE)
     ]
     calibrate: Annotated[
-        Location | None, Option("images or sounds to measure on, or a saved calibration", "DIR", names="path")
+        Location | None,
+        Option("images or audio for imatrix and GPTQ calibration, or a saved calibration", "DIR", names="path"),
     ]
     save_calibration: Annotated[
-        Location | None, Option("keep the measurements, to use them again", "FILE", in_manifest=False)
+        Location | None, Option("save the calibration, for reuse with --calibrate", "FILE", in_manifest=False)
     ]
     policy: Policy | None
 
 
 class ContentOptions(TypedDict, total=False):
-    only: Annotated[str | None, Option("write one encoder of several", choices=ENCODERS)]
-    runtime: Annotated[str | None, Option("whose faults to work around", choices=RUNTIMES, default="current")]
+    only: Annotated[str | None, Option("write only this encoder", choices=ENCODERS)]
+    runtime: Annotated[
+        str | None,
+        Option(
+            "the llama.cpp whose bugs to work around: a current build, an older one, or none",
+            choices=RUNTIMES,
+            default="current",
+        ),
+    ]
     accept: Annotated[
-        Sequence[str] | str | None, Option("go on despite this severe difference, or all", "NAME", form=TEXTS)
+        Sequence[str] | str | None,
+        Option("convert despite this severe difference from the original model, or `all`", "NAME", form=TEXTS),
     ]
     model_name: Annotated[str | None, Option("the value of general.name", "NAME")]
     metadata: Annotated[
@@ -72,13 +84,13 @@ class Options(SourceOptions, PolicyOptions, ContentOptions, total=False):
 
 #: Where and how a file is written, as opposed to what it holds. The lock does not record these.
 OUTPUT = {
-    "outfile": Option("a file, in whose name {ftype} is filled in, or a folder", "PATH", short_flag="-o"),
-    "force": Option("replace a file that vlmconv did not write for this output, or that was changed since"),
+    "outfile": Option("a file or a folder; {ftype} in a name becomes the type", "PATH", short_flag="-o"),
+    "force": Option("overwrite a file that vlmconv did not write for this output, or that was edited"),
     "dry_run": Option("show the plan and write nothing", in_manifest=False),
-    "threads": Option("workers (default: one for each core)", "N", form=COUNT),
+    "threads": Option("worker threads (default: one per core)", "N", form=COUNT),
 }
 BUILDING = {
-    "verify": Option("verify the file before it takes its name"),
+    "verify": Option("run `verify`, and keep the file only if it passes"),
     "depfile": Option("write the list of input files for Make, Ninja or CMake", "PATH"),
 }
 

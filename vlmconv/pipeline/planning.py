@@ -88,5 +88,5 @@ def _report_unused(options: Options, job: Job, also_read: Collection[str]) -> No
     for key in settings(options.get("set")):
         if not any(f"{key}.".startswith(f"{known}.") or known.startswith(f"{key}.") for known in asked):
             job.reading.findings.problem(
-                f"--set {quoted(key)} is no setting that this family reads.{suggestion(key, asked)}"
+                f"--set {quoted(key)} is not a setting that this family reads.{suggestion(key, asked)}"
             )

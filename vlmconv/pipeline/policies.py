@@ -45,7 +45,7 @@ def policy_of(options: Mapping[str, Any]) -> Policy:
     if not isinstance(policy, Policy):
         raise UsageError(f"policy must be a vlmconv.Policy, not a {type(policy).__name__}")
     if given:
-        raise UsageError(f"a policy takes the place of {some(sorted(given))}; put all of it in the policy")
+        raise UsageError(f"a policy replaces {some(sorted(given))}; put all of it in the policy")
     return policy
 
 
@@ -76,7 +76,7 @@ def prepare_policy(
     if policy.calibrate is None:
         return PreparedPolicy(typed, provenance)
     if not policy.is_budget and all(type_.block == 1 for type_ in types):
-        raise UsageError("--calibrate helps only block types; add --max-size, or an --outtype such as q5_k")
+        raise UsageError("--calibrate helps only quantized types; add --max-size, or an --outtype such as q5_k")
     calibration = _calibration(draft, policy.calibrate, policy.save_calibration, progress, threads)
     files = tuple(sorted(filter(Path.is_file, [policy.calibrate, *policy.calibrate.rglob("*")])))
     return PreparedPolicy(typed, {**provenance, "calibration": calibration.digest}, files)

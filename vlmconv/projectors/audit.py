@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vlmconv.core.errors import FormatError
 from vlmconv.core.findings import Findings
-from vlmconv.core.text import printable, quoted, some
+from vlmconv.core.text import printable, quoted, shell_line, some
 from vlmconv.formats.reader import MAX_NAME_BYTES, GgufFile, GgufTensor, aligned
 from vlmconv.formats.types import BF16, F32, Role, TensorType
 from vlmconv.projectors import upstream
@@ -46,7 +46,7 @@ def audit(file: GgufFile, findings: Findings) -> list[AuditedEncoder]:
             findings.problem(f"llama.cpp does not know the {graph.modality} projector type {quoted(graph.projector)}")
         elif graph.projector and not graph.complete:
             findings.warn(f"only the common keys of projector type {quoted(graph.projector)} were checked")
-        _check_types(encoder, findings)
+        _check_types(encoder, file, findings)
     return encoders
 
 
@@ -114,17 +114,18 @@ def _check_fallbacks(graph: Graph, findings: Findings) -> None:
         findings.warn(f"the file lacks {keys}, so llama.cpp {effect}; convert it again")
 
 
-def _check_types(encoder: AuditedEncoder, findings: Findings) -> None:
+def _check_types(encoder: AuditedEncoder, file: GgufFile, findings: Findings) -> None:
     for tensor, role in encoder.typed_tensors():
         stored = f"{printable(tensor.origin)} ({role.value}) is {tensor.type}"
         if aborts(role, tensor.type):
-            findings.problem(f"{stored}, on which the runtime aborts; `vlmconv quantize` repairs that")
+            repair = shell_line(["vlmconv", "quantize", file.path])
+            findings.problem(f"{stored}, on which the runtime aborts. To repair it, run `{repair}`")
         elif role is Role.CONVOLUTION_1D and tensor.type == F32:
             findings.warn(f"{stored}, on which older llama.cpp builds abort")
         elif role is Role.PRECISE and not role.allows(tensor.type):
             findings.warn(f"{stored}, which makes the results less exact; convert it again")
         elif not role.allows(tensor.type):
-            findings.warn(f"{stored}, which not every back end runs rightly; f16 and f32 are safe")
+            findings.warn(f"{stored}, which not every back end computes correctly; f16 and f32 are safe")
 
 
 def aborts(role: Role, type_: TensorType) -> bool:

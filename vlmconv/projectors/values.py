@@ -76,4 +76,4 @@ def _normalization_faults(file: GgufFile) -> Iterator[str]:
         value = file.metadata.get(key := f"clip.vision.image_{name}")
         numbers = [each for each in value.value if isinstance(each, float)] if value and value.is_array else []
         if not all(least <= number <= 4 for number in numbers):
-            yield f"{key} is {quoted([float(f'{each:.4g}') for each in numbers])}, which is absurd for pixels of 0 to 1"
+            yield f"{key} is {quoted([float(f'{each:.4g}') for each in numbers])}, out of range for pixels of 0 to 1"

@@ -170,7 +170,7 @@ class _Chooser:
         elif not role.allows(type_):
             problem(f"{flag} matches {name} ({role.value}), on which the runtime aborts as {type_}; narrow it")
         elif not type_.fits(tensor.shape):
-            problem(f"{flag} matches {name}, whose rows of {tensor.shape[-1]} are no multiple of {type_.block}")
+            problem(f"{flag} matches {name}, whose rows of {tensor.shape[-1]} are not a multiple of {type_.block}")
         elif name in self.overflows.weights:
             problem(f"{flag} matches {name}, which holds a value too large for {type_}; choose bf16 or f32")
         elif name in self.overflows.sums:

@@ -96,7 +96,7 @@ class Sound:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], rate: int = 16000) -> Sound:
-        with _opened(os.path.expanduser(path), "sound", "audio") as decoded:
+        with _opened(os.path.expanduser(path), "audio") as decoded:
             import av
 
             resampler = av.AudioResampler(format="fltp", rate=rate)
@@ -110,7 +110,7 @@ class Sound:
         """From a path, or from samples that already have this rate."""
         if isinstance(value, str | os.PathLike):
             return cls.read(value, rate)
-        expected = f"a sound must be a path, or one channel of finite float samples at {rate} Hz"
+        expected = f"audio must be a path, or one channel of finite float samples at {rate} Hz"
         samples = _array(value, expected)
         if samples.dtype.kind != "f" or samples.ndim != 1 or len(samples) < 2 or not np.isfinite(samples).all():
             raise UsageError(f"{expected}, not {samples.dtype} {samples.shape}")
@@ -141,11 +141,11 @@ class Video:
         if os.path.isdir(path):
             return cls.of(_frame_files(Path(path)), frames)
         # Few containers state their number of frames reliably, and keeping all of them could take gigabytes.
-        with _opened(path, "video", "video") as decoded:
+        with _opened(path, "video") as decoded:
             chosen = set(_spaced(sum(1 for _ in decoded), frames))
             if not chosen:
                 raise ValueError("it has no frames")
-        with _opened(path, "video", "video") as decoded:
+        with _opened(path, "video") as decoded:
             return cls.of([_upright(frame) for index, frame in enumerate(decoded) if index in chosen])
 
     @classmethod
@@ -174,9 +174,9 @@ def _array(value: Any, expected: str) -> NDArray[Any]:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str], noun: str, kind: str) -> Iterator[Iterator[Any]]:
+def _opened(path: str | os.PathLike[str], kind: str) -> Iterator[Iterator[Any]]:
     """The decoded frames of a file's first stream of this kind. A ValueError in the block is worded as the file's."""
-    require_extra("torch", f"reading a {noun}", "av")
+    require_extra("torch", f"reading {kind}", "av")
     import av
 
     # Given a name, FFmpeg would also follow URLs; and a playlist would make it open others unless no protocol is let.
@@ -186,7 +186,7 @@ def _opened(path: str | os.PathLike[str], noun: str, kind: str) -> Iterator[Iter
                 raise ValueError(f"it has no {kind} stream")
             yield container.decode(**{kind: 0})
     except (OSError, ValueError, av.FFmpegError) as error:
-        raise UsageError(f"cannot read {os.fspath(path)} as a {noun}: {error}") from error
+        raise UsageError(f"cannot read {os.fspath(path)} as {kind}: {error}") from error
 
 
 def _spaced(total: int, wanted: int) -> list[int]:

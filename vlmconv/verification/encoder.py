@@ -198,7 +198,7 @@ class EncoderChecks:
             type_ = metrics.coarsest_type(diff.own[name] for name in diff.unknown)[0]
             gaps.append(
                 f"The exact values of {counted(len(diff.unknown), 'tensor')} are not known ({some(diff.unknown, 2)}), "
-                f"so a fault that is smaller than the rounding of {type_} can pass. An f16 file has no such gap."
+                f"so an error that is smaller than the rounding of {type_} can pass. An f16 file has no such gap."
             )
         if diff.lost_update is None:
             gaps.append("Whether the file holds the adapter: its update is too faint beside the rounding of the type.")

@@ -60,7 +60,7 @@ def test_an_exported_folder_is_checked_whole(tuned, cli, tmp_path):
     assert (outcome.status, outcome.json["status"], len(outcome.json["answers"])) == (0, "pass", 1)
     assert outcome.json["text_weights"]["compared_tensors"] > 10
     inspected = cli("inspect", folder)
-    assert inspected.status == 0 and inspected.out.splitlines()[-1] == "No fault found in 3 files"
+    assert inspected.status == 0 and inspected.out.splitlines()[-1] == "No errors found in 3 files"
 
 
 def test_answers_that_nobody_asked_for_may_be_left_out(tuned, monkeypatch):

@@ -113,7 +113,7 @@ class Graph(EncoderHeader):
         raise self._cannot_count("images")
 
     def audio(self, samples: int) -> Layout:
-        raise self._cannot_count("sound")
+        raise self._cannot_count("audio")
 
     def video(self, width: int, height: int, frames: int) -> Layout:
         frame = self.image(width, height)

@@ -83,7 +83,7 @@ class Gemma3n(Graph):
         if self.image_size != ROWS * self.patch_size:
             yield f"llama.cpp counts image_size / patch_size tokens, so image_size must be {ROWS} times patch_size"
         if (outputs := self.shape("mm.input_projection.weight", 2)[0]) != self.width:
-            yield f"llama.cpp takes the tower's width, {self.width}, for that of a row, which is {outputs}"
+            yield f"llama.cpp takes the tower's width, {self.width}, for the embedding width, which is {outputs}"
 
     def image(self, width: int, height: int) -> Layout:
         return Layout((self.markers[0], ROWS, self.markers[1]), (self.image_size, self.image_size))

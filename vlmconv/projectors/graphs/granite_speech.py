@@ -61,7 +61,7 @@ class GraniteSpeech(Graph):
         if self.integer(CONTEXT, maximum=8192) > self.integer(DISTANCES):
             yield f"{CONTEXT} exceeds {DISTANCES}, the largest distance that has an embedding"
         if self.integer(WINDOW) % self.integer(RATE):
-            yield f"a window of {self.integer(WINDOW)} rows cannot be reduced at a rate of {self.integer(RATE)}"
+            yield f"a window of {self.integer(WINDOW)} frames cannot be reduced at a rate of {self.integer(RATE)}"
         if self.width % self.integer(QFORMER_HEADS):
             yield f"a width of {self.width} cannot be divided among the projector's {self.integer(QFORMER_HEADS)} heads"
         if len(set(joined)) < len(joined) or not all(0 <= layer <= self.blocks for layer in joined):

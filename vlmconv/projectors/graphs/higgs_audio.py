@@ -32,7 +32,7 @@ class HiggsAudio(Qwen2Audio):
 
     def audio(self, samples: int) -> Layout:
         if not (rows := _rows(samples // HOP)):
-            raise UsageError(f"llama.cpp cannot encode less than {3 * HOP / self.sample_rate} s of sound")
+            raise UsageError(f"llama.cpp cannot encode less than {3 * HOP / self.sample_rate} s of audio")
         return Layout((self.markers[0], rows, self.markers[1]))
 
     def trained_audio(self, samples: int) -> int:

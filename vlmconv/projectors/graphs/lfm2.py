@@ -63,7 +63,7 @@ class Lfm2(Dynamic):
         if "v.position_embd.weight" in self.tensors:
             positions = self.shape("v.position_embd.weight", 2)[0]
             if isqrt(positions) ** 2 != positions:
-                yield f"the {positions} rows of v.position_embd.weight are no square grid"
+                yield f"the {positions} rows of v.position_embd.weight do not form a square grid"
 
     def image(self, width: int, height: int) -> Layout:
         start, end, thumbnail = self.markers

@@ -68,7 +68,7 @@ class Lfm2Audio(Conformer):
         most = 2 * self.shape(TABLE, 2)[0] + 1
         if not 2 <= samples // HOP < most:
             seconds = (f"{frames * HOP / self.sample_rate:g} s" for frames in (2, most))
-            raise UsageError("llama.cpp aborts on a sound that does not last between {} and {}".format(*seconds))
+            raise UsageError("llama.cpp aborts on audio that does not last between {} and {}".format(*seconds))
         return Layout((self.trained_audio(samples),))
 
     def trained_audio(self, samples: int) -> int:

@@ -102,7 +102,7 @@ class MimoAudio(Graph):
     def audio(self, samples: int) -> Layout:
         """An odd last position gets no code."""
         if not (codes := (samples // HOP // 2 + 1) // 2):
-            raise UsageError(f"llama.cpp cannot encode less than {2 * HOP / self.sample_rate} s of sound")
+            raise UsageError(f"llama.cpp cannot encode less than {2 * HOP / self.sample_rate} s of audio")
         return Layout((self.markers[0], ceil_div(codes, self.group), self.markers[1]))
 
     def trained_audio(self, samples: int) -> int:

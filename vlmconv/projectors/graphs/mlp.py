@@ -71,7 +71,7 @@ class Mlp(Graph):
             yield f"feature layer {self.feature_layers[-1]} lies beyond the {self.blocks} blocks"
         for width, height in self.canvases:
             if width % self.image_size or height % self.image_size:
-                yield f"the grid pinpoint {width}x{height} is no whole number of tiles of {self.image_size} pixels"
+                yield f"the grid pinpoint {width}x{height} is not a whole number of tiles of {self.image_size} pixels"
 
     def image(self, width: int, height: int) -> Layout:
         tile, rows_per_view = self.image_size, self.side**2

@@ -138,7 +138,7 @@ class Parakeet(Graph):
 
     def audio(self, samples: int) -> Layout:
         if samples < 2 * HOP:
-            raise UsageError("a sound of less than 0.02 s has too few frames to be normalized")
+            raise UsageError("audio of less than 0.02 s has too few frames to be normalized")
         return Layout((self.trained_audio(samples),))
 
     def trained_audio(self, samples: int) -> int:

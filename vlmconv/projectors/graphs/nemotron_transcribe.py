@@ -73,7 +73,7 @@ class Transcribe(Graph):
 
     def audio(self, samples: int) -> Layout:
         if samples < _SHORTEST:
-            raise UsageError(f"llama.cpp takes no sound of less than {_SHORTEST} samples for this model")
+            raise UsageError(f"llama.cpp needs at least {_SHORTEST} audio samples for this model")
         return Layout((self.trained_audio(samples),))
 
     def trained_audio(self, samples: int) -> int:

@@ -60,7 +60,7 @@ class TorchGraph(Graph):
         """The faults of tables that are resized to the patches."""
         for name in names:
             if name in self.tensors and isqrt(rows := self.shape(name, 2)[0]) ** 2 != rows:
-                yield f"{name} has {rows} rows, which make no square grid"
+                yield f"{name} has {rows} rows, which do not form a square grid"
 
     def trained_image(self, width: int, height: int) -> int:
         return self.image(width, height).tokens

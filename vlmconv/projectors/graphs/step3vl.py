@@ -39,7 +39,7 @@ class Step3(Graph):
             yield "projector.scale_factor must be 4, since each of two convolutions halves the sides"
         for side in (WINDOW, self.image_size):
             if side % (4 * self.patch_size):
-                yield f"a view of {side} pixels is no whole number of cells of {4 * self.patch_size}"
+                yield f"a view of {side} pixels is not a whole number of cells of {4 * self.patch_size}"
 
     def image(self, width: int, height: int) -> Layout:
         columns, rows = self.windows(width, height)

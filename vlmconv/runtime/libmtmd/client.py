@@ -120,7 +120,7 @@ class Mtmd:
         values: np.ndarray[Any, Any]
         if isinstance(media, Sound):
             if media.rate != self.sample_rate:
-                raise UsageError(f"{self._file} takes sound at {self.sample_rate} Hz, not {media.rate} Hz")
+                raise UsageError(f"{self._file} takes audio at {self.sample_rate} Hz, not {media.rate} Hz")
             values = media.samples.astype(np.float32, copy=False)
         else:
             values = media.pixels if isinstance(media, Image) else media.frames

@@ -108,7 +108,7 @@ class Process:
         lines = [f"  {printable(line.rstrip()[:300])}" for line in log.split("\n") if line.strip()][-_LOG_LINES:]
         advice = f"`vlmconv inspect {self._file}` checks what the runtime needs."
         if not self._build.tested:
-            advice += f" If it finds no fault, {self._build.name} may be too old for this file."
+            advice += f" If it finds no error, {self._build.name} may be too old for this file."
         return RunError("\n".join([f"{self._file}: libmtmd {what}. Its last log lines:", *lines, advice]))
 
 

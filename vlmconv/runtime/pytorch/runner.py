@@ -10,7 +10,7 @@ import torch
 
 from vlmconv.core.errors import FormatError, RunError, UsageError
 from vlmconv.core.registry import classes_of, known_models
-from vlmconv.core.text import printable, quoted
+from vlmconv.core.text import printable, quoted, shell_line
 from vlmconv.formats.reader import GgufFile
 from vlmconv.projectors.conformance import check_graph
 from vlmconv.projectors.graphs import graphs_of
@@ -65,7 +65,7 @@ class TorchRunner:
             raise UsageError(f"{self._path} has no {media.modality} encoder, only {self.modalities[0]}")
         if isinstance(media, Sound):
             if media.rate != self.sample_rate:
-                raise UsageError(f"{self._path} takes sound at {self.sample_rate} Hz, not {media.rate} Hz")
+                raise UsageError(f"{self._path} takes audio at {self.sample_rate} Hz, not {media.rate} Hz")
             return self._graph.audio(len(media.samples)).parts
         if isinstance(media, Image):
             return self._graph.image(*media.size).parts
@@ -90,7 +90,8 @@ def _checked_graph(file: GgufFile) -> TorchGraph:
     if others or not isinstance(graph, TorchGraph) or graph.projector not in networks():
         raise FormatError(f"{file.path} must hold one encoder, of type {' or '.join(networks())}, to run in PyTorch")
     if faults := check_graph(graph).faults:
-        raise FormatError(f"cannot run {file.path}: {faults[0]}. `vlmconv inspect` lists all faults")
+        inspect = shell_line(["vlmconv", "inspect", file.path])
+        raise FormatError(f"cannot run {file.path}: {faults[0]}. For all errors, run `{inspect}`")
     return graph
 
 

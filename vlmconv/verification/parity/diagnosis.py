@@ -56,7 +56,7 @@ def _findings(run: Run, errors: Errors, limit: float) -> Iterator[Diagnosis]:
         previous = max(previous, stage.error)
     ran, needed = sum(place.startswith("block") for place in run.errors), len(run.model.trace.blocks)
     if not ran:
-        yield Diagnosis("unknown", "The runtime shows no layer of this encoder, so the fault cannot be placed.")
+        yield Diagnosis("unknown", "The runtime shows no layer of this encoder, so the error cannot be located.")
     if ran < needed:
         yield Diagnosis(
             "block", f"Layer {ran} is missing: the file runs {ran} layers, and the model needs {needed}.", ran
@@ -65,7 +65,8 @@ def _findings(run: Run, errors: Errors, limit: float) -> Iterator[Diagnosis]:
         message = f"Layer {ran} is one too many: the model takes its features after {ran} layers."
         yield Diagnosis("block", message, ran)
     yield Diagnosis(
-        "projector", "Every layer agrees, so the fault lies after them: in the final norm, the merge or the projector."
+        "projector",
+        "Every layer agrees, so the error arises after them: in the final norm, the merge or the projector.",
     )
 
 

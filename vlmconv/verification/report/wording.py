@@ -139,7 +139,7 @@ def _delivered(check: EncoderCheck) -> Iterator[str]:
         hint = f" To go on despite it: --accept {accept_key(known.name)}" * (known.severe and not known.accepted)
         yield f"{kind}, {known}{hint}"
     if right and delivery.residual_error not in (None, delivery.paired_error):
-        yield f"With llama.cpp's fault built into the model, the error is {delivery.residual_error:.1e}."
+        yield f"With llama.cpp's bug reproduced in the model, the error is {delivery.residual_error:.1e}."
     if right and check.diagnosis and check.diagnosis.where != "runtime":
         layer = check.diagnosis.block
         yield f"The outputs diverge {f'in the {check.diagnosis.where}' if layer is None else f'at layer {layer}'}."
