@@ -117,7 +117,7 @@ def small_faults(file):
         "a zeroed bias": (zero(bias), "block", 2, bias),
         "swapped norms": (swap(first, second), "block", 2, f"{prefix}.blk.2.ln"),
     }
-    if prefix == "v":  # The graphs for sound fix the activation.
+    if prefix == "v":  # The graphs for audio fix the activation.
         faults["the wrong activation"] = (other_gelu, "block", 0, "clip.use_gelu")
         faults["a mean off by 0.015"] = (shift_mean, "preprocessing", None, "image_mean")
     for key, by in (("preproc_max_tiles", 1), ("preproc_image_size", 4), ("image_max_pixels", 5000)):

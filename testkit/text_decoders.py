@@ -30,7 +30,7 @@ def text_config(architecture, width):
 
 
 def randomized(model):
-    """Special tokens get faint rows, so that none is ever the likeliest."""
+    """Special tokens get small embeddings, so that none is ever the likeliest."""
     for name, parameter in model.eval().requires_grad_(False).named_parameters():
         parameter.copy_(torch.tensor(seeded(name, parameter.shape)))
         if len(parameter) == len(TOKENS):

@@ -1,5 +1,5 @@
 from testkit.conformers import CONFORMER, CONFORMER_TENSORS
-from testkit.harness import PeerCase, Tiny, audio, image, renamed
+from testkit.harness import Tiny, UpstreamCase, audio, image, renamed
 from testkit.harness.listings import linear, norm, repeated, under
 
 TOWER = under(
@@ -40,7 +40,7 @@ D1 = Tiny(
 )  # fmt: skip
 
 CASES = [
-    PeerCase(
+    UpstreamCase(
         "d1-omni",
         D1,
         compared=[image(300, 200), audio(1.3)],

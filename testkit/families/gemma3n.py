@@ -17,7 +17,7 @@ GEMMA = Tiny(
 ).laid_out(prefixed("model."))  # fmt: skip
 
 
-def takes_no_sound(bench):
+def takes_no_audio(bench):
     return list(vlmconv.plan(bench.source).projectors) == ["vision"]
 
 
@@ -27,7 +27,7 @@ CASES = [
         GEMMA,
         costly=True,
         differs=[("letterboxing", image(256, 128))],
-        shows={"no sound": takes_no_sound},
+        shows={"no sound": takes_no_audio},
         swap=("v.blk.2.9.attn.key.proj.weight", "v.blk.2.9.attn.value.proj.weight"),
     ),
 ]

@@ -6,11 +6,11 @@ from safetensors.numpy import save
 
 import vlmconv
 from testkit.dynamic import PIXELS
-from testkit.harness import PeerCase, Tiny, audio, image
+from testkit.harness import Tiny, UpstreamCase, audio, image
 from testkit.harness.checkpoints import seeded
 from testkit.harness.listings import linear, norm, repeated, under
-from testkit.harness.peer import rows_of
 from testkit.harness.recorded import assert_as_recorded
+from testkit.harness.upstream import rows_of
 from vlmconv.runtime.libmtmd import Mtmd
 
 
@@ -90,7 +90,7 @@ SOUND = audio(1.3, 24_000)
 
 
 def skips_early(bench):
-    """The file gives vLLM's rows only once that code's skip connection is moved."""
+    """The file gives vLLM's embeddings only once that code's skip connection is moved."""
     actual = rows_of(bench.file(), [SOUND])[str(SOUND)]
     assert_as_recorded(actual, replace(bench.case, name="mimo-v2-early-skip"), SOUND)
     with pytest.raises(AssertionError):
@@ -99,22 +99,22 @@ def skips_early(bench):
 
 
 def hears_past_a_minute(bench):
-    """Each run of rows in a layout is encoded at once. The model's segments have 500."""
+    """Each run of tokens in a layout is encoded at once. The model's segments have 500."""
     with Mtmd(bench.file()) as runtime:
         return [part for part in runtime.layout(audio(61.3, 24_000)) if isinstance(part, int)] == [511]
 
 
-def loses_a_row(bench):
+def loses_a_token(bench):
     (cost,) = vlmconv.tokens(bench.file(), audio=0.125).inputs
     return (cost.tokens, cost.training_tokens) == (1, 2)
 
 
 CASES = [
-    PeerCase(
+    UpstreamCase(
         "mimo-v2",
         MIMO,
         compared=[image(112, 80), SOUND],
-        shows={"early skip": skips_early, "end of a sound": loses_a_row, "long sound": hears_past_a_minute},
+        shows={"early skip": skips_early, "end of a sound": loses_a_token, "long sound": hears_past_a_minute},
         options={"accept": "early-skip"},
         seconds=(0.05, 20),
     )

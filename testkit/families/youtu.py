@@ -1,6 +1,6 @@
 import vlmconv
 from testkit.dynamic import PIXELS
-from testkit.harness import PeerCase, Tiny, image
+from testkit.harness import Tiny, UpstreamCase, image
 from testkit.harness.listings import linear, norm, repeated, under
 from vlmconv.families.youtu import MOST_TOKENS
 
@@ -36,4 +36,6 @@ def costs_too_much(bench):
     return vlmconv.tokens(bench.file(), image="4032x3024").inputs[0].tokens > MOST_TOKENS
 
 
-CASES = [PeerCase("youtu-vl", YOUTU, compared=[image(300, 200), image(41, 30)], shows={"token limits": costs_too_much})]
+CASES = [
+    UpstreamCase("youtu-vl", YOUTU, compared=[image(300, 200), image(41, 30)], shows={"token limits": costs_too_much})
+]

@@ -23,7 +23,7 @@ class Case:
     name: str
     #: Writes the checkpoint into the folder that it is given. Usually a `Tiny`.
     write: Callable[[Path], object]
-    #: Inputs on which the paired rows must be equal, beside each reference's default one.
+    #: Inputs on which the paired embeddings must be equal, beside each reference's default one.
     inputs: Sequence = ()
     #: Pairs of a known difference's name and an input on which `verify` must name it. None stands for the default
     #: inputs, which then need not pass.
@@ -36,7 +36,7 @@ class Case:
     options: Mapping = field(default_factory=dict)
     #: A variant of another case, which skips the checks that would only repeat: other types, the swap, token counts.
     variant: bool = False
-    #: A pass through the runtime takes seconds, as for any sound. A quick run then compares with the f32 file's
+    #: A pass through the runtime takes seconds, as for any audio. A quick run then compares with the f32 file's
     #: embeddings, and skips the tests that would run a whole verdict again.
     costly: bool = field(default=False, kw_only=True)
     #: A quick run checks only its bytes.
@@ -44,7 +44,7 @@ class Case:
     #: The ranges of image sides and of seconds from which token counts are tried.
     sides: tuple[int, int] = (20, 400)
     seconds: tuple[float, float] = (0.5, 70)
-    #: What `preprocess` cannot cure, by name, each with the limit on the error of the rows that the reference pairs, or
+    #: What `preprocess` cannot cure, by name, each with the limit on the error of the paired embeddings, or
     #: None if there are none to compare. A variant's images are tried only if this is given.
     remains: Mapping[str, float | None] | None = field(default=None, kw_only=True)
     #: Two tensors of the file to exchange, if the first block has no pair of the usual names.
@@ -95,7 +95,7 @@ class Workbench:
             return {kind: runner.encode(self.references[kind].default_input()).rows for kind in runner.modalities}
 
     def prompt(self, media):
-        """The text that the runtime puts around an input's rows, with `#` for each run of them."""
+        """The text that the runtime puts around an input's embeddings, with `#` for each run of them."""
         with closing(open_runner(read_mmproj(self.file()))) as runner:
             return "".join(part if isinstance(part, str) else "#" for part in runner.layout(media))
 

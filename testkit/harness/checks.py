@@ -238,7 +238,7 @@ def _assert_match(checks):
         assert found.right and not found.deviations, explain(check)
         assert check.passed or any(known.avoidable for known in check.known_differences), explain(check)
         assert delivery.residual_error < EXACT, explain(check)
-        # Else a diagnosis would blame a sound layer: see `Reference.blocks` and `block_tap`.
+        # Else a diagnosis would blame a correct layer: see `Reference.blocks` and `block_tap`.
         if found.input == check.input and delivery.compared_tokens == delivery.tokens == delivery.model_tokens:
             assert all(stage.error < 2 * EXACT for stage in found.stages), explain(check)
 

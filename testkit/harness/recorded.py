@@ -18,7 +18,7 @@ SAME = 2e-5
 
 
 def assert_as_recorded(rows, case, media, limit=EXACT):
-    """A long output is recorded as its length and some evenly spread rows."""
+    """A long output is recorded as its length and some evenly spread embeddings."""
     with np.load(FOLDER / f"{case.name}.npz") as recorded:
         expected, count = recorded[f"{media}: rows"], recorded[f"{media}: count"]
     assert len(rows) == count, str(media)

@@ -41,5 +41,5 @@ def _samples(graph, case, random):
 
 
 def _joined(parts):
-    """Neighbouring markers as one text, and neighbouring runs of rows as one count."""
+    """Neighbouring markers as one text, and neighbouring runs of tokens as one count."""
     return ["".join(run) if kind is str else sum(run) for kind, run in groupby(filter(None, parts), type)]

@@ -2,10 +2,10 @@ import pytest
 
 import vlmconv
 from testkit.families.mimo import CASES, MIMO
-from testkit.harness import FamilyChecks, PeerChecks, Refused
+from testkit.harness import FamilyChecks, Refused, UpstreamChecks
 
 
-class TestMimo(PeerChecks, FamilyChecks):
+class TestMimo(UpstreamChecks, FamilyChecks):
     cases = CASES
     refusals = [
         Refused(CASES[0], {"audio_config.input_local_attn_heads": 2, "vision_config.use_sink": False}),

@@ -76,13 +76,13 @@ class TestOmni(FamilyChecks):
         assert vision.passed and sound.correctness.right and sound.delivery.causes == ("audio window",)
 
     def test_llama_cpps_joint_type_is_described(self, benches, tmp_path):
-        def as_peer(metadata, _):
+        def as_upstream(metadata, _):
             metadata["clip.projector_type"] = string("qwen2.5o")
             for key in ("clip.vision.projector_type", "clip.audio.projector_type", "vlmconv.processor.chunk_length"):
                 del metadata[key]
 
         bench = benches(PLAIN25)
-        file = edited(bench.file("f16"), tmp_path / "joint.gguf", as_peer)
+        file = edited(bench.file("f16"), tmp_path / "joint.gguf", as_upstream)
         assert not vlmconv.inspect(file).faults
         assert [check.passed for check in bench.checks(file)] == [True, True]
         cost = vlmconv.tokens(file, audio=100)

@@ -1,6 +1,6 @@
 from testkit.families.sarashina import CASES, SARASHINA
 from testkit.harness import FamilyChecks, Refused, image
-from testkit.harness.peer import rows_of
+from testkit.harness.upstream import rows_of
 from vlmconv.verification.metrics import relative_error
 
 

@@ -6,7 +6,7 @@ from testkit.harness.published import write_stand_in
 UNKNOWN = "neither vlmconv nor llama.cpp's converter knows"
 REFUSED = {
     "aya-vision-8b": UNKNOWN,
-    "Kimi-K3": "holds no vision tower",  # Its stand-in lists no tensors.
+    "Kimi-K3": "holds no vision tower",  # Its fixture lists no tensors.
     "llava-onevision-qwen2-0.5b-ov-hf": UNKNOWN,
     "llava-onevision-qwen2-7b-ov-hf": UNKNOWN,
     "moondream": UNKNOWN,

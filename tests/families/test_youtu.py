@@ -1,13 +1,13 @@
 from contextlib import closing
 
 from testkit.families.youtu import CASES
-from testkit.harness import FamilyChecks, PeerChecks, Refused, image
+from testkit.harness import FamilyChecks, Refused, UpstreamChecks, image
 from vlmconv.formats.reader import read_mmproj
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.runtime.runner import open_runner
 
 
-class TestYoutu(PeerChecks, FamilyChecks):
+class TestYoutu(UpstreamChecks, FamilyChecks):
     cases = CASES
     refusals = [
         Refused(CASES[0], {"vision_config.fullatt_block_indexes": []}),

@@ -1,1 +1,1 @@
-"""From a checkpoint to a checked draft of its mmproj: name tables, converter hooks, the registry."""
+"""From a checkpoint to the checked keys and tensors of its mmproj: name tables, converter hooks and workarounds."""

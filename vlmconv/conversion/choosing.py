@@ -16,7 +16,7 @@ from vlmconv.projectors import upstream
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.sources.unknown_modules import IGNORED
 
-#: In the keys of a config, and in the first parts of tensor names, these tell of an encoder.
+#: In the keys of a config, and in the first parts of tensor names, these indicate an encoder.
 _ENCODER_KEY = re.compile(r"vis(?!ib)|image|img_|audio|speech|sound|video|mm_|mel_bins|patch_size|conv_dim")
 _ENCODER_TENSOR = re.compile(r"vis|image|audio|speech|sound|video|vpm|apm|^vit|projector|connector|resampler")
 _MULTIMODAL_NAME = re.compile(r"VL|Vision|Audio|Speech|Omni|OCR|Llava|Moondream|Whisper|Wav2Vec|CLIP|Siglip")
@@ -138,5 +138,5 @@ def _stem(name: str) -> str:
 def _encoder_roots(checkpoint: Checkpoint) -> list[str]:
     try:
         return sorted(filter(_ENCODER_TENSOR.search, {name.partition(".")[0] for name in checkpoint.tensors}))
-    except SourceError:  # Without readable weights, the config has the last word.
+    except SourceError:  # Without readable weights, the config decides.
         return []

@@ -41,9 +41,9 @@ class Job:
     workarounds: list[Workaround] = field(default_factory=list)
     #: The canonical names of the tensors taken so far.
     used: set[str] = field(default_factory=set)
-    #: The width of a row, for each encoder of the file that is already drafted. Vision comes before audio.
-    row_widths: dict[str, int] = field(default_factory=dict)
-    #: How the runtime resizes otherwise than the image processor, each with the settings that would make them agree.
+    #: The embedding width of each encoder that is already mapped. Vision comes before audio.
+    embedding_widths: dict[str, int] = field(default_factory=dict)
+    #: Where llama.cpp's resizing differs from the processor's, each with the settings that would make them agree.
     resizing: dict[Difference, Mapping[str, int]] = field(default_factory=dict)
 
     @property
@@ -77,7 +77,7 @@ class Converter(Generic[H]):
     #: Where the config describes the tower, first choice first, and what the model's code takes for absent keys.
     tower_sections: ClassVar[Sequence[str]] = ("vision_config",)
     tower_defaults: ClassVar[Mapping[str, Any]] = {}
-    #: The same of the model's own processor.
+    #: What the model's processor takes for absent keys.
     processor_defaults: ClassVar[Mapping[str, Any]] = {}
     #: For `vlmconv models` and the docs: the checkpoint formats that it takes.
     layouts: ClassVar[str] = "transformers"
@@ -167,7 +167,7 @@ class Converter(Generic[H]):
     # Helpers for hooks.
 
     def warn_of(self, difference: Difference) -> None:
-        """Say that this checkpoint meets the `only_if` of one of the model's differences."""
+        """Report a known difference that applies to this checkpoint, as its `only_if` describes."""
         if difference.severe:
             self.job.severe.append(difference)
         if difference.preprocess:

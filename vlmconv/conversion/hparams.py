@@ -34,17 +34,21 @@ GELUS = tuple(name for name, activation in ACTIVATIONS.items() if activation is 
 
 @dataclass(frozen=True, kw_only=True)
 class Hparams:
+    #: `hidden_size` in transformers, `embedding_length` in the file.
     width: int
+    #: `num_attention_heads`; `attention.head_count`.
     heads: int
-    #: The blocks that are written.
+    #: The layers that are written: `num_hidden_layers`, unless later ones are left out; `block_count`.
     blocks: int
+    #: `intermediate_size`; `feed_forward_length`.
     ffn: int
+    #: `layer_norm_eps`; `attention.layer_norm_epsilon`.
     eps: float
     #: Or its name in transformers; None where the graph fixes the activation.
     activation: Activation | str | None = None
     #: The blocks that the checkpoint holds, if later ones are left out.
     stored_blocks: int | None = None
-    #: The text model's width, if the config states it. It is checked against the projector.
+    #: The text model's `hidden_size`, if the config states it. It is checked against the projector.
     output_width: int | None = None
     #: The family's own keys, without `clip.vision.` or `clip.audio.` unless they lie elsewhere. A plain int
     #: is a UINT32, a float a FLOAT32, and a list an array of INT32, FLOAT32, BOOL or STRING.

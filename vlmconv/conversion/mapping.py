@@ -44,8 +44,10 @@ def draft_file(converters: Sequence[type[AnyConverter]], job: Job) -> Draft:
         if shared := tensors.keys() & encoder.tensors.keys():
             findings.problem(f"two encoders have tensors named {some(sorted(shared))}; convert each with --only")
         tensors.update(encoder.tensors)
-    if len(set(job.row_widths.values())) > 1:
-        findings.problem("the encoders give rows of different widths, which llama.cpp refuses; choose with --only")
+    if len(set(job.embedding_widths.values())) > 1:
+        findings.problem(
+            "the encoders give embeddings of different widths, which llama.cpp refuses; choose with --only"
+        )
     metadata |= recorded(job.workarounds)
     warn_of_curable(job)
     for name in sorted(job.options.keys() - options):
@@ -91,12 +93,12 @@ class _ConverterRun:
         except SourceError as error:
             self._problem(error)
         except (ArithmeticError, LookupError, ValueError):
-            # Stand-ins for unusable settings need not make sense together.
+            # Placeholders for unusable settings need not make sense together.
             if not self.job.reading.incomplete:
                 raise
 
     def _problem(self, error: SourceError) -> None:
-        """A shape need not fit the stand-in for an unusable setting."""
+        """A shape need not fit the placeholder for an unusable setting."""
         if not (isinstance(error, ShapeError) and self.job.reading.incomplete):
             self.findings.problem(self._with_defaults(str(error)) if isinstance(error, ShapeError) else str(error))
 
@@ -132,7 +134,7 @@ class _ConverterRun:
         conformance = check_graph(graph)
         self._report(conformance)
         if conformance.output_width:
-            job.row_widths[self.modality] = graph.row_width(conformance.output_width)
+            job.embedding_widths[self.modality] = graph.row_width(conformance.output_width)
         warn_of_runtime(converter, hparams, graph)
 
     def _graph(self, file_keys: Metadata | None = None) -> Graph:

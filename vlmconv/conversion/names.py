@@ -87,7 +87,7 @@ class Match:
     transforms: Mapping[str, Transform | None]
 
 
-class _Row(NamedTuple):
+class _Entry(NamedTuple):
     source: str
     targets: tuple[str, ...]
     transforms: tuple[Transform | None, ...]
@@ -104,22 +104,22 @@ class Names:
     """
 
     def __init__(self, source: str = "", target: str = "", table: Table | None = None) -> None:
-        self._rows: list[_Row] = []
+        self._entries: list[_Entry] = []
         for name, entry in (table or {}).items():
             rule = entry if isinstance(entry, Rule) else Rule(entry)
             for suffix in _SUFFIXES if rule.module else ("",):
                 targets = tuple(_join(target, part) + suffix for part in rule.targets)
-                self._rows.append(_Row(_join(source, name) + suffix, targets, rule.transforms))
+                self._entries.append(_Entry(_join(source, name) + suffix, targets, rule.transforms))
 
     def __or__(self, other: Names) -> Names:
         """Both tables; where both have a rule for a name, the right one holds."""
         joined = Names()
-        joined._rows = other._rows + self._rows
+        joined._entries = other._entries + self._entries
         return joined
 
     @cached_property
     def roots(self) -> frozenset[str]:
-        return frozenset(row.source.partition(".")[0] for row in self._rows)
+        return frozenset(entry.source.partition(".")[0] for entry in self._entries)
 
     def match(self, name: str) -> Match | None:
         return self._remembered(name)
@@ -132,29 +132,29 @@ class Names:
     def _match(self, name: str) -> Match | None:
         parts = name.split(".")
         for length in range(len(parts), 0, -1):
-            for row in self._by_outline.get(_outline(parts[:length]), ()):
-                numbers = _numbers(row.source, parts[:length])
-                if numbers is not None and (length == len(parts) or not row.targets):
-                    targets = tuple(target.format_map(numbers) for target in row.targets)
-                    return Match(targets, numbers, dict(zip(targets, row.transforms, strict=True)))
+            for entry in self._by_outline.get(_outline(parts[:length]), ()):
+                numbers = _numbers(entry.source, parts[:length])
+                if numbers is not None and (length == len(parts) or not entry.targets):
+                    targets = tuple(target.format_map(numbers) for target in entry.targets)
+                    return Match(targets, numbers, dict(zip(targets, entry.transforms, strict=True)))
         return None
 
     def sources(self, target: str) -> Iterator[str]:
         """The source names from which a GGUF name would come."""
-        for row in self._rows:
-            for pattern in row.targets:
+        for entry in self._entries:
+            for pattern in entry.targets:
                 numbers = _numbers(pattern, target.split("."))
                 if numbers is not None:
-                    yield row.source.format_map(defaultdict(lambda: "N", numbers))
+                    yield entry.source.format_map(defaultdict(lambda: "N", numbers))
 
     def patterns(self) -> list[str]:
-        return [row.source for row in self._rows if row.targets]
+        return [entry.source for entry in self._entries if entry.targets]
 
     @cached_property
-    def _by_outline(self) -> dict[tuple[str, ...], list[_Row]]:
+    def _by_outline(self) -> dict[tuple[str, ...], list[_Entry]]:
         index = defaultdict(list)
-        for row in self._rows:
-            index[_outline(row.source.split("."))].append(row)
+        for entry in self._entries:
+            index[_outline(entry.source.split("."))].append(entry)
         return dict(index)
 
 

@@ -1,4 +1,4 @@
-"""The warnings for a sound draft: where the runtime will differ from the model, and what nothing has checked."""
+"""Warnings about a valid file: where llama.cpp will differ from the model, and what is unchecked."""
 
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -136,7 +136,7 @@ def _unchecked(converter: AnyConverter, graph: Graph) -> Iterator[str]:
     if not graph.complete:
         yield (
             f"the plugin for {converter.family} has no graph for projector type {quoted(graph.projector)}, so the "
-            "file's keys, tensor names and shapes are unchecked, and llama.cpp passes over those that it does not know"
+            "file's keys, tensor names and shapes are unchecked, and llama.cpp ignores those that it does not know"
         )
         in_blocks = {re.sub(r"\d+", "0", name, count=1) for name in graph.tensors if ".blk." in name}
         if unusual := sorted(name for name in in_blocks if not _BLOCK_TENSOR.fullmatch(name)):

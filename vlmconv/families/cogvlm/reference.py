@@ -1,4 +1,4 @@
-"""CogVLM. transformers has no class for it; tests hold this one to recorded outputs of the makers' code."""
+"""CogVLM. transformers has no class for it; tests compare this one with recorded outputs of the makers' code."""
 
 import math
 from collections.abc import Iterator
@@ -36,12 +36,12 @@ class Block(nn.Module):
         )
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
 
-    def forward(self, heads: int, rows: torch.Tensor) -> Any:
-        """The norms come after each half, so the runtime does not show `rows`. A first argument would be compared."""
-        fused = self.attention["query_key_value"](rows).unflatten(1, (3, heads, -1))
+    def forward(self, heads: int, hidden: torch.Tensor) -> Any:
+        """The norms come after each half, so the runtime does not show `hidden`. A first argument would be compared."""
+        fused = self.attention["query_key_value"](hidden).unflatten(1, (3, heads, -1))
         mixed = functional.scaled_dot_product_attention(*fused.movedim(0, 2)).transpose(0, 1).flatten(1)
-        rows = rows + self.input_layernorm(self.attention["dense"](mixed))
-        return rows + self.post_attention_layernorm(self.mlp["fc2"](self.activation(self.mlp["fc1"](rows))))
+        hidden = hidden + self.input_layernorm(self.attention["dense"](mixed))
+        return hidden + self.post_attention_layernorm(self.mlp["fc2"](self.activation(self.mlp["fc1"](hidden))))
 
 
 class Vision(nn.Module):
@@ -63,11 +63,15 @@ class Vision(nn.Module):
 
     def forward(self, pixels: torch.Tensor) -> Any:
         stem, mlp = self.patch_embedding, self.linear_proj
-        rows = torch.cat([stem.cls_embedding, stem.proj(pixels).flatten(1).T]) + stem.position_embedding.weight
+        hidden = torch.cat([stem.cls_embedding, stem.proj(pixels).flatten(1).T]) + stem.position_embedding.weight
         for block in self.transformer.layers:
-            rows = block(self.heads, rows)
-        rows = functional.gelu(mlp.norm1(mlp.linear_proj(rows[1:])))
-        return [self.boi, mlp.dense_4h_to_h(functional.silu(mlp.gate_proj(rows)) * mlp.dense_h_to_4h(rows)), self.eoi]
+            hidden = block(self.heads, hidden)
+        hidden = functional.gelu(mlp.norm1(mlp.linear_proj(hidden[1:])))
+        return [
+            self.boi,
+            mlp.dense_4h_to_h(functional.silu(mlp.gate_proj(hidden)) * mlp.dense_h_to_4h(hidden)),
+            self.eoi,
+        ]
 
 
 @register(COGVLM)

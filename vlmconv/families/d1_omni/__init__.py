@@ -1,4 +1,4 @@
-"""D1-Omni, Liquid AI's decision model for text, images and sound."""
+"""D1-Omni, Liquid AI's decision model for text, images and audio."""
 
 from vlmconv.core.declaration import Model
 

@@ -111,7 +111,7 @@ class _Table:
 
     @cached_property
     def _missing(self) -> Array:
-        """What each token of a tile lacks. The added channels, dropped later, centre the rows and equalize them."""
+        """What each token of a tile lacks. The added channels, dropped later, centre and equalize the tokens."""
         grid = both_axes(antialiased_matrix(_OVERVIEW, _TILE), self._own[1:].reshape(_OVERVIEW, _OVERVIEW, -1))
         wanted = np.vstack([self._own[:1], grid.reshape(-1, _WIDTH)])
         missing = _widened(wanted - _added_to_tile(self.stored())[:, :_WIDTH])

@@ -10,7 +10,7 @@ from vlmconv.projectors.graphs.geometry import Size
 @geometry("deepseek4v")
 class V4(Geometry):
     def steps(self, size: Size) -> Sequence[Step]:
-        """Only an image that llama.cpp would place otherwise is changed."""
+        """Only an image that llama.cpp would place differently is changed."""
         canvas = self.trained_size(size)
         scale = min(canvas[0] / size[0], canvas[1] / size[1])
         width, height = (max(round(side * scale), 1) for side in size)

@@ -22,7 +22,7 @@ from vlmconv.verification.references.base import Inputs, Reference, Trial
 from vlmconv.verification.references.geometry import Boxes, grid
 from vlmconv.verification.references.pixels import normalized
 
-#: What stands in a row: a cell, by its number in reading order, or a learned vector, by its name.
+#: What a token is: a cell, by its number in reading order, or a learned vector, by its name.
 Place = int | str
 
 
@@ -34,14 +34,14 @@ class Block(nn.Module):
         self.attn = nn.ModuleDict({"wqkv": nn.Linear(width, 3 * width), "wo": nn.Linear(width, width)})
         self.mlp = nn.ModuleDict({"w1": nn.Linear(width, 2 * inner, False), "w2": nn.Linear(inner, width, False)})
 
-    def forward(self, rows: torch.Tensor, turns: torch.Tensor) -> Any:
-        fused = self.attn["wqkv"](self.norm1(rows)).unflatten(1, (3, self.heads, -1)).movedim(0, 2)
+    def forward(self, hidden: torch.Tensor, turns: torch.Tensor) -> Any:
+        fused = self.attn["wqkv"](self.norm1(hidden)).unflatten(1, (3, self.heads, -1)).movedim(0, 2)
         turned = torch.complex(*fused[:2].chunk(2, -1)) * turns
         query, key = torch.cat([turned.real, turned.imag], -1)[:, None]
         mixed = functional.scaled_dot_product_attention(query, key, fused[2:])[0]
-        rows = rows + self.attn["wo"](mixed.transpose(0, 1).flatten(1))
-        gate, value = self.mlp["w1"](self.norm2(rows)).chunk(2, 1)
-        return rows + self.mlp["w2"](functional.silu(gate) * value)
+        hidden = hidden + self.attn["wo"](mixed.transpose(0, 1).flatten(1))
+        gate, value = self.mlp["w1"](self.norm2(hidden)).chunk(2, 1)
+        return hidden + self.mlp["w2"](functional.silu(gate) * value)
 
 
 class Tower(nn.Module):
@@ -59,17 +59,17 @@ class Tower(nn.Module):
         lines, columns = (side // patch for side in pixels.shape[1:])
         places = torch.cartesian_prod(torch.arange(lines), torch.arange(columns))
         turns = torch.exp(1j * places[..., None] * config.rope_theta ** -(torch.arange(count) / count)).flatten(1)
-        rows = self.patch_embed["proj"](functional.unfold(pixels, patch, stride=patch).T)
+        hidden = self.patch_embed["proj"](functional.unfold(pixels, patch, stride=patch).T)
         for block in self.blocks:
-            rows = block(rows, turns)
-        planes = functional.pad(self.norm(rows).T.unflatten(1, (lines, -1)), (0, -columns % merge, 0, -lines % merge))
+            hidden = block(hidden, turns)
+        planes = functional.pad(self.norm(hidden).T.unflatten(1, (lines, -1)), (0, -columns % merge, 0, -lines % merge))
         return functional.unfold(planes, merge, stride=merge).T
 
 
 @register(DEEPSEEK_V4)
 class V4(Reference):
     parts: Sequence[str] = ("vision", "aligner", "image_start", "image_newline", "image_end", "image_pad")
-    #: The lines whose cells take turns, and the rows of padding before an image that begins the prompt.
+    #: The lines whose cells take turns, and the padding tokens before an image that begins the prompt.
     interleaved: ClassVar[int] = 2
     lead: ClassVar[int] = 3
 
@@ -119,7 +119,7 @@ class V4(Reference):
         return len(self.places(*self.canvas(*media.size)))
 
     def places(self, width: int, height: int) -> list[Place]:
-        """The rows for a canvas of this size."""
+        """The tokens for a canvas of this size."""
         columns, count = math.ceil(width / self.cell), math.ceil(height / self.cell)
         lines: list[list[Place]] = [[*range(n * columns, (n + 1) * columns), "newline"] for n in range(count)]
         lines += [["pad"] * (columns + 1)] * (-count % self.interleaved)

@@ -1,4 +1,4 @@
-"""Dots3-Note's sound encoder, in its makers' layout and in transformers'."""
+"""Dots3-Note's audio encoder, in its makers' layout and in transformers'."""
 
 from collections.abc import Mapping
 
@@ -48,7 +48,7 @@ _MAKERS = "audio_encoder.dots_encoder.speech_encoder"
 
 
 @register(DOTS3_NOTE)
-class Dots3Sound(Converter[Audio]):
+class Dots3NoteAudio(Converter[Audio]):
     projector = "dots3note_a"
     encoder = "audio"
     layouts = "original, transformers"

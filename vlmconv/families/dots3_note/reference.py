@@ -40,7 +40,7 @@ class Dots3Vision(DynamicSize, Dots3Note):
 
 
 @register(DOTS3_NOTE)
-class Dots3Sound(Dots3Note):
+class Dots3Audio(Dots3Note):
     modality = "audio"
     processor_class = "Dots3NoteFeatureExtractor"
     parts = ("model.audio_tower",)

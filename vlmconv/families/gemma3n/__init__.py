@@ -3,7 +3,7 @@
 from vlmconv.core.declaration import Affects, Difference, Model
 from vlmconv.families.shared.differences import LETTERBOXING
 
-NO_SOUND = Difference(
+NO_AUDIO = Difference(
     "no sound",
     "llama.cpp cannot run the audio encoder, so the file holds only the vision tower",
     affects=Affects.PROMPT,
@@ -16,5 +16,5 @@ GEMMA3N = Model(
     ["Gemma3nForConditionalGeneration"],
     ["gemma3n"],
     ["google/gemma-3n-E2B-it", "google/gemma-3n-E4B-it"],
-    differences=[LETTERBOXING, NO_SOUND],
+    differences=[LETTERBOXING, NO_AUDIO],
 )

@@ -5,7 +5,7 @@ from vlmconv.conversion.hparams import Vision, pixel_statistics, text_width
 from vlmconv.conversion.names import Bare, Changed, Drop, Names, Table
 from vlmconv.core.config import Config
 from vlmconv.core.registry import register
-from vlmconv.families.gemma3n import GEMMA3N, NO_SOUND
+from vlmconv.families.gemma3n import GEMMA3N, NO_AUDIO
 from vlmconv.families.shared.towers.conformer import per_plane
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
 from vlmconv.projectors.graphs.gemma3nv import ROWS
@@ -51,7 +51,7 @@ class Gemma3n(Converter[Vision]):
         if (side := self.processor.side("size")) % ROWS:
             self.processor.refuse("size", f"llama.cpp takes only multiples of {ROWS}")
         if self.holds("audio_tower."):
-            self.warn_of(NO_SOUND)
+            self.warn_of(NO_AUDIO)
         mean, std = pixel_statistics(self.processor)
         return Vision(
             width=tower.integer("hidden_size", default=2048),

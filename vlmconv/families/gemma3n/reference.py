@@ -146,7 +146,7 @@ class MobileNet(nn.Module):
 
 @register(GEMMA3N)
 class Gemma3n(Reference):
-    name = "vlmconv's MobileNetV5, which is held to timm's, and transformers' Gemma3nMultimodalEmbedder"
+    name = "vlmconv's MobileNetV5, which is tested against timm's, and transformers' Gemma3nMultimodalEmbedder"
     processor_class = "SiglipImageProcessorPil"
     parts = ("vision_tower", "embed_vision")
 
@@ -171,8 +171,8 @@ class Gemma3n(Reference):
         return Image.generate(self.processor.size["width"], self.processor.size["height"])
 
     def forward(self, inputs: Inputs) -> Any:
-        rows = self.model.vision_tower(inputs["pixel_values"]).flatten(2).mT
-        return self.model.embed_vision(inputs_embeds=rows * _WIDTH**0.5)
+        hidden = self.model.vision_tower(inputs["pixel_values"]).flatten(2).mT
+        return self.model.embed_vision(inputs_embeds=hidden * _WIDTH**0.5)
 
     def count(self, media: Media) -> int:
         return _SIDE**2

@@ -16,7 +16,7 @@ MEL_FLOOR = Difference(
     encoder="audio",
     source="tools/mtmd/mtmd-audio.cpp:1682 (mtmd_audio_preprocessor_gemma4a::initialize)",
 )
-LONG_SOUND = Difference(
+LONG_AUDIO = Difference(
     "long sound",
     "llama.cpp encodes audio beyond 30 s; the processor drops it",
     "Split it into clips of 30 s.",
@@ -30,7 +30,7 @@ GEMMA4 = Model(
     ["Gemma4ForConditionalGeneration", "EmbeddingGemma2Model"],
     ["gemma4", "embedding_gemma2"],
     ["google/gemma-4-E2B-it", "google/gemma-4-31B-it"],
-    differences=[IMAGE_SIZE, MEL_FLOOR, LONG_SOUND],
+    differences=[IMAGE_SIZE, MEL_FLOOR, LONG_AUDIO],
 )
 GEMMA4_UNIFIED = Model(
     "Gemma 4 Unified",

@@ -9,7 +9,7 @@ from torch import nn
 
 from vlmconv.core.declaration import Difference
 from vlmconv.core.registry import register
-from vlmconv.families.gemma4 import GEMMA4, GEMMA4_UNIFIED, IMAGE_SIZE, LONG_SOUND, MEL_FLOOR
+from vlmconv.families.gemma4 import GEMMA4, GEMMA4_UNIFIED, IMAGE_SIZE, LONG_AUDIO, MEL_FLOOR
 from vlmconv.runtime.media import Image, Sound
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, is_named
@@ -76,7 +76,7 @@ class Gemma4Audio(_Gemma4):
 
     def pair(self, trial: Trial) -> Pairing | None:
         first = range(len(trial.expected))
-        return Pairing(first, first, LONG_SOUND) if trial.media.seconds > 30 else None
+        return Pairing(first, first, LONG_AUDIO) if trial.media.seconds > 30 else None
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if np.abs(trial.media.samples).max() < 2:

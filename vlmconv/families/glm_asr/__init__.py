@@ -13,7 +13,7 @@ NO_ROTATION = Difference(
     severe="the embeddings' relative error is about 1",
     source="tools/mtmd/models/whisper-enc.cpp:44 (mtmd_graph_whisper_enc::build)",
 )
-MARKER_ROWS = Difference(
+MARKER_TOKENS = Difference(
     "marker rows",
     "llama.cpp itself adds <|begin_of_audio|> and <|end_of_audio|>, and repeats them every 30 s",
     "Leave both out of the prompt.",
@@ -21,7 +21,7 @@ MARKER_ROWS = Difference(
     encoder="audio",
     source="tools/mtmd/models/whisper-enc.cpp:139 (mtmd_graph_whisper_enc::build)",
 )
-PADDING_ROWS = SILENCE.detailed(
+PADDING_TOKENS = SILENCE.detailed(
     explanation="llama.cpp pads audio with silence to a multiple of 30 s, and keeps those tokens; the model drops them",
     cure="The other embeddings are exact.",
 )
@@ -31,5 +31,5 @@ GLM_ASR = Model(
     ["GlmAsrForConditionalGeneration", "GlmasrModel"],
     ["glmasr"],
     ["zai-org/GLM-ASR-Nano-2512"],
-    differences=[NO_ROTATION, MARKER_ROWS, PADDING_ROWS, CHUNK_BORDERS],
+    differences=[NO_ROTATION, MARKER_TOKENS, PADDING_TOKENS, CHUNK_BORDERS],
 )

@@ -83,8 +83,8 @@ class GlmAsr(_WithRope):
 
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
         tensors[TABLE] = sinusoids(hparams.width)
-        rows = self.token_rows(_FRAME_TOKENS)
-        tensors.update(zip(FRAME_ROWS, rows, strict=True))
+        markers = self.token_embeddings(_FRAME_TOKENS)
+        tensors.update(zip(FRAME_ROWS, markers, strict=True))
 
 
 @register(GLM_ASR)

@@ -10,12 +10,12 @@ import torch
 from vlmconv.core.declaration import Difference
 from vlmconv.core.registry import register
 from vlmconv.core.tensor import Floats, Tensor, compute
-from vlmconv.families.glm_asr import GLM_ASR, MARKER_ROWS, NO_ROTATION, PADDING_ROWS
+from vlmconv.families.glm_asr import GLM_ASR, MARKER_TOKENS, NO_ROTATION, PADDING_TOKENS
 from vlmconv.families.shared.differences import CHUNK_BORDERS
 from vlmconv.families.shared.references.whisper import SECONDS, CutReference
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
 
-_ROWS = 375
+_TOKENS = 375
 _STORED_TABLE = "audio_encoder.whisper.embed_positions.weight"
 
 
@@ -25,7 +25,7 @@ class GlmAsr(CutReference):
     parts = ("audio_tower", "multi_modal_projector")
     longest = 655
     #: What holds for every input.
-    always: tuple[Difference, ...] = (MARKER_ROWS,)
+    always: tuple[Difference, ...] = (MARKER_TOKENS,)
     renames = {
         r"^audio_encoder\.whisper": "audio_tower",
         r"^audio_encoder\.layer_norm": "audio_tower.norm",
@@ -78,10 +78,10 @@ class GlmAsr(CutReference):
 
     def pair(self, trial: Trial) -> Pairing:
         chunks = len(trial.inputs["input_features"])
-        if len(trial.actual.rows) != chunks * (_ROWS + 2):
+        if len(trial.actual.rows) != chunks * (_TOKENS + 2):
             return Pairing(range(len(trial.actual.rows)), ())
         heard = np.arange(len(trial.actual.rows)).reshape(chunks, -1)[:, 1:-1].ravel()[: len(trial.expected)]
-        padding = (PADDING_ROWS,) if len(heard) < chunks * _ROWS else ()
+        padding = (PADDING_TOKENS,) if len(heard) < chunks * _TOKENS else ()
         return Pairing(heard, range(len(heard)), (*self.always, *padding))
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
@@ -93,7 +93,7 @@ class GlmAsrWithTable(GlmAsr):
     """What a file without the RoPE workaround computes. It explains why such a file differs from the model."""
 
     name = f"transformers' {GlmAsr.model_class}, with Whisper's table of positions in place of its rotation"
-    always = (NO_ROTATION, MARKER_ROWS)
+    always = (NO_ROTATION, MARKER_TOKENS)
 
     def for_file(self, metadata: Mapping[str, Any]) -> Reference:
         return self
@@ -102,7 +102,7 @@ class GlmAsrWithTable(GlmAsr):
         from transformers.models.whisper.modeling_whisper import sinusoids
 
         tower, stored = self.model.audio_tower, self.checkpoint.tensors.get(_STORED_TABLE)
-        table = torch.tensor(stored.numpy()) if stored else sinusoids(4 * _ROWS, tower.config.hidden_size)
+        table = torch.tensor(stored.numpy()) if stored else sinusoids(4 * _TOKENS, tower.config.hidden_size)
 
         def unrotated(_: object, __: object, angles: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
             return torch.ones_like(angles[0]), torch.zeros_like(angles[1])

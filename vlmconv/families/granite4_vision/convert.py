@@ -22,7 +22,7 @@ _PROJECTOR: Table = {
 
 
 class Projector(NamedTuple):
-    #: The text model's block that gets its rows.
+    #: The text model's block that gets its embeddings.
     text_block: int
     module: str
     #: How many of the tower's blocks come before it.
@@ -50,7 +50,7 @@ class Granite4Vision(Converter[Vision]):
 
     @cached_property
     def projectors(self) -> list[Projector]:
-        """In the order of the text model's blocks, which is how llama.cpp's text model takes a row apart."""
+        """In the order of the text model's blocks, which is how llama.cpp's text model splits an embedding."""
         config, stored = self.config, depth(self.tower, "num_hidden_layers")
         projectors = [
             Projector(

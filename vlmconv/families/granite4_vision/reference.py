@@ -1,4 +1,4 @@
-"""Granite 4 Vision. A row is what all projectors give for one place, in the order of the text blocks that get them."""
+"""Granite 4 Vision. An embedding joins all projectors' outputs, in the order of the text layers that get them."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class Granite4Vision(Reference):
 
     def forward(self, inputs: Inputs) -> Any:
         streams = self.model.get_image_features(**inputs, output_hidden_states=True).deepstack_features
-        return torch.cat([rows for _, (rows,) in sorted(streams, key=lambda stream: stream[0])], dim=-1)
+        return torch.cat([features for _, (features,) in sorted(streams, key=lambda stream: stream[0])], dim=-1)
 
     def blocks(self) -> list[nn.Module]:
         return list(self.model.vision_tower.encoder.layers)

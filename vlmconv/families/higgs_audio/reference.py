@@ -15,8 +15,8 @@ from vlmconv.families.shared.references.whisper import MelReference, run_blocks
 from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Trial, transformers_class
 
-#: The samples and the rows of a whole chunk.
-_CHUNK, _ROWS = 64_000, 50
+#: The samples and the tokens of a whole chunk.
+_CHUNK, _TOKENS = 64_000, 50
 
 
 @register(HIGGS_AUDIO)
@@ -49,17 +49,17 @@ class HiggsAudio(MelReference):
         return dict(self.processor(chunks, sampling_rate=media.rate, **options))
 
     def forward(self, inputs: Inputs) -> Any:
-        tower, projector, rows = self.model.audio_tower, self.model.audio_encoder_proj, []
+        tower, projector, parts = self.model.audio_tower, self.model.audio_encoder_proj, []
         for chunk, frames in zip(inputs["input_features"], inputs["attention_mask"].sum(1).tolist(), strict=True):
             heard = (frames + 1) // 2
             pooled = tower.layer_norm(tower.avg_pooler(run_blocks(tower, chunk[None], heard).T).T)
-            rows.append(projector.temporal(pooled.T).T[: (heard // 2 + 1) // 2])
-        return [projector.linear2(projector.linear1(part).relu()) for part in rows if len(part)]
+            parts.append(projector.temporal(pooled.T).T[: (heard // 2 + 1) // 2])
+        return [projector.linear2(projector.linear1(part).relu()) for part in parts if len(part)]
 
     def pair(self, trial: Trial) -> Pairing | None:
-        """The rows of the whole chunks."""
+        """The tokens of the whole chunks."""
         whole, rest = divmod(len(trial.media.samples), _CHUNK)
-        return Pairing(range(whole * _ROWS), range(whole * _ROWS), LAST_CHUNK) if whole and rest else None
+        return Pairing(range(whole * _TOKENS), range(whole * _TOKENS), LAST_CHUNK) if whole and rest else None
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if len(trial.media.samples) < _CHUNK:

@@ -118,9 +118,9 @@ class KananaV(Converter[Vision]):
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
         cut_patch_kernel(tensors)
         if TABLE in tensors:
-            tensors[TABLE] = self._without_class_row(tensors[TABLE], hparams.width)
+            tensors[TABLE] = self._without_class_token(tensors[TABLE], hparams.width)
 
-    def _without_class_row(self, table: Tensor, width: int) -> Tensor:
+    def _without_class_token(self, table: Tensor, width: int) -> Tensor:
         """Older checkpoints start the table with a row for a class token, which the tower does not have."""
         rows = self.abstractor.integer("pos_emb_size")
         if isqrt(rows) ** 2 != rows:

@@ -71,7 +71,7 @@ class KananaNetwork(Network[KananaV]):
         features = self.first_norm(output.last_hidden_state)
         if self.positions is not None:
             features = features + stretched(self.positions, rows, columns, antialias=True)
-        # The tower's rows come cell by cell, but the model was trained to read them as if they came line by line.
+        # The tower's outputs come cell by cell, but the model was trained to read them as if they came line by line.
         grid = self.stages[0](features.unflatten(0, (rows, columns)))
         merged = functional.pixel_unshuffle(grid.permute(2, 0, 1), graph.merge).permute(1, 2, 0)
         embeddings: Tensor = self.readout(self.stages[1](merged))

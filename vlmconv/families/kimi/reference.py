@@ -149,7 +149,7 @@ class KimiK3(KimiK25):
             attention.proj = nn.Linear(inner, width)
             attention.head_dim, attention.scaling = config.head_dim, config.head_dim**-0.5
         projector.pre_norm, projector.post_norm = nn.Identity(), nn.RMSNorm(projector.out_proj.out_features, 1e-5)
-        projector.register_forward_hook(lambda module, _, rows: module.post_norm(rows))
+        projector.register_forward_hook(lambda module, _, output: module.post_norm(output))
         for module in (*tower.modules(), *projector.modules()):
             if isinstance(module, nn.Linear | nn.Conv2d):
                 module.register_parameter("bias", None)

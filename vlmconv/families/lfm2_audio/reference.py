@@ -26,11 +26,13 @@ class Attention(nn.Module):
         self.linear_pos = nn.Linear(width, width, bias=False)
         self.pos_bias_u, self.pos_bias_v = (nn.Parameter(torch.empty(heads, width // heads)) for _ in range(2))
 
-    def forward(self, rows: torch.Tensor) -> Any:
-        (count, width), shape = rows.shape, self.pos_bias_u.shape
+    def forward(self, hidden: torch.Tensor) -> Any:
+        (count, width), shape = hidden.shape, self.pos_bias_u.shape
         angles = torch.arange(1 - count, count)[:, None] * 1e4 ** -(torch.arange(0, width, 2) / width)
         distances = self.linear_pos(torch.stack([angles.sin(), angles.cos()], 2).flatten(1)).unflatten(1, shape)
-        query, key, value = (layer(rows).unflatten(1, shape) for layer in (self.linear_q, self.linear_k, self.linear_v))
+        query, key, value = (
+            layer(hidden).unflatten(1, shape) for layer in (self.linear_q, self.linear_k, self.linear_v)
+        )
         places = torch.arange(count)[:, None]
         by_distance = torch.einsum("qhd,khd->hqk", query + self.pos_bias_v, distances)
         scores = torch.einsum("qhd,khd->hqk", query + self.pos_bias_u, key)
@@ -61,11 +63,11 @@ class Block(nn.Module):
             pointwise_conv2=nn.Conv1d(width, width, 1),
         )
 
-    def forward(self, rows: torch.Tensor) -> Any:
-        rows = rows + self.feed_forward1(self.norm_feed_forward1(rows)) / 2
-        rows = rows + self.self_attn(self.norm_self_att(rows))
-        rows = rows + self.conv(self.norm_conv(rows).T[None])[0].T
-        return self.norm_out(rows + self.feed_forward2(self.norm_feed_forward2(rows)) / 2)
+    def forward(self, hidden: torch.Tensor) -> Any:
+        hidden = hidden + self.feed_forward1(self.norm_feed_forward1(hidden)) / 2
+        hidden = hidden + self.self_attn(self.norm_self_att(hidden))
+        hidden = hidden + self.conv(self.norm_conv(hidden).T[None])[0].T
+        return self.norm_out(hidden + self.feed_forward2(self.norm_feed_forward2(hidden)) / 2)
 
 
 @register(LFM2_AUDIO)
@@ -107,10 +109,12 @@ class Lfm2Audio(Reference):
 
     def forward(self, inputs: Inputs) -> Any:
         conformer = self.model.conformer
-        rows = conformer.pre_encode.out(conformer.pre_encode.conv(inputs["input_features"]).transpose(0, 1).flatten(1))
+        hidden = conformer.pre_encode.out(
+            conformer.pre_encode.conv(inputs["input_features"]).transpose(0, 1).flatten(1)
+        )
         for block in conformer.layers:
-            rows = block(rows)
-        return self.model.audio_adapter(rows)
+            hidden = block(hidden)
+        return self.model.audio_adapter(hidden)
 
     def count(self, media: Any) -> int:
         return -(-int(self.preprocess(media)["input_features"].shape[1]) // 8)

@@ -1,4 +1,4 @@
-"""LFM3's encoders. transformers lacks the one for sound; tests hold this one to recorded outputs of vLLM's code."""
+"""LFM3's encoders. transformers lacks the one for audio; tests compare ours with recorded outputs of vLLM's code."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -85,7 +85,7 @@ class Lfm3Audio(Reference):
     @cached_property
     def config(self) -> Any:
         backbone = dict(self.encoder["text_config"])
-        if backbone.pop("model_type", None) == "lfm3":  # The same blocks, described otherwise.
+        if backbone.pop("model_type", None) == "lfm3":  # The same blocks, under other keys.
             backbone["layer_types"] = [kind.replace("sliding", "full") for kind in backbone["layer_types"]]
             backbone["rope_parameters"] = next(iter(backbone["rope_parameters"].values()))
             backbone["block_auto_adjust_ff_dim"] = False
@@ -115,11 +115,11 @@ class Lfm3Audio(Reference):
 
     def forward(self, inputs: Inputs) -> Any:
         encoder, projector = self.model.audio_encoder, self.model.audio_projector
-        rows = encoder.downsample(inputs["mel"])
-        seen = torch.ones(len(rows), len(rows), dtype=torch.bool).tril().triu(1 - self.encoder["sliding_window"])
+        hidden = encoder.downsample(inputs["mel"])
+        seen = torch.ones(len(hidden), len(hidden), dtype=torch.bool).tril().triu(1 - self.encoder["sliding_window"])
         masks = {"full_attention": seen[None, None], "conv": None}
-        rows = encoder.lfm(inputs_embeds=rows[None], attention_mask=masks, use_cache=False).last_hidden_state
-        return projector.linear_2(functional.gelu(projector.linear_1(projector.layer_norm(rows))))
+        hidden = encoder.lfm(inputs_embeds=hidden[None], attention_mask=masks, use_cache=False).last_hidden_state
+        return projector.linear_2(functional.gelu(projector.linear_1(projector.layer_norm(hidden))))
 
     def count(self, media: Any) -> int:
         return -(-int(self.preprocess(media)["mel"].shape[1]) // 8)

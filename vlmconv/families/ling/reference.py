@@ -1,4 +1,4 @@
-"""Ling 3 VL. The tests hold this to outputs of vLLM's code."""
+"""Ling 3 VL. The tests compare this with outputs of vLLM's code."""
 
 from typing import Any
 

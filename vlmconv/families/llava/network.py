@@ -42,8 +42,8 @@ class VideoNetwork(Network[VideoLlava]):
         if self.pool is not None:
             grid = features[graph.class_rows :].T.reshape(-1, graph.side, graph.side)
             features = self.pool(grid).flatten(1).T
-        rows: Tensor = self.project(features)
-        return rows
+        embeddings: Tensor = self.project(features)
+        return embeddings
 
     def _square(self, pixels: Pixels) -> Pixels:
         side, shorter = self.graph.image_size, self.graph.shorter_side

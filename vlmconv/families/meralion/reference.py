@@ -68,8 +68,8 @@ class Meralion(MelReference):
 
     def forward(self, inputs: Inputs) -> Any:
         frames, adapter = self.model.speech_encoder(inputs["input_features"])[0], self.model.speech_audio_adapter
-        rows = functional.silu(adapter.mlp_adapter(self.stacks(frames)))
-        return adapter.out_proj(functional.silu(adapter.gate_proj(rows)) * adapter.pool_proj(rows))
+        hidden = functional.silu(adapter.mlp_adapter(self.stacks(frames)))
+        return adapter.out_proj(functional.silu(adapter.gate_proj(hidden)) * adapter.pool_proj(hidden))
 
     def for_file(self, metadata: Mapping[str, Any]) -> Reference:
         return self if "meralion-norm-block" in metadata.get("vlmconv.workarounds", ()) else self._normed_by_stack
@@ -87,7 +87,7 @@ class Meralion(MelReference):
 
 
 class NormedByStack(Meralion):
-    """No input lets a file without the workaround equal the model, so it is held against this one."""
+    """No input lets a file without the workaround equal the model, so it is compared with this one."""
 
     name = f"{Meralion.name}, with llama.cpp's norm of stacks put in"
 

@@ -16,7 +16,7 @@ LAST_CODES = Difference(
     encoder="audio",
     source="tools/mtmd/models/mimo-audio.cpp:141 (mtmd_graph_mimo_audio::build)",
 )
-LONG_SOUND = Difference(
+LONG_AUDIO = Difference(
     "long sound",
     "llama.cpp tokenizes audio at once; the model restarts every 60 s",
     "Split it into clips of 60 s.",
@@ -30,5 +30,5 @@ MIMO = Model(
     ["MiMoV2ForCausalLM"],
     ["mimo_v2"],
     ["XiaomiMiMo/MiMo-V2.5"],
-    differences=[EARLY_SKIP, LAST_CODES, LONG_SOUND],
+    differences=[EARLY_SKIP, LAST_CODES, LONG_AUDIO],
 )

@@ -1,4 +1,4 @@
-"""The encoder of the sound tokenizer, which is a checkpoint of its own in a folder, and what embeds its codes."""
+"""The encoder of the audio tokenizer, which is a checkpoint of its own in a folder, and what embeds its codes."""
 
 from functools import cached_property
 
@@ -56,7 +56,7 @@ _EMBEDDING: Table = {
 
 
 @register(MIMO)
-class MimoSound(Converter[Audio]):
+class MimoAudioTokenizer(Converter[Audio]):
     projector = "mimo_audio"
     encoder = "audio"
     layouts = "Xiaomi"

@@ -43,6 +43,6 @@ def _span(config: Config) -> int:
     if isinstance(stated, int | float) and stated <= 0:
         return 0
     seconds = min(config.number("audio_chunk_length", default=1.0), CHUNK_SECONDS)
-    if not (rows := int(seconds * (POSITIONS // CHUNK_SECONDS))):
-        config.refuse("audio_chunk_length", "it must span at least one row of the encoder, 0.02 s")
-    return rows
+    if not (positions := int(seconds * (POSITIONS // CHUNK_SECONDS))):
+        config.refuse("audio_chunk_length", "it must span at least one position of the encoder, 0.02 s")
+    return positions

@@ -53,19 +53,19 @@ class MiniCPMAudioNetwork(Network[MiniCPMAudio]):
             samples = media.samples[start : start + step]
             mel = self.extractor(samples, sampling_rate=media.rate, return_tensors="pt")["input_features"]
             frames = ceil_div(len(samples), HOP)
-            # The model takes all chunks as one batch, padded with zeros, and the last rows of a short one see those.
+            # The model takes all chunks as one batch, padded with zeros, and the last tokens of a short one see those.
             pieces.append(self._chunk(self.enter(functional.pad(mel[..., :frames], (0, longest - frames))), frames))
         return torch.cat(pieces)
 
     def _chunk(self, mel: Tensor, frames: int) -> Tensor:
-        rows = self.stem(mel).mT
-        place = torch.arange(rows.shape[1], device=self.device)
-        rows = rows + self.positions[place]
+        hidden = self.stem(mel).mT
+        place = torch.arange(hidden.shape[1], device=self.device)
+        hidden = hidden + self.positions[place]
         span = place // (self.graph.integer(SPAN, minimum=0) or POSITIONS)
-        # The model bounds its rows by the number of mel frames, although it has one row for two of them.
+        # The model bounds its tokens by the number of mel frames, although it has one token for two of them.
         visible = (span <= span[:, None]) & (place < frames)
         for block in self.tower:
-            rows = block(rows, visible[None, None])
+            hidden = block(hidden, visible[None, None])
         count, step = self.graph.rows(frames), self.graph.pool_step
-        pooled: Tensor = self.project(rows[0, : count * step]).unflatten(0, (count, step)).mean(dim=1)
+        pooled: Tensor = self.project(hidden[0, : count * step]).unflatten(0, (count, step)).mean(dim=1)
         return pooled

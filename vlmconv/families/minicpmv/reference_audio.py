@@ -1,4 +1,4 @@
-"""The audio encoder of MiniCPM-o, from transformers' Whisper. Tests hold it to recorded outputs of the makers' code."""
+"""MiniCPM-o's audio encoder, from transformers' Whisper. Tests compare it with recorded outputs of the makers' code."""
 
 from functools import cached_property
 from types import SimpleNamespace
@@ -66,9 +66,9 @@ class MiniCPMAudio(MelReference):
         mask = self._mask(states.shape[1], frames)
         for layer in whisper.layers:
             states = layer(states, mask)
-        rows: torch.Tensor = projection.linear2(projection.linear1(whisper.layer_norm(states[0])).relu())
-        kept, step = self._rows(frames), self.config.audio_pool_step
-        return rows[: kept * step].reshape(kept, step, rows.shape[1]).mean(1)
+        hidden: torch.Tensor = projection.linear2(projection.linear1(whisper.layer_norm(states[0])).relu())
+        kept, step = self._tokens(frames), self.config.audio_pool_step
+        return hidden[: kept * step].reshape(kept, step, hidden.shape[1]).mean(1)
 
     def _mask(self, length: int, frames: int) -> torch.Tensor:
         """A position sees its own window and the earlier ones."""
@@ -80,11 +80,11 @@ class MiniCPMAudio(MelReference):
             hidden = hidden | (windows > windows[:, None])
         return torch.where(hidden, -torch.inf, 0.0)[None, None]
 
-    def _rows(self, frames: int) -> int:
+    def _tokens(self, frames: int) -> int:
         return int((frames + 1) // 2 // self.config.audio_pool_step)
 
     def count(self, media: Any) -> int:
-        return sum(map(self._rows, self.preprocess(media)["frames"]))
+        return sum(map(self._tokens, self.preprocess(media)["frames"]))
 
     def boxes(self, trial: Trial) -> None:
-        """A sound has no places."""
+        """Audio tokens have no place in an image."""

@@ -46,7 +46,7 @@ class MiniCPMV46(Reference):
         return [self._embedding(part) if isinstance(part, str) else views[part] for part in self._order(inputs)]
 
     def _order(self, inputs: Inputs) -> list[int | str]:
-        """What the file's rows stand for: views by their number, and tokens by their text."""
+        """What the file's embeddings stand for: views by their number, and tokens by their text."""
         return list(range(len(inputs["target_sizes"])))
 
     def _embedding(self, token: str) -> torch.Tensor:
@@ -60,8 +60,8 @@ class MiniCPMV46(Reference):
 
     def count(self, media: Media) -> int:
         inputs = self.preprocess(media)
-        rows = (inputs["target_sizes"].prod(1) // self.scale**2).tolist()
-        return sum(1 if isinstance(part, str) else rows[part] for part in self._order(inputs))
+        tokens = (inputs["target_sizes"].prod(1) // self.scale**2).tolist()
+        return sum(1 if isinstance(part, str) else tokens[part] for part in self._order(inputs))
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         rules = self.processor
@@ -90,8 +90,8 @@ class MiniCPMOcr(MiniCPMV46):
 
     def pair(self, trial: Trial) -> Pairing | None:
         enlarges = self.processor_settings().get("small_image_upsize", "always") == "always"
-        rows = range(len(trial.expected))
-        return None if enlarges or len(trial.actual.rows) != len(rows) else Pairing(rows, rows, SMALL_VIEWS)
+        tokens = range(len(trial.expected))
+        return None if enlarges or len(trial.actual.rows) != len(tokens) else Pairing(tokens, tokens, SMALL_VIEWS)
 
 
 @register(MINICPM_V47)
@@ -99,7 +99,7 @@ class MiniCPMV47(MiniCPMV46):
     model_class = "MiniCPMV4_7Model"
 
     def preprocess(self, media: Image) -> Inputs:
-        """The runtime shows only the first view of a run of rows, so the overview stands for the input."""
+        """The runtime shows only the first view of a run of embeddings, so the overview stands for the input."""
         inputs = super().preprocess(media)
         length = int(inputs["target_sizes"][0].prod()) * self.processor.patch_size
         return {"overview": inputs["pixel_values"][..., :length], **inputs}

@@ -90,5 +90,5 @@ class MllamaNetwork(Network[Mllama]):
         inputs = self.processor([PIL.Image.fromarray(media.pixels)], return_tensors="pt")
         grid, used = (inputs[name].to(self.device) for name in ("aspect_ratio_ids", "aspect_ratio_mask"))
         features = self.tower(self.enter(inputs["pixel_values"]), grid, used).last_hidden_state
-        rows: Tensor = self.project(features[0, 0, : int(inputs["aspect_ratio_mask"].sum())])
-        return rows
+        embeddings: Tensor = self.project(features[0, 0, : int(inputs["aspect_ratio_mask"].sum())])
+        return embeddings

@@ -29,21 +29,21 @@ RESIZING = Difference(
     source="tools/mtmd/mtmd.cpp:1328 (init_vision)",
 )
 
-_IF_SOUND = "the model takes audio"
+_IF_AUDIO = "the model takes audio"
 LAST_FRAME = Difference(
     "last frame",
     "llama.cpp reads the spectrogram's last frame, which the model masks",
     affects=Affects.EVERY_INPUT,
-    only_if=_IF_SOUND,
+    only_if=_IF_AUDIO,
     encoder="audio",
     source="tools/mtmd/mtmd-audio.cpp:1827 (mtmd_audio_preprocessor_parakeet::process)",
 )
-SOUND_MARKERS = Difference(
+AUDIO_MARKERS = Difference(
     "sound markers",
     "llama.cpp omits <so_start> and <so_end>",
     "Write them around the audio.",
     Affects.PROMPT,
-    only_if=_IF_SOUND,
+    only_if=_IF_AUDIO,
     encoder="audio",
     source="tools/mtmd/mtmd.cpp:1510 (init_audio)",
 )
@@ -53,11 +53,11 @@ NANO_VL = Model(
     ["NemotronH_Nano_VL_V2", "RADIOModel"],
     ["NemotronH_Nano_VL_V2"],
     ["nvidia/NVIDIA-Nemotron-Nano-12B-v2-VL-BF16"],
-    differences=[NO_TILES, LETTERBOXING, MARKERS, LAST_FRAME, SOUND_MARKERS],
+    differences=[NO_TILES, LETTERBOXING, MARKERS, LAST_FRAME, AUDIO_MARKERS],
 )
 OMNI = Model(
     "Nemotron Omni",
     ["NemotronH_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3", "NemotronH_Super_Omni_Reasoning_V3"],
     ["nemotron_h_omni", "NemotronH_Nano_Omni_Reasoning_V3"],
-    differences=[POSITION_STRETCH, RESIZING, LAST_FRAME, SOUND_MARKERS],
+    differences=[POSITION_STRETCH, RESIZING, LAST_FRAME, AUDIO_MARKERS],
 )

@@ -9,7 +9,7 @@ from vlmconv.conversion.workarounds import Workaround
 from vlmconv.core.config import Config
 from vlmconv.core.registry import register
 from vlmconv.core.tensor import Tensor, full
-from vlmconv.families.nemotron import LAST_FRAME, NANO_VL, OMNI, SOUND_MARKERS
+from vlmconv.families.nemotron import AUDIO_MARKERS, LAST_FRAME, NANO_VL, OMNI
 from vlmconv.families.shared.towers.conformer import SHARED_BLOCK, per_plane
 from vlmconv.families.shared.towers.spectrogram import require_extractor, spectrogram_tables
 from vlmconv.formats.metadata import Value
@@ -37,7 +37,7 @@ _SECTIONS = ("audio_config", "sound_config")
 
 EPSILONS = Workaround(
     "parakeet-epsilons",
-    "put the sound encoder's epsilons into its weights, because llama.cpp has none in the batch norms and a tenth of "
+    "put the audio encoder's epsilons into its weights, because llama.cpp has none in the batch norms and a tenth of "
     "the projector's",
 )
 
@@ -84,7 +84,7 @@ class _Parakeet(Converter[Audio]):
             tower.require(key, False)
         require_extractor(self.processor)
         self.warn_of(LAST_FRAME)
-        self.warn_of(SOUND_MARKERS)
+        self.warn_of(AUDIO_MARKERS)
         return Audio(
             width=tower.integer("hidden_size"),
             heads=tower.integer("num_attention_heads"),
@@ -98,7 +98,7 @@ class _Parakeet(Converter[Audio]):
 
     def finish(self, tensors: dict[str, Tensor], hparams: Audio) -> None:
         tensors.update(spectrogram_tables(hparams.mel_bins))
-        if "vision" not in self.job.row_widths and not self.findings.problems:
+        if "vision" not in self.job.embedding_widths and not self.findings.problems:
             tensors.update(dict.fromkeys(VISION_PROJECTOR, full((1,), 0)))
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Audio) -> None:

@@ -31,9 +31,9 @@ class Nemotron(Reference):
         text, tower = stated.get("text_config") or stated.get("llm_config") or {}, stated["vision_config"]
         ahead = {"num_nextn_predict_layers": text.get("num_nextn_predict_layers") or 0}
         settings = {key: value for key, value in stated.items() if key not in ("llm_config", "sound_config")}
-        if sound := stated.get("audio_config") or stated.get("sound_config"):
+        if audio := stated.get("audio_config") or stated.get("sound_config"):
             unbiased = {"convolution_bias": False, "projection_bias": False, "projection_hidden_size": 4096}
-            settings["audio_config"] = {**unbiased, **sound, "model_type": "parakeet_encoder"}
+            settings["audio_config"] = {**unbiased, **audio, "model_type": "parakeet_encoder"}
         return settings | {
             "model_type": "nemotron_h_omni",
             "text_config": text_stand_in(text.get("hidden_size", 4096)) | ahead,
@@ -104,8 +104,8 @@ class NanoVl(Radio):
         )
 
     def pair(self, trial: Trial) -> Pairing | None:
-        rows, all_rows = len(trial.actual.rows), len(trial.expected)
-        return Pairing(range(rows), range(all_rows - rows, all_rows), NO_TILES) if all_rows > rows else None
+        tokens, all_tokens = len(trial.actual.rows), len(trial.expected)
+        return Pairing(range(tokens), range(all_tokens - tokens, all_tokens), NO_TILES) if all_tokens > tokens else None
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.size[0] != trial.media.size[1]:
@@ -192,7 +192,7 @@ class Parakeet(Nemotron):
 
 
 class UnmaskedParakeet(Parakeet):
-    """Every sound ends in a frame that only the model masks, so files are held against the model without that mask."""
+    """All audio ends in a frame that only the model masks, so files are compared with the unmasked model."""
 
     name = f"transformers' {Nemotron.model_class}, reading the last frame as llama.cpp does"
 

@@ -28,7 +28,7 @@ SPEECH_DEFAULTS = {
 SPEAKER_DEFAULTS = {"num_hidden_layers": 31, "num_attention_heads": 8}
 
 _NEMO, _OWN = "pe_encoder_config", "audio_config.diarization_config"
-#: How a long sound is cut into windows: NeMo's key, transformers' key, and the runtime's value.
+#: How long audio is cut into windows: NeMo's key, transformers' key, and the runtime's value.
 _WINDOWS = (
     ("online_inference_length", "chunk_length", 500),
     ("chunk_left_context", "chunk_left_context", 50),

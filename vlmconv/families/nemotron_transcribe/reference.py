@@ -57,9 +57,9 @@ class Transcribe(Reference):
 
     def settings(self) -> dict[str, Any]:
         stated = super().settings()
-        sound = stated.get("audio_config") or _from_nemo(stated["pe_encoder_config"])
+        audio = stated.get("audio_config") or _from_nemo(stated["pe_encoder_config"])
         width = (stated.get("text_config") or {}).get("hidden_size") or stated.get("perception", {}).get("output_dim")
-        return {"audio_config": sound, "text_config": text_stand_in(width or 2688)}
+        return {"audio_config": audio, "text_config": text_stand_in(width or 2688)}
 
     def processor_settings(self) -> dict[str, Any]:
         """NeMo reads its filters from the checkpoint, which has rounded them."""
@@ -85,13 +85,13 @@ class Transcribe(Reference):
         return self.model.model.get_audio_features(*padded)
 
     def speaker_probabilities(self, inputs: Inputs) -> Any:
-        """By row and speaker. A last row of padding alone is among them."""
+        """By token and speaker. A last token of padding alone is among them."""
         with torch.inference_mode():
             frames = self.forward(inputs).speaker_logits[0].sigmoid()
         return frames.unflatten(0, (-1, self.config.audio_config.subsampling_factor)).mean(1).numpy()
 
     def pair(self, trial: Trial) -> Pairing | None:
-        """Leaves out the rows that differ by a whole speaker where that is no fault of the file."""
+        """Leaves out the tokens that differ by a whole speaker where that is no fault of the file."""
         actual, expected = trial.actual.rows, trial.expected
         if actual.shape != expected.shape:
             return None

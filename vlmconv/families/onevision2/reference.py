@@ -1,4 +1,4 @@
-"""LLaVA-OneVision 2, written from the model's definition. The tests hold it to outputs of the makers' code."""
+"""LLaVA-OneVision 2, written from the model's definition. Tests compare it with outputs of the makers' code."""
 
 from functools import cached_property
 from types import SimpleNamespace
@@ -21,13 +21,13 @@ class Block(nn.Module):
         self.self_attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, ffn), "fc2": nn.Linear(ffn, width)})
 
-    def forward(self, rows: torch.Tensor, angles: torch.Tensor) -> Any:
-        qkv = self.self_attn["qkv"](self.layer_norm1(rows)).view(len(rows), 3, self.heads, -1).permute(1, 2, 0, 3)
+    def forward(self, hidden: torch.Tensor, angles: torch.Tensor) -> Any:
+        qkv = self.self_attn["qkv"](self.layer_norm1(hidden)).view(len(hidden), 3, self.heads, -1).permute(1, 2, 0, 3)
         quarter_turn = (qkv[:2].unflatten(-1, (-1, 2)).flip(-1) * torch.tensor([-1, 1])).flatten(-2)
         queries, keys = qkv[:2] * angles.cos() + quarter_turn * angles.sin()
         attended = nn.functional.scaled_dot_product_attention(queries[None], keys[None], qkv[2:])[0]
-        rows = rows + self.self_attn["proj"](attended.transpose(0, 1).flatten(1))
-        return rows + self.mlp["fc2"](nn.functional.gelu(self.mlp["fc1"](self.layer_norm2(rows))))
+        hidden = hidden + self.self_attn["proj"](attended.transpose(0, 1).flatten(1))
+        return hidden + self.mlp["fc2"](nn.functional.gelu(self.mlp["fc1"](self.layer_norm2(hidden))))
 
 
 @register(ONEVISION2)
@@ -62,10 +62,10 @@ class OneVision2(DynamicSize):
     def forward(self, inputs: Inputs) -> Any:
         visual, patch = self.model.visual, self.config.patch_size
         patches = visual.embeddings.patch_embedding(inputs["pixel_values"].view(-1, 3, patch, patch))
-        rows, angles = visual.layernorm_pre(patches.flatten(1)), self._angles(*self.cells(inputs))
+        hidden, angles = visual.layernorm_pre(patches.flatten(1)), self._angles(*self.cells(inputs))
         for block in visual.encoder.layers:
-            rows = block(rows, angles)
-        return visual.merger.mlp(visual.merger.ln_q(rows).view(len(rows) // 4, -1))
+            hidden = block(hidden, angles)
+        return visual.merger.mlp(visual.merger.ln_q(hidden).view(len(hidden) // 4, -1))
 
     def _angles(self, columns: int, rows: int) -> torch.Tensor:
         """For each patch, cell by cell: angles for time, which is 0, for its row and for its column; and all again."""

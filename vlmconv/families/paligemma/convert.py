@@ -40,7 +40,7 @@ class PaliGemma(Converter[Vision]):
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
         """Write the linear layer W as an MLP: Wx = W f(x) - W f(-x) holds for each f that the runtime has.
 
-        The text model multiplies every input row by the root of its width, which is meant only for tokens.
+        The text model multiplies every input embedding by the root of its width, which is meant only for tokens.
         """
         width = hparams.width
         weight = tensors["mm.1.weight"]

@@ -26,8 +26,8 @@ class PaliGemma(Reference):
 
     def forward(self, inputs: Inputs) -> Any:
         """On the scale of the stored token embeddings, since llama.cpp's Gemma scales up all inputs alike."""
-        rows = self.model.get_image_features(inputs["pixel_values"]).pooler_output
-        return rows / math.sqrt(rows.shape[-1])
+        embeddings = self.model.get_image_features(inputs["pixel_values"]).pooler_output
+        return embeddings / math.sqrt(embeddings.shape[-1])
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.size[0] != trial.media.size[1] and not has_workaround(trial.metadata, "empty-pinpoint"):

@@ -195,4 +195,4 @@ class LightOnOcr(Pixtral):
         return super().hparams(config)
 
     def finish(self, tensors: dict[str, Tensor], hparams: Vision) -> None:
-        """There are no break rows."""
+        """There are no [IMG_BREAK] embeddings."""

@@ -59,7 +59,7 @@ class Mistral3(Reference):
         if not self.breaks:
             return cells
         lines = torch.split(cells, self._cells(inputs)[0])
-        return torch.cat([part for line in lines for part in (line, self._break_row)][:-1])
+        return torch.cat([part for line in lines for part in (line, self._break_embedding)][:-1])
 
     def count(self, media: Any) -> int:
         columns, rows = self._cells(self.processor(PIL.Image.fromarray(media.pixels)))
@@ -79,7 +79,7 @@ class Mistral3(Reference):
         return width // self.cell, height // self.cell
 
     @cached_property
-    def _break_row(self) -> torch.Tensor:
+    def _break_embedding(self) -> torch.Tensor:
         token = self.processor_settings().get("image_break_token", "[IMG_BREAK]")
         stated = getattr(self.config.vision_config, "image_break_token_id", -1)
         row = stated if stated >= 0 else self.checkpoint.token_id(token)

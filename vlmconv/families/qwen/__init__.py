@@ -12,7 +12,7 @@ AUDIO_WINDOW = Difference(
     severe="the embeddings' relative error is about 0.8",
     source="tools/mtmd/models/whisper-enc.cpp:39 (mtmd_graph_whisper_enc::build)",
 )
-SHORT_SOUND = Difference(
+SHORT_AUDIO = Difference(
     "very short sound",
     "llama.cpp pads audio of under a second differently",
     "Append silence.",
@@ -91,7 +91,7 @@ QWEN3_OMNI = Model(
     ["Qwen3OmniMoeForConditionalGeneration", "Qwen3OmniMoeThinkerForConditionalGeneration"],
     ["qwen3_omni_moe", "qwen3_omni_moe_thinker"],
     ["Qwen/Qwen3-Omni-30B-A3B-Instruct"],
-    differences=[THIN_IMAGE, SHORT_SOUND],
+    differences=[THIN_IMAGE, SHORT_AUDIO],
     published_processor=_HALF | _QWEN2,
 )
 QWEN2_AUDIO = Model(
@@ -106,5 +106,5 @@ QWEN3_ASR = Model(
     ["Qwen3ASRForConditionalGeneration"],
     ["qwen3_asr"],
     ["Qwen/Qwen3-ASR-0.6B", "Qwen/Qwen3-ASR-1.7B"],
-    differences=[SHORT_SOUND],
+    differences=[SHORT_AUDIO],
 )

@@ -23,7 +23,7 @@ from vlmconv.formats.metadata import Value, u32
 from vlmconv.projectors.graphs.qwen3a import ATTENDED_FRAMES, SHORTEST_SOUND, STEM_FRAMES
 from vlmconv.projectors.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, TABLE
 
-ROWS_PADDED = Workaround(
+EMBEDDINGS_PADDED = Workaround(
     "audio-rows-padded-for-deepstack",
     "padded the audio embeddings with zeros to the width of an image's, because llama.cpp takes one width for both",
 )
@@ -98,11 +98,11 @@ class Qwen3OmniAudio(_ThinkerAudio):
 
     def rewrite(self, tensors: dict[str, Tensor], metadata: dict[str, Value], hparams: Audio) -> None:
         """The text model adds the rest of an embedding to its first layers, so zeros there change nothing."""
-        if (width := self.job.row_widths.get("vision", 0)) > tensors["mm.a.mlp.2.bias"].size:
+        if (width := self.job.embedding_widths.get("vision", 0)) > tensors["mm.a.mlp.2.bias"].size:
             for name in ("mm.a.mlp.2.weight", "mm.a.mlp.2.bias"):
                 tensors[name] = tensors[name].pad_first(width)
             metadata["clip.audio.projection_dim"] = u32(width)
-            self.apply(ROWS_PADDED)
+            self.apply(EMBEDDINGS_PADDED)
 
 
 @register(QWEN3_ASR)

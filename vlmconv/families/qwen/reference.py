@@ -42,7 +42,7 @@ class Qwen3VL(Qwen2VL):
     towers = {"qwen3_vl": "Qwen3VLVisionModel", "qwen3_vl_moe": "Qwen3VLMoeVisionModel"}
 
     def forward(self, inputs: Inputs) -> Any:
-        """The text model adds the deepstack features to its first layers; llama.cpp carries them in the same row."""
+        """The text model adds the deepstack features to its first layers; llama.cpp appends them to the embedding."""
         output = super().forward(inputs)
         return torch.cat([output.pooler_output, *output.deepstack_features], dim=-1)
 

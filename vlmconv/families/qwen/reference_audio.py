@@ -11,7 +11,7 @@ import torch
 from vlmconv.core.declaration import Difference
 from vlmconv.core.registry import register
 from vlmconv.core.tensor import Floats
-from vlmconv.families.qwen import AUDIO_WINDOW, QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI, SHORT_SOUND
+from vlmconv.families.qwen import AUDIO_WINDOW, QWEN2_AUDIO, QWEN3_ASR, QWEN3_OMNI, QWEN25_OMNI, SHORT_AUDIO
 from vlmconv.families.shared.references.whisper import FRAMES, ChunkedReference, MelReference
 from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial, text_stand_in
@@ -25,11 +25,11 @@ class Qwen2Audio(ChunkedReference):
     def forward(self, inputs: Inputs) -> Any:
         """The model has no method for this: its `forward` goes on into the text model."""
         tower = self.model.audio_tower
-        heard, rows = map(int, tower._get_feat_extract_output_lengths(inputs["attention_mask"].sum()))
+        heard, tokens = map(int, tower._get_feat_extract_output_lengths(inputs["attention_mask"].sum()))
         mask = torch.zeros(1, 1, 1, tower.max_source_positions)
         mask[..., heard:] = -torch.inf
         encoded = tower(inputs["input_features"], attention_mask=mask).last_hidden_state
-        return self.model.multi_modal_projector(encoded)[:, :rows]
+        return self.model.multi_modal_projector(encoded)[:, :tokens]
 
 
 class Thinker(MelReference):
@@ -106,7 +106,7 @@ class Qwen3Omni(Thinker):
         return Sound.generate(9.5)
 
     def as_in_file(self, rows: Floats, metadata: Mapping[str, Any]) -> Floats:
-        """Beside a vision encoder, a row also holds what is added to the text model's first layers: nothing."""
+        """Beside a vision encoder, an embedding is padded with zeros where an image's has its deepstack features."""
         if "audio-rows-padded-for-deepstack" not in metadata.get("vlmconv.workarounds", ()):
             return rows
         layers = len(self.config.vision_config.deepstack_visual_indexes)
@@ -118,7 +118,7 @@ class Qwen3Omni(Thinker):
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.seconds < self.shortest():
-            yield SHORT_SOUND
+            yield SHORT_AUDIO
 
 
 @register(QWEN3_ASR)

@@ -32,9 +32,9 @@ class QwenVLNetwork(Network[QwenVL]):
         (features,) = deque(self.tower.states(self.enter(pixels[None])), maxlen=1)
         values = self.norm_kv(self.widen(features[0]))
         q, k, v = (
-            rows.unflatten(-1, (self.graph.integer(RESAMPLER_HEADS), -1)).transpose(0, 1)
-            for rows in (self.q(self.queries), self.k(values + self.key_positions), self.v(values))
+            hidden.unflatten(-1, (self.graph.integer(RESAMPLER_HEADS), -1)).transpose(0, 1)
+            for hidden in (self.q(self.queries), self.k(values + self.key_positions), self.v(values))
         )
         attended = functional.scaled_dot_product_attention(q, k, v).transpose(0, 1).flatten(1)
-        rows: Tensor = self.project(self.last_norm(self.out(attended)))
-        return rows
+        embeddings: Tensor = self.project(self.last_norm(self.out(attended)))
+        return embeddings

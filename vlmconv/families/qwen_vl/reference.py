@@ -1,4 +1,4 @@
-"""The first Qwen-VL. transformers has no class for it; tests hold this one to recorded outputs of the makers' code."""
+"""The first Qwen-VL, which transformers lacks. Tests compare this one with recorded outputs of the makers' code."""
 
 import math
 from functools import cached_property
@@ -35,12 +35,14 @@ class Block(nn.Module):
         self.attn = nn.ModuleDict({"in_proj": nn.Linear(width, 3 * width), "out_proj": nn.Linear(width, width)})
         self.mlp = nn.ModuleDict({"c_fc": nn.Linear(width, inner), "c_proj": nn.Linear(inner, width)})
 
-    def forward(self, rows: torch.Tensor) -> Any:
+    def forward(self, hidden: torch.Tensor) -> Any:
         # Each head has its query, key and value side by side.
-        query, key, value = self.attn["in_proj"](self.ln_1(rows)).unflatten(1, (self.heads, 3, -1)).permute(2, 1, 0, 3)
+        query, key, value = (
+            self.attn["in_proj"](self.ln_1(hidden)).unflatten(1, (self.heads, 3, -1)).permute(2, 1, 0, 3)
+        )
         mixed = functional.scaled_dot_product_attention(query, key, value)
-        rows = rows + self.attn["out_proj"](mixed.transpose(0, 1).flatten(1))
-        return rows + self.mlp["c_proj"](functional.gelu(self.mlp["c_fc"](self.ln_2(rows))))
+        hidden = hidden + self.attn["out_proj"](mixed.transpose(0, 1).flatten(1))
+        return hidden + self.mlp["c_proj"](functional.gelu(self.mlp["c_fc"](self.ln_2(hidden))))
 
 
 class Pool(nn.Module):
@@ -72,11 +74,11 @@ class TowerAndResampler(nn.Module):
         self.proj = nn.Parameter(torch.empty(output, output))
 
     def forward(self, pixels: torch.Tensor) -> Any:
-        rows = self.conv1(pixels).flatten(1).T
-        rows = self.ln_pre(rows + _stretched(self.positional_embedding, len(rows)))
+        hidden = self.conv1(pixels).flatten(1).T
+        hidden = self.ln_pre(hidden + _stretched(self.positional_embedding, len(hidden)))
         for block in self.transformer.resblocks:
-            rows = block(rows)
-        return self.ln_post(self.attn_pool(rows)) @ self.proj
+            hidden = block(hidden)
+        return self.ln_post(self.attn_pool(hidden)) @ self.proj
 
 
 @register(QWEN_VL)

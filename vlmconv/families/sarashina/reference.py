@@ -42,8 +42,8 @@ class WithoutNorm(Qwen2VL):
             yield RESIZE_FILTER
 
     def pair(self, trial: Trial) -> Pairing | None:
-        rows = range(len(trial.expected))
-        return Pairing(rows, rows, FINAL_NORM) if len(trial.actual.rows) == len(rows) else None
+        tokens = range(len(trial.expected))
+        return Pairing(tokens, tokens, FINAL_NORM) if len(trial.actual.rows) == len(tokens) else None
 
 
 @register(SARASHINA2)

@@ -1,4 +1,4 @@
-"""SenseNova-U1. transformers has no class for it; tests hold this one to recorded outputs of the makers' code."""
+"""SenseNova-U1. transformers has no class for it; tests compare this one with recorded outputs of the makers' code."""
 
 from collections.abc import Iterator
 from functools import cached_property

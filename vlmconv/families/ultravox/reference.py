@@ -75,21 +75,21 @@ class Ultravox(ChunkedReference):
         return {name.replace(root, "audio_tower.", 1): stored[name] for name in wanted}
 
     def forward(self, inputs: Inputs) -> Any:
-        tower, rows = self.model.audio_tower, []
+        tower, embeddings = self.model.audio_tower, []
         for index, chunk in enumerate(inputs["input_features"].split(FRAMES, -1)):
             heard = math.ceil(chunk.shape[-1] / 2)
             padded = functional.pad(chunk, (0, FRAMES - chunk.shape[-1])) if index else chunk
             projected = self.model.multi_modal_projector(tower.layer_norm(run_blocks(tower, padded, heard)))
-            rows.append(projected[: math.ceil(heard / self.config.stack_factor)])
-        return rows
+            embeddings.append(projected[: math.ceil(heard / self.config.stack_factor)])
+        return embeddings
 
-    def rows_per_chunk(self) -> int:
+    def tokens_per_chunk(self) -> int:
         return math.ceil(FRAMES / 2 / int(self.config.stack_factor))
 
-    def kept_rows(self) -> int:
+    def kept_tokens(self) -> int:
         return FRAMES // 2 // int(self.config.stack_factor)
 
     def pair(self, trial: Trial) -> Pairing:
         pairing = super().pair(trial)
-        dropped = self.kept_rows() < min(self.rows_per_chunk(), len(trial.expected))
+        dropped = self.kept_tokens() < min(self.tokens_per_chunk(), len(trial.expected))
         return replace(pairing, why=LAST_ROW) if dropped and not pairing.why else pairing

@@ -2,7 +2,7 @@
 
 from vlmconv.core.declaration import Affects, Difference, Model
 
-QUIET_SOUND = Difference(
+QUIET_AUDIO = Difference(
     "quiet sound",
     "llama.cpp amplifies by at most 25 dB; the processor brings any audio to -25 dB",
     "Amplify audio below -50 dB first.",
@@ -16,5 +16,5 @@ VIBEVOICE_ASR = Model(
     ["VibeVoiceAsrForConditionalGeneration"],
     ["vibevoice_asr"],
     ["microsoft/VibeVoice-ASR-HF"],
-    differences=[QUIET_SOUND],
+    differences=[QUIET_AUDIO],
 )

@@ -8,7 +8,7 @@ from torch import nn
 
 from vlmconv.core.declaration import Difference
 from vlmconv.core.registry import register
-from vlmconv.families.vibevoice import QUIET_SOUND, VIBEVOICE_ASR
+from vlmconv.families.vibevoice import QUIET_AUDIO, VIBEVOICE_ASR
 from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Reference, Trial
 
@@ -22,8 +22,8 @@ class VibeVoiceAsr(Reference):
     name = f"transformers' {model_class}, without its random noise"
 
     def processor_settings(self) -> dict[str, Any]:
-        whole_rows = self.config.acoustic_tokenizer_encoder_config.hop_length
-        return {**super().processor_settings(), "pad_to_multiple_of": whole_rows}
+        samples_per_token = self.config.acoustic_tokenizer_encoder_config.hop_length
+        return {**super().processor_settings(), "pad_to_multiple_of": samples_per_token}
 
     def default_input(self) -> Sound:
         return Sound.generate(2.1, self.processor.sampling_rate)
@@ -37,4 +37,4 @@ class VibeVoiceAsr(Reference):
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if 0 < np.mean(np.square(trial.media.samples, dtype=np.float64)) < 1e-5:
-            yield QUIET_SOUND
+            yield QUIET_AUDIO

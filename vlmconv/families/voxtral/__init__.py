@@ -2,7 +2,7 @@
 
 from vlmconv.core.declaration import Affects, Difference, Model
 
-MARKER_ROWS = Difference(
+MARKER_TOKENS = Difference(
     "marker rows",
     "llama.cpp puts [BEGIN_AUDIO] before each 30 s and a newline after; the processor writes [BEGIN_AUDIO] once",
     "Leave it out of the prompt.",
@@ -27,5 +27,5 @@ VOXTRAL = Model(
     ["VoxtralForConditionalGeneration"],
     ["voxtral"],
     ["mistralai/Voxtral-Mini-3B-2507", "mistralai/Voxtral-Small-24B-2507"],
-    differences=[MARKER_ROWS, AVERAGING],
+    differences=[MARKER_TOKENS, AVERAGING],
 )

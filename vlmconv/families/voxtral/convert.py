@@ -16,7 +16,7 @@ from vlmconv.core.registry import register
 from vlmconv.core.tensor import ShapeError, Tensor, full
 from vlmconv.core.text import printable
 from vlmconv.families.shared.towers.whisper import TEXT_TABLE, WhisperConverter, whisper_names
-from vlmconv.families.voxtral import AVERAGING, MARKER_ROWS, VOXTRAL
+from vlmconv.families.voxtral import AVERAGING, MARKER_TOKENS, VOXTRAL
 from vlmconv.formats.metadata import u32
 from vlmconv.projectors.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
 
@@ -46,7 +46,7 @@ class Voxtral(WhisperConverter):
         return self.projector if self.frame else "voxtral"
 
     def hparams(self, config: Config) -> Audio:
-        self.warn_of(MARKER_ROWS if self.frame else AVERAGING if self.job.runtime == "plain" else _NO_EMBEDDINGS)
+        self.warn_of(MARKER_TOKENS if self.frame else AVERAGING if self.job.runtime == "plain" else _NO_EMBEDDINGS)
         section = self.tower
         section.require("max_source_positions", POSITIONS)
         config.require("projector_hidden_act", *GELUS)
@@ -74,5 +74,5 @@ class Voxtral(WhisperConverter):
             return []
         if self.holds(TEXT_TABLE):
             with suppress(ShapeError):
-                return self.token_rows(_FRAME_TOKENS)
+                return self.token_embeddings(_FRAME_TOKENS)
         return []

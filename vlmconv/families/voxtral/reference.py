@@ -9,7 +9,7 @@ import torch
 
 from vlmconv.core.registry import register
 from vlmconv.families.shared.references.whisper import FRAMES, SECONDS, MelReference
-from vlmconv.families.voxtral import AVERAGING, MARKER_ROWS, VOXTRAL
+from vlmconv.families.voxtral import AVERAGING, MARKER_TOKENS, VOXTRAL
 from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs, Pairing, Reference, Trial
 
@@ -32,10 +32,12 @@ class Voxtral(MelReference):
         return AveragedVoxtral(self.checkpoint, self.declaration)
 
     def pair(self, trial: Trial) -> Pairing | None:
-        chunks, rows = len(trial.inputs["input_features"]), len(trial.actual.rows)
-        if rows != len(trial.expected) + 2 * chunks:
+        chunks, tokens = len(trial.inputs["input_features"]), len(trial.actual.rows)
+        if tokens != len(trial.expected) + 2 * chunks:
             return None
-        return Pairing(np.arange(rows).reshape(chunks, -1)[:, 1:-1].ravel(), range(len(trial.expected)), MARKER_ROWS)
+        return Pairing(
+            np.arange(tokens).reshape(chunks, -1)[:, 1:-1].ravel(), range(len(trial.expected)), MARKER_TOKENS
+        )
 
 
 class AveragedVoxtral(Voxtral):

@@ -39,7 +39,7 @@ class VoxtralRealtime(WhisperConverter):
             tower.refuse("rope_parameters.rope_theta", f"llama.cpp computes only {ROTARY_BASE}")
         config.require("projector_hidden_act", *GELUS)
         self.processor.require("global_log_mel_max", 1.5)
-        self.findings.note("llama.cpp takes this model's sound only as a stream, not as part of a prompt")
+        self.findings.note("llama.cpp takes this model's audio only as a stream, not as part of a prompt")
         keys = {
             HEAD: tower.integer("head_dim"),
             WINDOW: tower.integer("sliding_window"),

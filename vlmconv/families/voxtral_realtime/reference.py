@@ -8,7 +8,7 @@ from vlmconv.families.voxtral_realtime import VOXTRAL_REALTIME
 from vlmconv.runtime.media import Sound
 from vlmconv.verification.references.base import Inputs
 
-#: The rows of silence that Mistral's tokenizer puts before and after a sound, at the published model's delay.
+#: The tokens of silence that Mistral's tokenizer puts before and after the audio, at the published model's delay.
 _BEFORE, _AFTER = 32, 17
 
 
@@ -22,6 +22,6 @@ class VoxtralRealtime(MelReference):
         return Sound.generate(3.1, self.processor.sampling_rate)
 
     def preprocess(self, media: Sound) -> Inputs:
-        row = 2 * self.processor.hop_length * self.config.downsample_factor
-        padded = np.pad(media.samples, (_BEFORE * row, -len(media.samples) % row + _AFTER * row))
+        per_token = 2 * self.processor.hop_length * self.config.downsample_factor
+        padded = np.pad(media.samples, (_BEFORE * per_token, -len(media.samples) % per_token + _AFTER * per_token))
         return {"input_features": self.processor(padded, sampling_rate=media.rate)["input_features"]}

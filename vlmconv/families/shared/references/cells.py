@@ -20,7 +20,7 @@ class Cells(Reference):
 
     @property
     def cell(self) -> int:
-        """The side in pixels of the square that becomes one row."""
+        """The side in pixels of the square that becomes one token."""
         raise NotImplementedError
 
     def cells(self, width: int, height: int) -> tuple[int, int]:

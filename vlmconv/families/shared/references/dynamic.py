@@ -35,7 +35,7 @@ class DynamicSize(Reference):
 
     @property
     def cell(self) -> int:
-        """The side in pixels of the square that becomes one row."""
+        """The side in pixels of the square that becomes one token."""
         return int(self.processor.patch_size * self.processor.merge_size)
 
     def default_cells(self) -> tuple[int, int]:

@@ -18,7 +18,7 @@ FRAMES = 3000
 
 
 def run_blocks(tower: Any, chunk: torch.Tensor, heard: int) -> Any:
-    """Whisper's encoder short of its final norm, on one chunk of any length, attending to the first `heard` rows."""
+    """Whisper's encoder short of its final norm, on one chunk of any length, attending to the first `heard` frames."""
     states = functional.gelu(tower.conv2(functional.gelu(tower.conv1(chunk)))).mT
     states = states + tower.embed_positions.weight[: states.shape[1]]
     mask = torch.zeros(1, 1, 1, states.shape[1])
@@ -46,26 +46,26 @@ class MelReference(Reference):
 
 
 class ChunkedReference(MelReference):
-    """A model whose rows for a whole chunk depend on that chunk alone."""
+    """A model whose embeddings for a whole chunk depend on that chunk alone."""
 
-    def rows_per_chunk(self) -> int:
+    def tokens_per_chunk(self) -> int:
         return 750
 
     def pair(self, trial: Trial) -> Pairing:
-        """The rows of the whole chunks; of a shorter sound, those that both sides have."""
+        """The tokens of the whole chunks; of shorter audio, those that both sides have."""
         chunks = math.ceil(trial.media.seconds / SECONDS)
-        ours = self.kept_rows()
+        ours = self.kept_tokens()
         if len(trial.actual.rows) != chunks * ours:
             return Pairing(range(len(trial.actual.rows)), ())
-        whole = min(int(trial.media.seconds // SECONDS), len(trial.expected) // self.rows_per_chunk())
+        whole = min(int(trial.media.seconds // SECONDS), len(trial.expected) // self.tokens_per_chunk())
         within = np.arange(min(len(trial.expected), ours))
         starts = np.arange(max(whole, 1))[:, None]
         why = SILENCE if 0 < whole < chunks else None
-        return Pairing((starts * ours + within).ravel(), (starts * self.rows_per_chunk() + within).ravel(), why)
+        return Pairing((starts * ours + within).ravel(), (starts * self.tokens_per_chunk() + within).ravel(), why)
 
-    def kept_rows(self) -> int:
-        """How many of a chunk's rows the runtime has."""
-        return self.rows_per_chunk()
+    def kept_tokens(self) -> int:
+        """How many of a chunk's tokens the runtime has."""
+        return self.tokens_per_chunk()
 
     def differences(self, trial: Trial) -> Iterator[Difference]:
         if trial.media.seconds < SECONDS:
@@ -73,7 +73,7 @@ class ChunkedReference(MelReference):
 
 
 class CutReference(ChunkedReference):
-    """A model whose processor cuts a sound into chunks first, and makes a spectrogram of each."""
+    """A model whose processor cuts audio into chunks first, and makes a spectrogram of each."""
 
     #: The seconds that the processor keeps.
     longest: ClassVar[int]

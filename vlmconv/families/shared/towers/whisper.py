@@ -77,7 +77,7 @@ class WhisperConverter(Converter[Audio]):
             **given,
         )
 
-    def token_rows(self, tokens: Mapping[str, int]) -> list[Tensor]:
+    def token_embeddings(self, tokens: Mapping[str, int]) -> list[Tensor]:
         """The text model's embeddings of these tokens, each with the id to take if no tokenizer file has it."""
         found = {token: self.job.checkpoint.token_id(token) for token in tokens}
         ids = [tokens[token] if number is None else number for token, number in found.items()]

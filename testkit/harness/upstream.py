@@ -1,4 +1,4 @@
-"""The checks of a family without a reference: its file is held to a record of the one from llama.cpp's converter."""
+"""The checks of a family without a reference: its file is compared with a record of llama.cpp's converter's."""
 
 import json
 import math
@@ -24,14 +24,14 @@ from vlmconv.formats.reader import read_mmproj
 from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.metrics import relative_error
 
-FOLDER = ROOT / "tests/families/recorded/peer"
+FOLDER = ROOT / "tests/families/recorded/upstream"
 #: How far a tensor may lie from the recorded one, by the coarser of their types.
 ROUNDING = {"f32": 1e-5, "f16": 1e-3}
 
 
 @dataclass(frozen=True, eq=False)
-class PeerCase(Case):
-    #: The inputs whose rows are recorded: at least one for each encoder.
+class UpstreamCase(Case):
+    #: The inputs whose embeddings are recorded: at least one for each encoder.
     compared: Sequence = field(default=(), kw_only=True)
     #: Patterns of the keys and tensors in which the two files differ on purpose, each with the reason.
     departures: Mapping[str, str] = field(default_factory=dict, kw_only=True)
@@ -100,7 +100,7 @@ def row_errors(ours, theirs):
     }
 
 
-class PeerChecks:
+class UpstreamChecks:
     """Stands before `FamilyChecks` among a class's bases, and replaces the checks that need the original model."""
 
     @pytest.fixture
@@ -108,7 +108,7 @@ class PeerChecks:
         assert case.record.exists(), f"run python -m tools.record_peer --llama-cpp PATH {case.name}"
         return json.loads(case.record.read_text())
 
-    def test_keys_and_tensors_are_the_peers(self, bench, case, recorded):
+    def test_keys_and_tensors_equal_upstreams(self, bench, case, recorded):
         ours = describe(bench.file("f32"), case.compared)
         found = unequal(ours, recorded)
         meant = {pattern: set(filter(re.compile(pattern).fullmatch, found)) for pattern in case.departures}
@@ -116,14 +116,14 @@ class PeerChecks:
         assert [pattern for pattern, names in meant.items() if not names] == []
         assert max(row_errors(ours, recorded).values()) < EXACT
 
-    def test_f16_gives_the_peers_rows(self, bench, case, recorded):
+    def test_f16_gives_upstreams_embeddings(self, bench, case, recorded):
         file = bench.file("f16")
         assert {media.modality for media in case.compared} == {e.modality for e in vlmconv.inspect(file).encoders}
         assert max(row_errors(describe(file, case.compared), recorded).values()) < EXACT
 
     @pytest.mark.parametrize(("outtype", "limit"), [("bf16", 0.03), ("q8_0", 0.05), ("q4_k_m", 0.5)])
     def test_coarser_types_pass_their_limits(self, bench, case, outtype, limit):
-        # Random weights take rounding worse than trained ones. Unrelated rows would have an error of 1.4.
+        # Random weights take rounding worse than trained ones. Unrelated embeddings would have an error of 1.4.
         expected = rows_of(bench.file("f32"), case.compared)
         for media, rows in rows_of(bench.file(outtype), case.compared).items():
             assert relative_error(rows, expected[media]) < limit, media
