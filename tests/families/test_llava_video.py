@@ -19,7 +19,7 @@ class TestLlavaVideo(FamilyChecks):
         Refused(CASES[1], "spatial_pool_mode=bilinear", "average or max or conv"),
         Refused(CASES[1], "spatial_pool_mode=conv", "vision_resampler.pool.weight is missing"),
         Refused(CASES[1], "spatial_pool_stride=6", "pool_size is 6"),
-        Refused(CASES[1], "vision_feature_select_strategy=full", "one row for each patch"),
+        Refused(CASES[1], "vision_feature_select_strategy=full", "one token for each patch"),
         Refused(CASES[1], "multimodal_projector_bias=false", "rules it out"),
     ]
     defaults = [("LlavaNextVideoConfig", VIDEO_DEFAULTS)]
