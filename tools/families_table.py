@@ -58,7 +58,7 @@ def _cells(checks: Sequence[vlmconv.EncoderCheck], residuals: Sequence[float]) -
     worst = max(checks, key=lambda check: (check.status != "pass", error(check)))
     figure = f"{error(worst):.1e}" if math.isfinite(error(worst)) else "no tokens pair"
     if worst.delivery.tokens != worst.delivery.model_tokens:
-        figure += f", {worst.delivery.tokens} tokens for {worst.delivery.model_tokens}"
+        figure += f" where paired; {worst.delivery.tokens} tokens for {worst.delivery.model_tokens}"
     if causes := ", ".join(worst.delivery.causes):
         figure = f"{figure} ({causes})" if worst.status == "pass" else f"**{figure}** ({causes})"
     names = dict.fromkeys(check.reference.removeprefix("transformers' ") for check in checks)

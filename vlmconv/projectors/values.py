@@ -40,7 +40,8 @@ def check_values(file: GgufFile, findings: Findings) -> None:
         findings.problem(f"NaN or infinity in {counted(len(broken), 'tensor')}: {some(broken)}. {fix}")
     if huge := [name for name in bounded if _ABSURD < peaks[name] < np.inf]:
         findings.problem(f"values up to {max(peaks[name] for name in huge):.1e} in {some(huge)}. {fix}")
-    weights = [name for name in names if name.endswith(".weight")]
+    # A model without a position table gets one of zeros, since llama.cpp needs the tensor.
+    weights = [name for name in names if name.endswith(".weight") and not re.search("pos(ition)?_embd", name)]
     zero = [name for name in weights if not peaks[name]]
     if zero and (WORKAROUNDS not in file.metadata or len(zero) > _MOST_FILLER * len(weights)):
         findings.problem(f"{len(zero)} of {len(weights)} weights are all zero: {some(zero)}. {fix}")

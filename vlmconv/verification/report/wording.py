@@ -78,7 +78,8 @@ def _error(check: EncoderCheck) -> float | None:
 
 def _figures(check: EncoderCheck) -> str:
     delivery, error = check.delivery, _error(check)
-    parts = [] if error is None else [f"error {_number(error)}"]
+    scope = " over the tokens that pair" * (delivery.relative_error is None)
+    parts = [] if error is None else [f"error {_number(error)}{scope}"]
     if delivery.tokens != delivery.model_tokens or not parts:
         parts.append(f"{counted(delivery.tokens, 'token')} against the model's {delivery.model_tokens}")
     return ", ".join(parts)
