@@ -119,13 +119,13 @@ def _brief(names: list[str]) -> str:
 
 def cases_by_family(scratch: Path) -> dict[str, list[Any]]:
     """For each family that llama.cpp runs and that has a reference, the cases without flags, the main ones first."""
-    from testkit.harness import PeerCase, Tiny, all_cases
+    from testkit.harness import UpstreamCase, Tiny, all_cases
     from testkit.harness.checkpoints import write_files
 
     in_llama_cpp = {family.name for family in vlmconv.models() if family.runs_in_llama_cpp}
     found: dict[str, list[Any]] = {}
     for case in sorted((case for cases in all_cases().values() for case in cases), key=lambda case: case.variant):
-        if set(case.options) <= {"accept"} and not isinstance(case, PeerCase):
+        if set(case.options) <= {"accept"} and not isinstance(case, UpstreamCase):
             if case.name in ("deepseek-ocr", "unlimited-ocr"):
                 case = replace(case, write=case.write.but(_CLIP_L), layouts={})
             folder = Path(tempfile.mkdtemp(dir=scratch))

@@ -15,7 +15,7 @@ from testkit.harness import Case, Workbench, all_cases
 from testkit.support import ROOT
 from tools.architectures import summary
 from tools.generated_docs import fill_in, markdown_table
-from vlmconv.conversion.converter import PEER_ONLY
+from vlmconv.conversion.converter import CONVERTER_ONLY
 from vlmconv.conversion.warnings import OTHER_FILTER, OTHER_SIZE
 from vlmconv.core.declaration import Difference
 from vlmconv.core.registry import built_in_models
@@ -90,7 +90,7 @@ def _row(family: vlmconv.Family, cells: Cells) -> tuple[str, ...]:
         f"[{family.name}](differences.md#{_anchor(family.name)})" if family.differences else family.name,
         f"`--only {family.encoder}`" if family.on_request else family.encoder,
         f"`{family.projector}`" + ("" if family.runs_in_llama_cpp else " (PyTorch only)"),
-        *((PEER_ONLY, "none", "none") if family.reference == PEER_ONLY else cells[family.name, family.encoder]),
+        *((CONVERTER_ONLY, "none", "none") if family.reference == CONVERTER_ONLY else cells[family.name, family.encoder]),
     )
 
 

@@ -17,7 +17,7 @@ from vlmconv.verification.metrics import relative_error
 
 def record(peer: Path, case: Any, folder: Path) -> str:
     from testkit.harness import Workbench
-    from testkit.harness.peer import describe, rows_of, unequal
+    from testkit.harness.upstream import describe, rows_of, unequal
 
     bench = Workbench(case, folder)
     if failure := peer_file(peer, bench.source, folder / THEIRS):
@@ -40,11 +40,11 @@ def _one_entry_a_line(sections: dict[str, dict[str, Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder that holds convert_hf_to_gguf.py")
-    parser.add_argument("cases", metavar="CASE", nargs="*", help="the name of a PeerCase (default: all)")
+    parser.add_argument("cases", metavar="CASE", nargs="*", help="the name of an UpstreamCase (default: all)")
     args = parser.parse_args()
-    from testkit.harness import PeerCase, all_cases
+    from testkit.harness import UpstreamCase, all_cases
 
-    known = {case.name: case for cases in all_cases().values() for case in cases if isinstance(case, PeerCase)}
+    known = {case.name: case for cases in all_cases().values() for case in cases if isinstance(case, UpstreamCase)}
     if unknown := set(args.cases) - known.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}; there are {', '.join(known)}")
     for name in args.cases or known:
