@@ -119,7 +119,7 @@ def _brief(names: list[str]) -> str:
 
 def cases_by_family(scratch: Path) -> dict[str, list[Any]]:
     """For each family that llama.cpp runs and that has a reference, the cases without flags, the main ones first."""
-    from testkit.harness import UpstreamCase, Tiny, all_cases
+    from testkit.harness import Tiny, UpstreamCase, all_cases
     from testkit.harness.checkpoints import write_files
 
     in_llama_cpp = {family.name for family in vlmconv.models() if family.runs_in_llama_cpp}

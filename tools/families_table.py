@@ -90,7 +90,11 @@ def _row(family: vlmconv.Family, cells: Cells) -> tuple[str, ...]:
         f"[{family.name}](differences.md#{_anchor(family.name)})" if family.differences else family.name,
         f"`--only {family.encoder}`" if family.on_request else family.encoder,
         f"`{family.projector}`" + ("" if family.runs_in_llama_cpp else " (PyTorch only)"),
-        *((CONVERTER_ONLY, "none", "none") if family.reference == CONVERTER_ONLY else cells[family.name, family.encoder]),
+        *(
+            (CONVERTER_ONLY, "none", "none")
+            if family.reference == CONVERTER_ONLY
+            else cells[family.name, family.encoder]
+        ),
     )
 
 

@@ -12,6 +12,7 @@ from testkit.support import process
 from tests.encoders.files import write_image, write_sound, write_video
 from vlmconv.runtime.media import Video
 from vlmconv.verification.metrics import relative_error
+from vlmconv.writing.atomic import Output
 
 PHOTO, CLIP = image(75, 50), Video.generate(50, 44, 6)
 
@@ -38,7 +39,7 @@ def test_the_command_samples_a_video(cli, models, tmp_path):
     assert cli("encode", bench.file(), "--video", "clip.mov", "--frames", 3, "-o", "rows.npy").status == 0
     assert relative_error(np.load("rows.npy"), original(bench, Video(CLIP.frames[::2]))) < 1e-5
     outcome = cli("verify", bench.file(), "--source", bench.source, "--video", "clip.mov", "--report", "report.html")
-    assert outcome.status == 0 and "video: 6 frames of 50x44, in PyTorch" in outcome.out
+    assert outcome.status == 0 and "video: 6 frames of 50x44 (clip.mov)\n  In PyTorch" in outcome.out
 
 
 def test_a_sound_is_a_file_or_samples(models, tmp_path):
@@ -87,7 +88,8 @@ def test_an_encoder_is_reusable_until_it_is_closed(models, tmp_path):
         (["-o", "rows.npy"], "--image --video --audio is required"),
         (["--image", "photo.png", "-o", "photo.png"], "is an input"),
         (["--image", "photo.png", "-o", "."], "not a regular file"),
-        (["--image", "rows.npy", "-o", "rows.npy"], "as an image"),
+        (["--image", "rows.npy", "-o", "other.npy"], "as an image"),
+        (["--image", "photo.png", "-o", "mine.npy"], "--force"),
         (["--video", "photo.png", "-o", "rows.npy"], "no video encoder, only vision"),
         (["--audio", "photo.png", "-o", "rows.npy"], "no audio encoder"),
         (["--image", "photo.png", "--frames", "2", "-o", "rows.npy"], "only to --video"),
@@ -99,7 +101,9 @@ def test_an_encoder_is_reusable_until_it_is_closed(models, tmp_path):
 )
 def test_bad_usage_exits_2_and_loses_nothing(cli, models, tmp_path, flags, message):
     write_image(tmp_path / "photo.png", PHOTO.pixels)
-    np.save(tmp_path / "rows.npy", np.ones(3))
+    np.save(tmp_path / "mine.npy", np.ones(3))
+    with Output(tmp_path / "rows.npy").writing() as earlier:
+        earlier.write_bytes((tmp_path / "mine.npy").read_bytes())
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     outcome = cli("encode", models["mllama"].file(), *flags)
     assert outcome.status == 2 and message in outcome.err

@@ -338,7 +338,7 @@ def test_one_calibration_serves_the_types_that_gain_by_it(tuned, tmp_path, monke
     (pictures := tmp_path / "pictures").mkdir()
     PIL.Image.fromarray(image(56, 56).pixels).save(pictures / "one.png")
     runs, calibrate = [], vlmconv.quant.calibration.calibrate
-    monkeypatch.setattr(vlmconv.calibration, "calibrate", lambda *a, **k: runs.append(a) or calibrate(*a, **k))
+    monkeypatch.setattr(vlmconv.quant.calibration, "calibrate", lambda *a, **k: runs.append(a) or calibrate(*a, **k))
     result = vlmconv.export(tuned.base, tmp_path / "out", outtype=["f16", "q5_1", "q4_0"], calibrate=pictures)
     plain, one, other = (each.plan.metadata.get("vlmconv.calibration") for each in result.mmprojs)
     assert len(runs) == 1 and plain is None and one == other is not None

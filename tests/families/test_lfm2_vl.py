@@ -18,7 +18,7 @@ class TestLfm2VL(FamilyChecks):
     ]
     defaults = [("Lfm2VlConfig", MODEL_DEFAULTS)]
 
-    @pytest.mark.parametrize(("index", "warning"), [(3, "without a thumbnail"), (4, "--image-max-tokens 100")])
+    @pytest.mark.parametrize(("index", "warning"), [(3, "adds a thumbnail"), (4, "--image-max-tokens 100")])
     def test_the_processors_own_settings_are_counted_and_warned_of(self, benches, index, warning):
         bench = benches(CASES[index])
         assert any(warning in line for line in vlmconv.plan(bench.source).warnings)

@@ -36,5 +36,5 @@ def test_the_transformers_that_llama_cpp_pins(python_with, tmp_path, tiny, mmpro
     python = python_with("transformers", "--no-deps", *releases)
     python("-m", "tests.integration.models_in_memory", tmp_path)
     error = python("-m", "vlmconv", "verify", mmproj, "--source", tiny.save(), status=2).err
-    assert "needs transformers>=5.27, but 4.57.6 is installed" in error
+    assert "needs transformers>=5.26, but 4.57.6 is installed" in error
     assert error.endswith(f"--with 'transformers==5.27.*' python -m vlmconv verify {mmproj} --source {tiny.folder}\n")

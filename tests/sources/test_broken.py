@@ -137,7 +137,7 @@ def test_a_file_that_is_saved_again_mid_run(tmp_path):
 
 UNDER_A_CAP = """
 import resource, sys
-from vlmconv.errors import SourceError
+from vlmconv.core.errors import SourceError
 from vlmconv.sources import open_checkpoint
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + (150 << 20),) * 2)

@@ -66,7 +66,8 @@ def _on_mmproj(result: VerifyResult) -> str:
     causes = some(worst.delivery.causes)
     if worst.status == "pass":
         apart = f", apart from: {causes}" if causes else ""
-        return f"{right}, and llama.cpp produces the model's embeddings ({figures}; {usual}){apart}"
+        runtime = "PyTorch" if result.runtime == "PyTorch" else "llama.cpp"
+        return f"{right}, and {runtime} produces the model's embeddings ({figures}; {usual}){apart}"
     name = worst.path.name if worst.path else f"a generated {worst.input}"
     return f"{right}, but llama.cpp's embeddings of {name} are not the model's ({figures}), because of: {causes}"
 
