@@ -59,6 +59,7 @@ def write_text_gguf(
     blocks=1,
     template=CHATML,
     head=False,
+    experts=None,
     spare=("[PAD8]", "[PAD9]"),
     **options,
 ):
@@ -74,6 +75,8 @@ def write_text_gguf(
         writer.add_chat_template(template)
     writer.add_tensor("token_embd.weight", values("table", ROWS, width))
     writer.add_tensor("blk.0.attn_q.weight", values("queries", width, width))
+    if experts:
+        writer.add_tensor("blk.0.ffn_gate_exps.weight", values("experts", *experts))
     if head:
         writer.add_tensor("output.weight", values("table", ROWS, width))
     writer.write_header_to_file()

@@ -364,3 +364,65 @@ def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(tuned, tmp_path, monk
         path.rename(f"~{path.name}")
     assert vlmconv.export("~tiny", "~one", text_model="~tiny-Q8_0.gguf").written
     assert vlmconv.export("~tiny", "~two", llama_cpp="~llama.cpp").written
+
+
+def test_the_lora_file_holds_every_stage_of_training(tuned, tmp_path):
+    first = tuned.adapter
+    tuned.adapter, tuned.tensors = tmp_path / "second", {}
+    tuned.config["base_model_name_or_path"] = str(first)
+    update = tuned.add_lora(QUERIES, WIDTH, WIDTH)
+    result = vlmconv.export(tuned.adapter, tmp_path / "out", text_model=tuned.text)
+    lora = read_gguf(result.text_lora)
+    down, up = (lora.tensors[f"blk.0.attn_q.weight.lora_{kind}"].numpy() for kind in "ab")
+    alpha = lora.metadata["adapter.lora.alpha"].value
+    np.testing.assert_allclose(up @ down * (alpha / len(down) if alpha else 1), 2 * update, atol=1e-6)
+    assert len(read_gguf(result.mmprojs[0].path).metadata["vlmconv.source.adapter_sha256"].value) == 2
+
+
+def test_a_new_token_without_an_embedding_is_refused_unless_it_only_pads(tuned, tmp_path):
+    write_tokenizer(tuned.adapter, "<a>", "<b>", "<defect>")
+    with pytest.raises(vlmconv.PlanError, match=r"none for '<defect>'.*save_embedding_layers"):
+        vlmconv.export(tuned.adapter, tmp_path / "out", dry_run=True)
+    write_tokenizer(tuned.adapter, "<a>", "<b>", "[PAD]", pad_token="[PAD]")
+    assert "left out '[PAD]'" in str(vlmconv.export(tuned.adapter, tmp_path / "out", dry_run=True).notes)
+
+
+def test_a_learnt_prompt_is_not_left_out(tuned, tmp_path):
+    tuned.model.tensors["soft_prompt.weight"] = values("prompt", 8, WIDTH)
+    with pytest.raises(vlmconv.PlanError, match="soft_prompt"):
+        vlmconv.export(tuned.model.save(), tmp_path / "out", dry_run=True)
+
+
+def test_transposed_experts_are_fetched_once(tuned, hub, tmp_path):
+    block, count, inner = "language_model.model.layers.0", 8, 96
+    tuned.model.config["llm_config"] |= {
+        "model_type": "qwen3_moe", "head_dim": 32, "num_experts": count, "num_experts_per_tok": 2,
+        "moe_intermediate_size": inner, "norm_topk_prob": True,
+    }  # fmt: skip
+    shapes = {
+        "mlp.experts.gate_up_proj": (count, WIDTH, 2 * inner), "mlp.experts.down_proj": (count, inner, WIDTH),
+        "mlp.gate.weight": (count, WIDTH), "self_attn.q_norm.weight": (32,), "self_attn.k_norm.weight": (32,),
+    }  # fmt: skip
+    kept = {name: each for name, each in tuned.model.tensors.items() if not re.match(rf"{block}.(mlp|.*bias)", name)}
+    tuned.model.tensors = kept | {f"{block}.{name}": values(name, *shape) for name, shape in shapes.items()}
+    hub.publish("maker/tiny", tuned.model.save())
+    vlmconv.export("maker/tiny", tmp_path / "out")
+    assert sum(request.sent for request in hub.requests) < 1.1 * sum(p.stat().st_size for p in tuned.base.iterdir())
+
+
+@pytest.mark.parametrize(("has_mtp", "has_flag"), [(False, True), (True, True), (False, False)])
+def test_the_converter_is_told_of_a_dropped_mtp_block(tuned, tmp_path, has_mtp, has_flag):
+    tuned.model.config["llm_config"]["model_type"] = "qwen3_5_text"
+    tuned.model.tensors |= {"mtp.norm.weight": values("mtp", WIDTH)} if has_mtp else {}
+    script = tuned.checkout / "convert_hf_to_gguf.py"
+    script.write_text(script.read_text() + '"--no-mtp"' * has_flag)
+    vlmconv.export(tuned.model.save(), tmp_path / "out", llama_cpp=tuned.checkout)
+    assert ("--no-mtp" in json.loads((tuned.checkout / "arguments.json").read_text())) == (has_flag and not has_mtp)
+
+
+def test_experts_that_the_converter_left_transposed_are_refused(tuned, tmp_path):
+    write_text_gguf(tuned.checkout / "text.gguf", architecture="qwen3vlmoe", experts=(2, WIDTH, 32))
+    with pytest.raises(vlmconv.VlmconvError, match="has transposed experts"):
+        vlmconv.export(tuned.base, tmp_path / "out", llama_cpp=tuned.checkout)
+    write_text_gguf(tuned.checkout / "text.gguf", architecture="qwen3vlmoe", experts=(2, 32, WIDTH))
+    assert vlmconv.export(tuned.base, tmp_path / "out", llama_cpp=tuned.checkout).written

@@ -144,3 +144,9 @@ def test_a_folder_of_the_last_release_is_read(tmp_path):
     (tmp_path / "b.lora.gguf").unlink()
     with pytest.raises(vlmconv.UsageError, match=r"lacks b\.lora\.gguf"):
         read_folder(tmp_path)
+
+
+def test_a_text_model_with_older_tokens_does_not_stay(tuned, folder):
+    tuned.write("added_tokens.json", {"<defect>": 8})
+    vlmconv.export(tuned.adapter, folder, text_type="q8_0", outtype="f16")
+    assert ggufs(folder) == {MMPROJ, "tuned-q8_0.gguf"}

@@ -74,7 +74,8 @@ def test_flags_win_over_the_adapters_card_and_that_over_the_bases(tuned):
         "base_model: clients/acme", "base_model: acme", "base_model: file:///srv/acme", "datasets: [acme.jsonl]",
         "datasets: [clients/acme]", "tags: ['base_model:adapter:acme']", "tags: ['dataset:clients/acme']",
         "tags: [runs/acme]", "model_name: outputs/acme", "description: From C:/acme",
-        "license_link: https://acme:password@example.org/terms",
+        "license_link: https://acme:password@example.org/terms", "license_name: API_KEY=acme",
+        "tags: ['HF_TOKEN=acme', 'Bearer acme0123456789abcdef']", "tags: ['%2Fhome%2Facme', 'C:acme']",
     ],
 )  # fmt: skip
 def test_a_card_gives_no_name_that_may_be_private(tuned, line):

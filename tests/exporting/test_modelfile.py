@@ -176,3 +176,20 @@ def test_reasoning_is_off_where_training_had_it_off(tuned, tmp_path, switch, arg
 def test_box_tokens_are_shown_and_the_end_token_is_not(tuned, tmp_path):
     write_tokenizer(tuned.adapter, "<|box_start|>")
     assert exported(tuned, tmp_path)[2].endswith("--special -r <|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(f"Vous êtes {CHATML}".encode("cp1252"), "not UTF-8"), (CHATML[:-3].encode(), r"not valid Jinja.*line 1")],
+)
+def test_a_damaged_template_is_refused(tuned, tmp_path, content, cause):
+    (tuned.adapter / "chat_template.jinja").write_bytes(content)
+    with pytest.raises(vlmconv.SourceError, match=f"chat_template.jinja is {cause}"):
+        exported(tuned, tmp_path)
+
+
+@pytest.mark.parametrize("foreign", ['["--lr", "1"]', "Namespace(lr=1)", '{"system": "linux"}'])
+def test_the_args_of_an_early_ms_swift_count_and_another_tools_do_not(tuned, tmp_path, foreign):
+    tuned.write("args.json", foreign)
+    (tuned.base / "args.json").write_text(json.dumps({"template": "internvl2", "system": "Grade welds."}))
+    assert "Grade welds." in exported(tuned, tmp_path)[0]["tokenizer.chat_template"]

@@ -248,3 +248,38 @@ def test_an_adapter_may_be_trained_on_another(tmp_path):
     np.testing.assert_array_equal(open_checkpoint(second).tensors[name].numpy(), expected.numpy())
     with pytest.raises(SourceError, match="circle"):
         open_checkpoint(adapter(first, base_model_name_or_path="second"))
+
+
+def test_every_stage_of_training_is_an_adapter_of_the_checkpoint(tmp_path):
+    first = adapter(tmp_path / "first", TEXT_LORA, base_model_name_or_path=save(tmp_path / "base").name)
+    second, name = adapter(tmp_path / "second", TEXT_LORA, base_model_name_or_path="first"), "visual.blocks.0.fc.weight"
+    save(first, {name: weights(3)[name]}, None, "vit.safetensors")
+    for folder in (first, second):
+        write_json(folder / "preprocessor_config.json", {"stage": folder.name})
+    checkpoint = open_checkpoint(second)
+    assert len(checkpoint.adapters) == 2 and checkpoint.processor("image").data["stage"] == "second"
+    np.testing.assert_array_equal(checkpoint.tensors[name].numpy(), weights(3)[name])
+    np.testing.assert_array_equal(checkpoint.unmerged.tensors[name].numpy(), weights()[name])
+    assert not review(checkpoint).problems
+    (first / "vit.safetensors").rename(first / "tower.safetensors")
+    assert "tower.safetensors" in review(open_checkpoint(second)).problems[0]
+
+
+def test_an_earlier_stage_is_not_left_out(tmp_path):
+    first = adapter(tmp_path / "first", base_model_name_or_path=(base := save(tmp_path / "base")).name)
+    second = adapter(tmp_path / "second", base_model_name_or_path="first")
+    for source, options in [(base, {"lora": [second]}), (second, {"base": base})]:
+        with pytest.raises(SourceError, match="trained on top of the adapter first"):
+            open_checkpoint(source, **options)
+    assert len(open_checkpoint(first, lora=[second]).adapters) == 2
+    assert len(open_checkpoint(second, base=save(tmp_path / "merged", weights(1))).adapters) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [("checkpoint-5", "model"), ("checkpoints/checkpoint-5", "model"), ("bot/v0-20250101-120000/checkpoint-5", "bot")],
+)
+def test_a_step_is_named_after_its_run_and_never_after_the_user(tmp_path, monkeypatch, path, name):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "alice"))
+    assert open_checkpoint(save(tmp_path / "alice" / path)).name == name

@@ -229,7 +229,35 @@ def test_an_added_token_without_a_row_is_named(tmp_path):
     tokenizer = save_tokenizer(tmp_path, "qwen2")
     generate(tmp_path, "Qwen2", vocab_size=len(tokenizer) - 1)
     planned(tmp_path, findings=(findings := Findings()))
-    assert "none for '<defect>'" in findings.warnings[0]
+    assert any("left out '<defect>'" in note for note in findings.notes) and not findings.warnings
     generate(tmp_path, "Qwen2", vocab_size=SIZE - 100)
     with pytest.raises(PlanError, match="412 rows"):
         planned(tmp_path)
+
+
+def test_stacked_fp8_experts_equal_their_floats(tmp_path):
+    """As Qwen3-VL was published: transposed, with a scale for each block of an expert. The last blocks are short."""
+    block, plain, codes = [64, 24], {}, {}
+    generate(folder := tmp_path / "fp8", "Qwen3-VL MoE")
+
+    def quantize(tensors):
+        for name, tensor in transposed(tensors).items():
+            plain[name] = codes[name] = tensor
+            if ".experts." in name:
+                count, rows, columns = tensor.shape
+                shape = (count, -(-rows // block[0]), -(-columns // block[1]))
+                scale = torch.rand(shape, generator=torch.Generator().manual_seed(0)) / 50
+                codes[name], codes[f"{name}_scale_inv"] = (tensor * 50).to(torch.float8_e4m3fn), scale
+                spread = scale.repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)[:, :rows, :columns]
+                plain[name] = codes[name].float() * spread
+        return codes
+
+    edit_weights(folder, quantize)
+    settings = {"quant_method": "fp8", "weight_block_size": block}
+    edit_config(folder, lambda config: config.update(quantization_config=settings))
+    dequantized = written(folder).read_bytes()
+    edit_weights(folder, lambda tensors: {name: each for name, each in tensors.items() if "scale_inv" not in name})
+    with pytest.raises(PlanError, match="is FP8, but has no scale"):
+        planned(folder)
+    edit_weights(folder, lambda _: plain)
+    assert dequantized == written(folder).read_bytes()

@@ -9,6 +9,7 @@ from tempfile import gettempdir
 from typing import Any, cast
 
 from vlmconv.api.convert import ConvertResult, verify_encoders
+from vlmconv.conversion.warnings import with_serve_command
 from vlmconv.core.errors import PlanError, UsageError
 from vlmconv.core.extras import require_extra
 from vlmconv.core.findings import Findings, ProgressCallback
@@ -296,6 +297,7 @@ def _result(
     warnings = [text for each in mmprojs for text in each.plan.warnings]
     if files.text_model:  # These are about a text model from elsewhere.
         warnings = [text for text in warnings if not text.endswith(EXPORT_ADVICE) and "--override-kv" not in text]
+    warnings = with_serve_command(warnings, job.destination.path, *(() if files.text_model else ("--upstream", "URL")))
     notes = [text for each in mmprojs for text in each.plan.notes]
     return ExportResult(
         folder=job.destination.path,

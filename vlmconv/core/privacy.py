@@ -7,14 +7,17 @@ from urllib.parse import urlsplit
 LOCAL = "(local)"
 
 _ADDRESS = re.compile(r"\b[a-z][a-z0-9+.-]*://[^\s<>\"')\]]*", re.IGNORECASE)
-_TOKEN = re.compile(r"\b(hf|gh[pousr]|github_pat|sk|api_org)[_-][\w-]{16,}|\b(token|password|secret|api_?key) ?[=:]")
+_TOKEN = re.compile(
+    r"\b(hf|gh[pousr]|github_pat|glpat|sk|api_org|xox[abp])[_-][\w-]{16,}|\bA[KS]IA[A-Z0-9]{16}|\bBearer [\w.-]{16,}"
+    r"|(?i:(token|passw(or)?d|secret|(api|access)[_-]?key)['\"]? ?[=:])"
+)
 _PLACE_KEY = re.compile(r"(tower|encoder|adapter|path|dir|folder|file|model_id|model_name)$")
 
 
 def is_private(text: str) -> bool:
     """Any slash outside a plain public address counts, since a relative path has no other mark."""
     rest = _ADDRESS.sub(lambda address: "" if _is_public(address[0]) else "/", text)
-    return bool(re.search(r"[/\\]|^~\w*$", rest) or _TOKEN.search(text))
+    return bool(re.search(r"[/\\]|%2[Ff]|%5[Cc]|^~\w*$|^[A-Z]:\S", rest) or _TOKEN.search(text))
 
 
 def names_a_place(key: str, value: object) -> bool:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
@@ -24,14 +24,15 @@ def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _results(source: str, requests: list[dict[str, Any]], most_characters: int) -> list[dict[str, str]]:
+def _results(source: str, requests: list[dict[str, Any]], most_characters: int) -> list[dict[str, object]]:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], optimized=False
     )
     environment.filters["tojson"] = _tojson
     # transformers' own tag, which marks the answers for training and renders as a plain block.
     source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source)
-    template, results = None, []
+    template = None
+    results: list[dict[str, object]] = []
     for variables in requests:
         now = datetime.fromisoformat(variables.pop("now")) if "now" in variables else datetime.now()
         try:
@@ -43,6 +44,8 @@ def _results(source: str, requests: list[dict[str, Any]], most_characters: int) 
             results.append({"text": text})
         except MemoryError:
             return [{"limit": "size"}]
+        except TemplateSyntaxError as error:
+            results.append({"error": f"{error.message} (line {error.lineno})"[:300], "syntax": True})
         except Exception as error:  # A template is a program, and may raise anything.
             results.append({"error": str(error)[:300]})
     return results

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vlmconv.core.errors import SourceError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted
 from vlmconv.exporting.needs import END_TOKEN
@@ -13,6 +14,9 @@ from vlmconv.exporting.text_model import TextModel
 from vlmconv.formats.metadata import Metadata, Value, f32, i32, string, strings
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
+from vlmconv.sources.jsonfile import not_unicode
+from vlmconv.sources.training_args import swift_arguments
+from vlmconv.text_models.vocabularies.tokenizer import token_text
 
 _TEMPLATE_KEY, _NAMED_TEMPLATES = "tokenizer.chat_template", "additional_chat_templates"
 #: transformers' settings, each with its key under `general.sampling.` and its default while sampling.
@@ -60,8 +64,7 @@ def read_chat(checkpoint: Checkpoint, findings: Findings, fallback: TextModel | 
     samples, named = _usable_template(checkpoint, findings)
     if samples is None and fallback and fallback.chat_template:
         samples = Samples(fallback.chat_template, str(fallback.path))
-    arguments = checkpoint.document("args.json").data
-    swift = arguments if "swift_version" in arguments else {}
+    swift, _ = swift_arguments(checkpoint.folders)
     system = swift["system"] if isinstance(swift.get("system"), str) and swift["system"] else None
     if system and re.fullmatch(r".*\.txt", system):
         findings.problem("args.json names a file in place of ms-swift's system prompt. Put that file's text there")
@@ -75,7 +78,13 @@ def read_chat(checkpoint: Checkpoint, findings: Findings, fallback: TextModel | 
 def _usable_template(checkpoint: Checkpoint, findings: Findings) -> tuple[Samples | None, dict[str, str]]:
     for files in checkpoint.folders:
         for file, templates in _saved_templates(files):
-            if not (samples := Samples(templates.pop("default"), files.where(file))).drops_the_input:
+            samples = Samples(templates.pop("default"), files.where(file))
+            if fault := samples.syntax_error:
+                raise SourceError(
+                    f"the chat template in {files.where(file)} is not valid Jinja: {quoted(fault, 200)}. Mend it, or "
+                    "replace it with the model's published template"
+                )
+            if not samples.drops_the_input:
                 return samples, templates
             findings.note(
                 f"the chat template in {files.where(file)} was not used: it leaves out the user's text, in which "
@@ -90,7 +99,10 @@ def _saved_templates(files: Files) -> Iterator[tuple[str, dict[str, str]]]:
     def text(file: str) -> str:
         content = files.content(file, limits.MIB)
         encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return content.decode(encoding, "replace").replace("\r\n", "\n")
+        try:
+            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError as error:
+            raise not_unicode(files.where(file), error) from None
 
     if files.has("chat_template.jinja"):
         paths = files.within(_NAMED_TEMPLATES).names if files.holds(_NAMED_TEMPLATES) else ()
@@ -152,5 +164,5 @@ def _end_token(checkpoint: Checkpoint) -> str | None:
     """Publishers often give a GGUF a better end token than the base's config has, so only a changed one counts."""
     file = "tokenizer_config.json"
     stated = (files.json(file, limits.INDEX).get("eos_token") for files in checkpoint.folders if files.has(file))
-    tokens = [token.get("content") if isinstance(token, Mapping) else token for token in stated if token]
-    return str(tokens[0]) if tokens and (len(tokens) == 1 or tokens[0] != tokens[-1]) else None
+    tokens = list(filter(None, map(token_text, stated)))
+    return tokens[0] if tokens and (len(tokens) == 1 or tokens[0] != tokens[-1]) else None

@@ -23,7 +23,8 @@ _PIECE = 1 << 20
 _INCOMPLETE_TEXT = b"`vlmconv export` stopped while it replaced the files of this folder. Run it again.\n"
 #: The files of a checkpoint that decide its text model.
 _DECISIVE = re.compile(
-    r".*\.(safetensors|bin|pth?|model|jinja)|((adapter_|generation_)?config|params|args|tokenizer.*|chat_template)\.json"
+    r".*\.(safetensors|bin|pth?|model|jinja)|merges\.txt"
+    r"|((adapter_|generation_)?config|params|args|.*token.*|vocab|tekken|chat_template)\.json"
 )
 
 

@@ -19,6 +19,8 @@ class Failure:
     """The template raised an error, as many do for a conversation that they do not take."""
 
     reason: str
+    #: It does not compile, and so fails for every conversation.
+    is_syntax: bool = False
 
 
 def render(template: str, requests: Sequence[Mapping[str, Any]], where: str) -> list[str | Failure]:
@@ -39,7 +41,9 @@ def render(template: str, requests: Sequence[Mapping[str, Any]], where: str) -> 
     results = json.loads(done.stdout)
     if any("limit" in result for result in results):
         raise _beyond_limit(where, f"gives more than {MOST_CHARACTERS:,} characters or needs {MEMORY >> 20} MiB")
-    return [result["text"] if "text" in result else Failure(result["error"]) for result in results]
+    return [
+        each["text"] if "text" in each else Failure(each["error"], "syntax" in each) for each in results
+    ]
 
 
 def _beyond_limit(where: str, fault: str) -> SourceError:

@@ -60,6 +60,11 @@ class Samples:
         self._prompts = dict(zip(keys, render(template, [_variables(*key) for key in keys], where), strict=True))
 
     @property
+    def syntax_error(self) -> str | None:
+        first = next(iter(self._prompts.values()))
+        return first.reason if isinstance(first, Failure) and first.is_syntax else None
+
+    @property
     def drops_the_input(self) -> bool:
         """Whether it runs and leaves out the user's text, in which llama-server marks the place of each input."""
         prompts = [self._prompts[_SHORT, "", form] for form in ("text", "parts")]

@@ -54,7 +54,7 @@ class OwnModel(TextHalf):
     ) -> None:
         plans = (draft.plan(type_, imatrix=imatrix, metadata=metadata, findings=findings) for type_ in types)
         self._plans = {f"{start.name}-{plan.type_name}.gguf": plan for plan in plans}
-        self.names, self.passes = tuple(self._plans), len(self._plans)
+        self.names, self.passes = tuple(self._plans), len(self._plans) * (1 + _reads_twice(draft))
         self.size = sum(plan.contents.size for plan in self._plans.values())
         self.inputs = (imatrix,) if imatrix else ()
         keys = self._plans[self.names[0]].contents.metadata
@@ -64,6 +64,13 @@ class OwnModel(TextHalf):
         for name, plan in self._plans.items():
             staging.digests[name] = plan.write(staging.path / name, threads=threads, progress=progress).file
         return self.header
+
+
+def _reads_twice(draft: TextDraft) -> bool:
+    """Transposed experts hold gate and up in each row, which is read for both of their tensors."""
+    halves = (draft.tensors.get(f"blk.0.ffn_{part}_exps.weight") for part in ("gate", "up"))
+    reads = [max(half.leaves(), key=lambda leaf: leaf[0].size) for half in halves if half]
+    return len(reads) == 2 and reads[0][0].origin == reads[1][0].origin and reads[0][1:] == reads[1][1:]
 
 
 def shared_keys(mmproj: Metadata) -> Metadata:

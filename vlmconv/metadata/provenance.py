@@ -35,12 +35,6 @@ class Provenance:
     commits: Mapping[str, str]
 
 
-def latest_first(checkpoint: Checkpoint) -> list[Files]:
-    """Its places, from the last adapter back to the base: the order in which their cards and tokenizers count."""
-    adapters = [files for adapter in reversed(checkpoint.adapters) for files in adapter.checkpoint.places]
-    return list(dict.fromkeys([*adapters, *checkpoint.unmerged.places]))
-
-
 def provenance_keys(
     checkpoint: Checkpoint, base: Location | None, lora: Sequence[Location], settings: Mapping[str, Any]
 ) -> Metadata:
@@ -51,7 +45,7 @@ def provenance_keys(
     }
     digests = [
         _digest(files, name)
-        for adapter in checkpoint.adapters
+        for adapter in (*(checkpoint.base.adapters if checkpoint.base else ()), *checkpoint.adapters)
         for files in adapter.checkpoint.places
         for name in adapter_files(files)
     ]

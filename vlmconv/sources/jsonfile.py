@@ -29,12 +29,16 @@ def parse_json(raw: bytes, where: str, limit: limits.JsonLimit, *, unique: bool 
         cause = f"{error.msg} (line {error.lineno}, column {error.colno})" if raw.strip() else "it is empty"
         raise SourceError(f"{where} is not valid JSON: {cause}") from None
     except UnicodeDecodeError as error:
-        raise SourceError(f"{where} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8") from None
+        raise not_unicode(where, error) from None
     except ValueError as error:
         raise SourceError(f"{where} is not valid JSON: {error}") from None
     if _nests_deeper([data], limits.NESTING):
         raise too_deep
     return data
+
+
+def not_unicode(where: str, error: UnicodeDecodeError) -> SourceError:
+    return SourceError(f"{where} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

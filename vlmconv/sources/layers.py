@@ -54,7 +54,8 @@ class Layers:
     def unmerged(self) -> Checkpoint:
         """The model before any adapter."""
         stack = self.main if self.base is None else BaseOverlay(self.main, self.base)
+        stacked = {files.location for files in self.main.places}
         for adapter in self.adapters:
-            if adapter.checkpoint.places[0].location != self.files.location:
+            if adapter.checkpoint.places[0].location not in stacked:
                 stack = WithAdapterSettings(stack, adapter.checkpoint)
         return stack

@@ -62,14 +62,21 @@ def locate(source: Location, revision: str | None, pins: Mapping[str, str]) -> t
     return files, file
 
 
-def follow(reference: str, origin: Files, what: str, revision: str | None, pins: Mapping[str, str]) -> Files:
-    """The checkpoint that `origin` names or holds. A config from the hub cannot point into this machine."""
-    if isinstance(origin, Folder):
+def local_folder(reference: str, origin: Files) -> Folder | None:
+    """The other folder that a config in `origin` names. A config from the hub cannot point into this machine."""
+    if reference and isinstance(origin, Folder):
         for start in (origin.folder, origin.folder.parent, Path()):
             path = start / os.path.expanduser(reference)
-            if reference and os.path.isdir(path) and not path.samefile(origin.folder):
+            if os.path.isdir(path) and not path.samefile(origin.folder):
                 return Folder(path, reference)
-    elif f"{reference}/config.json" in origin.paths:
+    return None
+
+
+def follow(reference: str, origin: Files, what: str, revision: str | None, pins: Mapping[str, str]) -> Files:
+    """The checkpoint that `origin` names or holds."""
+    if folder := local_folder(reference, origin):
+        return folder
+    if not isinstance(origin, Folder) and f"{reference}/config.json" in origin.paths:
         return origin.within(reference)
     if is_hub_id(reference):
         try:

@@ -1,11 +1,15 @@
 """Layouts that keep a model's processor and tokenizer outside the folder of its weights."""
 
+import os
 import re
+from pathlib import Path
 
 from vlmconv.sources.files import Files
 
 _PIPELINE = "model_index.json"
 _TRAINING_STEP = re.compile(r"checkpoint[-_]\w.*|(?:last|best|final)[-_]checkpoint|global_step_?[0-9]+")
+#: The folders between a run's and its weights. ms-swift adds one for each start, such as `v0-20250101-120000`.
+_WITHIN_RUN = re.compile(rf"{_TRAINING_STEP.pattern}|checkpoints|v[0-9]+-[0-9]{{8}}-[0-9]{{6}}")
 _PIPELINE_PARTS = ("processor", "image_processor", "tokenizer")
 
 
@@ -16,11 +20,12 @@ def text_encoder(files: Files) -> Files | None:
 
 
 def run_name(files: Files) -> str:
-    """The folder's name, or for a `checkpoint-N` that of the run that saved it."""
-    parent = files.parent() if _TRAINING_STEP.fullmatch(files.name) else None
-    if parent is not None and parent.name == "checkpoints":
-        parent = parent.parent() or parent
-    return files.name if parent is None else run_name(parent)
+    """The folder's name, or for a `checkpoint-N` that of the run that saved it. A home folder's is the user's."""
+    name = files.name
+    if _TRAINING_STEP.fullmatch(name):
+        while _WITHIN_RUN.fullmatch(files.name) and (parent := files.parent()):
+            files, name = parent, parent.name
+    return "model" if files.location == Path(os.path.realpath(os.path.expanduser("~"))).as_posix() else name
 
 
 def neighbours(files: Files) -> list[Files]:

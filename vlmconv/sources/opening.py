@@ -11,10 +11,9 @@ from vlmconv.core.text import printable
 from vlmconv.sources.assembled import Assembled
 from vlmconv.sources.base_overlay import BaseOverlay
 from vlmconv.sources.checkpoint import Adapter, Checkpoint
-from vlmconv.sources.discovery import discover
 from vlmconv.sources.files import Files
 from vlmconv.sources.layers import Context, Layers, Undecided
-from vlmconv.sources.locate import Location, follow, locate, names_itself
+from vlmconv.sources.locate import Location, follow, local_folder, locate, names_itself
 from vlmconv.sources.lora.adapter import (
     ADAPTER_CONFIG,
     Lora,
@@ -85,6 +84,7 @@ def open_checkpoint(
     layers = _with_own_layers(layers, saved, None if base is None else locate(base, None, context.pins), later, 0)
     for (files, chosen), adapter in zip(named, later, strict=True):
         layers = _with_adapter(layers, adapter, files, chosen)
+    _require_earlier_stages(layers)
     return Assembled(layers)
 
 
@@ -104,13 +104,18 @@ def _with_own_layers(
     files, context = layers.files, layers.context
     if files.has(ADAPTER_CONFIG) and not saved.tensors:
         adapter = open_adapter(files)
-        model = _open_base(context, *(base or (_named_base(adapter, files, context), None)), [adapter, *later], depth)
+        below = _open_base(context, *(base or (_named_base(adapter, files, context), None)), [adapter, *later], depth)
+        model = below.unmerged()
         if not model.tensors and (error := model.places[0].absence(f"the weights of {printable(model.label)}")):
             raise error
-        # Whatever configs were saved with the adapter are those that it was trained with.
-        return replace(_with_adapter(layers, adapter, files), main=BaseOverlay(layers.main, model))
+        # The base's adapters go before this one. Whatever configs were saved with it are those of its training.
+        layers = replace(
+            below, files=files, main=BaseOverlay(layers.main, model), used_files=(*layers.used_files, *below.used_files)
+        )
+        return _with_adapter(layers, adapter, files)
     if base is not None:
-        layers = replace(layers, base=_open_base(context, *base, later, depth))
+        below = _open_base(context, *base, later, depth)
+        layers = replace(layers, base=Assembled(below) if below.adapters or below.undecided else below.main)
     stated = files.json(ADAPTER_CONFIG) if files.has(ADAPTER_CONFIG) else stated_adapter(saved.config().data)
     if stated is not None and any(map(is_adapter_tensor, saved.tensors)):
         return replace(layers, adapters=(Lora(saved, stated, within_model=True), *layers.adapters))
@@ -121,23 +126,45 @@ def _with_own_layers(
     return layers
 
 
-def _open_base(context: Context, files: Files, chosen: str | None, later: Sequence[Adapter], depth: int) -> Checkpoint:
-    """With the base's own adapter merged in, if it has one."""
+def _open_base(context: Context, files: Files, chosen: str | None, later: Sequence[Adapter], depth: int) -> Layers:
+    """With the base's own adapter, if it has one."""
     if depth > _LONGEST_CHAIN:
         raise SourceError(
             f"the bases of the adapters lead in a circle at {printable(files.label)}. Name one with --base"
         )
-    saved = StoredCheckpoint(files, discover(files, chosen))
+    saved, used_files, _ = open_folder(files, chosen, has_base=False)
     if chosen or not (files.has(ADAPTER_CONFIG) or stated_adapter(saved.config().data)):
-        return open_model(files, saved)
-    layers = _with_own_layers(Layers(context, files, Dequantized(saved)), saved, None, later, depth + 1)
-    return Assembled(replace(layers, used_files=()))
+        return Layers(context, files, open_model(files, saved))
+    layers = Layers(context, files, Dequantized(saved), used_files=used_files)
+    layers = _with_own_layers(layers, saved, None, later, depth + 1)
+    # Training on a base ignores stray files beside its full weights, but not what was trained beside an adapter.
+    return replace(layers, used_files=tuple(folder for folder in layers.used_files if folder.is_adapter))
+
+
+def _require_earlier_stages(layers: Layers) -> None:
+    """An adapter that was trained on another adapter must not be merged into that one's base without it."""
+    folders = [adapter.checkpoint.places[0] for adapter in layers.adapters]
+    models = [files for files in layers.unmerged().places if not files.has(ADAPTER_CONFIG)]
+    for adapter, files in zip(layers.adapters, folders, strict=True):
+        earlier = local_folder(_base_name(adapter.config), files)
+        if earlier is None or earlier.location in (each.location for each in folders) or not adapter_files(earlier):
+            continue
+        name = _base_name(earlier.json(ADAPTER_CONFIG)) if earlier.has(ADAPTER_CONFIG) else ""
+        first = local_folder(name, earlier)
+        if any(name == model.hub_id or (first and first.location == model.location) for model in models):
+            raise SourceError(
+                f"{adapter.label} was trained on top of the adapter {printable(earlier.label)}, which would be left "
+                f"out. Name {adapter.label} as the source, without --base or --lora"
+            )
+
+
+def _base_name(config: Mapping[str, Any]) -> str:
+    return str(config.get("base_model_name_or_path") or "")
 
 
 def _named_base(adapter: Adapter, files: Files, context: Context) -> Files:
-    name, revision = (adapter.config.get(key) for key in ("base_model_name_or_path", "revision"))
-    what = f"{files.where(ADAPTER_CONFIG)}: base_model_name_or_path"
-    return follow(str(name or ""), files, what, str(revision) if revision else None, context.pins)
+    revision, what = adapter.config.get("revision"), f"{files.where(ADAPTER_CONFIG)}: base_model_name_or_path"
+    return follow(_base_name(adapter.config), files, what, str(revision) if revision else None, context.pins)
 
 
 def _with_adapter_beside(layers: Layers, later: Sequence[Adapter]) -> Layers:
@@ -154,7 +181,7 @@ def _with_adapter_beside(layers: Layers, later: Sequence[Adapter]) -> Layers:
             return replace(
                 left_out, notes=(f"the adapter of {label} was trained further, and only that one is merged",)
             )
-        if layers.base is None and names_itself(str(adapter.config.get("base_model_name_or_path") or ""), files):
+        if layers.base is None and names_itself(_base_name(adapter.config), files):
             return _with_adapter(layers, adapter, files)
         base = layers.base or open_model(_named_base(adapter, files, context))
         weights = identify(layers.unmerged(), context.merged(base, adapter))

@@ -21,7 +21,7 @@ from vlmconv.sources.names import BUFFERS, canonical, root, sounds_like_encoder
 from vlmconv.sources.neighbours import neighbours, run_name
 from vlmconv.sources.stored_tensor import StoredTensor
 from vlmconv.sources.table import Table
-from vlmconv.sources.tokenizer import Vocabulary
+from vlmconv.sources.tokenizer import TokenIds
 from vlmconv.sources.weight_files import ungathered
 
 _MATRIX = re.compile(r"\.(?:patch_embedding|patch_embed\.proj|qkv|[qkv]_proj|fc[12])\.weight$")
@@ -36,7 +36,7 @@ class StoredCheckpoint(Checkpoint):
         self._found = found
         self._stored = stored or found.weights or {}
         self._documents = Documents(files)
-        self._vocabulary = Vocabulary(files)
+        self._vocabulary = TokenIds(files)
         self._borrowed: dict[str, StoredCheckpoint] = {}
         self._ungathered: SourceError | None = None
 

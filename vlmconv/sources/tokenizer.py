@@ -17,12 +17,16 @@ TEKKEN_SPECIALS = (
 )
 
 
-class Vocabulary:
+class TokenIds:
     """Asks the small files first: they hold the special tokens, and the large ones are then never read."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
         self._tables: dict[str, Table] = {}
+
+    @property
+    def exist(self) -> bool:
+        return any(map(self._files.has, _READERS))
 
     def find(self, token: str) -> int | None:
         spellings = (token, token.replace("\n", "\u010a"))  # The latter is a byte-level vocabulary's newline.

@@ -1,4 +1,4 @@
-"""Limits on an image's size that a trainer applied before the processor, and recorded only in a file of its own."""
+"""What a trainer applied before the processor, and recorded only in a file of its own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,19 +9,28 @@ from vlmconv.sources import limits
 from vlmconv.sources.files import Files
 
 _SWIFT = "args.json"
+#: Its early releases do not record their version.
+_SWIFT_KEYS = ("swift_version", "template")
+
+
+def swift_arguments(folders: Sequence[Files]) -> tuple[Mapping[str, Any], str]:
+    """Those of the first folder that has them, and their file. Other tools write an `args.json` too, in any form."""
+    for files in folders:
+        content = files.content(_SWIFT, limits.CONFIG.size).replace(b"\0", b"") if files.has(_SWIFT) else b""
+        is_likely = any(f'"{key}"'.encode() in content for key in _SWIFT_KEYS)
+        if is_likely and not (arguments := files.json(_SWIFT)).keys().isdisjoint(_SWIFT_KEYS):
+            return arguments, files.where(_SWIFT)
+    return {}, ""
 
 
 def swift_max_pixels(folders: Sequence[Files]) -> tuple[int, str] | None:
-    """ms-swift's `--max_pixels`, and the file that states it. Other tools write an `args.json` too."""
-    files = next((files for files in folders if files.has(_SWIFT)), None)
-    if files is None or b"max_pixels" not in files.content(_SWIFT, limits.CONFIG.size).replace(b"\0", b""):
-        return None
-    args = files.json(_SWIFT)
-    if (pixels := args.get("max_pixels")) is None or args.keys().isdisjoint(("swift_version", "template")):
+    """ms-swift's `--max_pixels`, and the file that states it."""
+    arguments, where = swift_arguments(folders)
+    if (pixels := arguments.get("max_pixels")) is None:
         return None
     if type(pixels) not in (int, float) or not 1 <= pixels < 2**31:
-        raise SourceError(f"{files.where(_SWIFT)}: max_pixels is {quoted(pixels)}, but must be a number of pixels")
-    return int(pixels), files.where(_SWIFT)
+        raise SourceError(f"{where}: max_pixels is {quoted(pixels)}, but must be a number of pixels")
+    return int(pixels), where
 
 
 def pixel_settings(processor: Mapping[str, Any], pixels: int) -> dict[str, int]:

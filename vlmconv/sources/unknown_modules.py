@@ -19,7 +19,7 @@ IGNORED = "ignore_modules"
 _OUTPUT_SIDE = re.compile(
     r"^gen_|^generation_|vqmodel|vae|talker|tts|2wav|vocoder|decoder|depth|codebook|head|classifier"
 )
-_BRIDGE = re.compile(r"adapt|mm_|perceiver|q_?former|abstractor|patch_embed")
+_BRIDGE = re.compile(r"adapt|mm_|perceiver|q_?former|abstractor|patch_embed|prompt|prefix|quer(?:y|ies)")
 _WORDS = {
     "vision": re.compile(r"vis(?:ion|ual)|image|img|video|vpm|(?<![a-z])vit(?![a-z])|siglip"),
     "audio": re.compile(r"audio|speech|sound|whisper|apm"),

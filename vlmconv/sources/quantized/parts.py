@@ -30,6 +30,7 @@ KNOWN = frozenset(
 _CODES = frozenset({"qweight", "weight_packed", *FOREIGN})
 #: These are ordinary words, so they count only beside a weight.
 _COMPANION = re.compile(r"scale|zero|^_?weight[_.]|^biases$")
+_STACKS, _STACK_SCALE = (".experts.gate_up_proj", ".experts.down_proj"), "_scale_inv"
 _READ_METHODS = ("", "fp8", "fbgemm_fp8", "compressed-tensors", "bitsandbytes", "awq", "gptq")
 
 
@@ -60,9 +61,15 @@ def quantized_layers(stored: Mapping[str, Tensor], method: str) -> dict[str, lis
     return layers
 
 
+def stack_scale(stored: Mapping[str, Tensor], name: str) -> str | None:
+    """The name of the scales beside a stack of experts, which is a parameter and no module."""
+    return scale if name.endswith(_STACKS) and (scale := name + _STACK_SCALE) in stored else None
+
+
 def plain_names(stored: Mapping[str, Tensor], layers: Mapping[str, Collection[str]]) -> Collection[str]:
     """The names as an unquantized model has them."""
     weights = {f"{module}.{part}": f"{module}.weight" for module, parts in layers.items() for part in parts}
+    weights |= {scale: name for name in stored if (scale := stack_scale(stored, name))}
     return dict.fromkeys(weights.get(name, name) for name in stored)
 
 

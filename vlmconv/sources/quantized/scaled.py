@@ -67,7 +67,7 @@ def holds_codes(layer: Layer) -> bool:
     times its scale at most.
     """
     weight, scale = layer.part("weight"), layer.part(_scale_part(layer), (*FLOATS, "F8_E8M0"))
-    scales = _scale_values(scale)
+    scales = scale_values(scale)
     if np.all(scales == 1):
         return False
     if layer.has("scale_weight"):  # ComfyUI applies it whatever the type.
@@ -134,11 +134,11 @@ def _scaled(
 ) -> Unpacked:
     grid = scale.shape if len(scale.shape) == 2 else (scale.size, 1)
     order = [layer.part("weight_g_idx", ["I32", "I64"], shape[1:])] if layer.has("weight_g_idx") else []
-    height, width = _block(layer, shape, grid)
+    height, width = block_size(layer, shape, grid)
 
     def load() -> Rows:
         codes, zero = load_codes()
-        scales = _scale_values(scale).reshape(grid)
+        scales = scale_values(scale).reshape(grid)
         columns = group_order(layer, order[0], grid[1]) if order else np.arange(shape[1]) // width
 
         def rows(first: int, last: int) -> Array:
@@ -158,7 +158,7 @@ def _scale(layer: Layer, shape: tuple[int, ...]) -> Tensor:
     return layer.part(_scale_part(layer), (*FLOATS, "F8_E8M0"), [], [1], shape[:1], [None, None])
 
 
-def _scale_values(scale: Tensor) -> Array:
+def scale_values(scale: Tensor) -> Array:
     return scale.numpy() if scale.dtype in FLOATS else fp8_values("F8_E8M0")[raw(scale)]
 
 
@@ -176,7 +176,7 @@ def _comfy_type(layer: Layer) -> str:
     return _COMFY_FORMATS[name]
 
 
-def _block(layer: Layer, shape: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, int]:
+def block_size(layer: Layer, shape: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, int]:
     """The rows and columns that share a scale. The last block may be short, so the config goes before division."""
     schemes = _weight_schemes(layer)
     stated = [layer.settings.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]

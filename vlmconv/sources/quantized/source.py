@@ -16,7 +16,8 @@ from vlmconv.sources.derived import PreparedCache
 from vlmconv.sources.history import DequantizedTensor, Grid
 from vlmconv.sources.quantized import bitsandbytes, grouped, scaled
 from vlmconv.sources.quantized.layer import FLOATS, Layer, Unpacked, UnsupportedSchemeError
-from vlmconv.sources.quantized.parts import FOREIGN, KNOWN, plain_names, quantized_layers
+from vlmconv.sources.quantized.parts import FOREIGN, KNOWN, plain_names, quantized_layers, stack_scale
+from vlmconv.sources.quantized.stacked import unpacked_stack
 from vlmconv.sources.table import Table
 from vlmconv.sources.wrapper import Wrapper
 
@@ -69,9 +70,12 @@ class Dequantized(Wrapper):
                 return weight
             if any(map(layer.has, scaled.SCALES)):
                 self._idle_scales.add(name)
+        if scale := stack_scale(stored, name):
+            self._schemes[name] = "FP8"
+            return unpacked_stack(layer, part, scale.rpartition(".")[2])
         tensor = stored[name]
         if tensor.dtype in scaled.FP8:
-            if self._settings and part == "weight":
+            if self._settings and (part == "weight" or module.endswith(".experts")):
                 raise SourceError(f"{printable(self.label)}: {printable(tensor.origin)} is FP8, but has no scale")
             self._schemes[name] = "FP8"
         is_buffer = tensor.dtype in ("I64", "I32", "BOOL") and len(tensor.shape) < 2 and part not in ("weight", "bias")

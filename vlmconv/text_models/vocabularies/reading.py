@@ -10,7 +10,7 @@ from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
 from vlmconv.text_models.vocabularies.sentencepiece import read_sentencepiece, stored_scores
 from vlmconv.text_models.vocabularies.tekken import read_tekken
-from vlmconv.text_models.vocabularies.tokenizer import Added, Tokenizer
+from vlmconv.text_models.vocabularies.tokenizer import Added, Tokenizer, token_text
 from vlmconv.text_models.vocabularies.tokenizer_json import (
     added_token,
     read_tokenizer_json,
@@ -79,7 +79,7 @@ def _add_tokens(tokenizer: Tokenizer, files: Files, settings: dict[str, Any], *,
     if files.has("added_tokens.json"):
         named = [value for key, value in settings.items() if key.endswith("_token")]
         named += settings.get("additional_special_tokens") or ()
-        special = {each.get("content") if isinstance(each, dict) else each for each in named}
+        special = set(map(token_text, named))
         found |= {
             at: Added(text, text in special) for text, at in files.json("added_tokens.json", limits.TOKENIZER).items()
         }

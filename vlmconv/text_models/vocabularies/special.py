@@ -7,7 +7,7 @@ from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted, some
 from vlmconv.formats.metadata import Value, boolean, i32s, u32
 from vlmconv.sources import Checkpoint, text_settings
-from vlmconv.text_models.vocabularies.tokenizer import Tokenizer
+from vlmconv.text_models.vocabularies.tokenizer import Tokenizer, token_text
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
 #: llama.cpp ends an answer at these whatever the file says.
@@ -30,9 +30,8 @@ def special_keys(
         return [at for at in (ids if isinstance(ids, list) else [ids]) if type(at) is int and 0 <= at < len(tokens)]
 
     def find(role: str) -> list[int]:
-        text = settings.get(f"{role}_token")
-        text = text.get("content") if isinstance(text, Mapping) else text
-        named = valid(known.get(text, tokenizer.ids.get(text))) if isinstance(text, str) else []
+        text = token_text(settings.get(f"{role}_token"))
+        named = valid(known.get(text, tokenizer.ids.get(text))) if text else []
         stated = [at for each in configs for at in valid(each.get(f"{role}_token_id"))]
         usual = {"bos": "<s>", "eos": "</s>"}.get(role, "")
         return named or stated or valid(known.get(usual, tokenizer.ids.get(usual) if tokenizer.scores else None))

@@ -1,5 +1,6 @@
 """What all tokenizer formats are read into."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -48,3 +49,9 @@ class Tokenizer:
     around: tuple[list[int], list[int]] | None = None
     #: What llama.cpp could not do as this tokenizer does.
     faults: list[str] = field(default_factory=list)
+
+
+def token_text(stated: object) -> str | None:
+    """A tokenizer's config gives a token as text, or as an object with its `content`."""
+    text = stated.get("content") if isinstance(stated, Mapping) else stated
+    return text if isinstance(text, str) else None

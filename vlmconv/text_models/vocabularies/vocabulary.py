@@ -2,18 +2,22 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from vlmconv.core.errors import SourceError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted, some
 from vlmconv.formats.metadata import Kind, Metadata, Value, boolean, string, strings
 from vlmconv.sources import Checkpoint, text_tables
+from vlmconv.sources.stored_tensor import StoredTensor
+from vlmconv.sources.tokenizer import TokenIds
 from vlmconv.text_models.vocabularies.pre_tokenizers import OWN_NAMES
 from vlmconv.text_models.vocabularies.reading import read_tokenizer, tokenizer_settings
 from vlmconv.text_models.vocabularies.sentencepiece import scores_from_merges
 from vlmconv.text_models.vocabularies.special import special_keys
-from vlmconv.text_models.vocabularies.tokenizer import Tokenizer, TokenType
+from vlmconv.text_models.vocabularies.tokenizer import Tokenizer, TokenType, token_text
 
 #: Markers that some tokenizers add as ordinary tokens, and that an answer should not show.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)  # noqa: RUF001
@@ -58,6 +62,7 @@ def read_vocabulary(
         rows = checkpoint.tensors[tables[0]].shape[0]
     model = "gpt2" if tokenizer.is_byte_level else "gemma4" if architecture == "gemma4" else "llama"
     tokens, types = _tokens(tokenizer, model, rows, findings)
+    _review_excess_tokens(checkpoint, tokenizer, settings, len(tokens), findings)
     keys = {
         "model": string(model),
         "tokens": strings(tokens),
@@ -74,6 +79,27 @@ def read_vocabulary(
         )
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return Vocabulary(keys["tokens"].value, keys["token_type"].value, metadata)
+
+
+def _review_excess_tokens(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Mapping[str, Any], size: int, findings: Findings
+) -> None:
+    """Some published models list added tokens that they cannot embed. One that a fine-tune adds was trained with."""
+    added = [each.text for at, each in tokenizer.added.items() if at >= size]
+    lost = [text for text, at in tokenizer.ids.items() if at >= size and at not in tokenizer.added]
+    if added and (tables := text_tables(checkpoint.tensors)):
+        # The tokenizer that was saved with the embeddings tells which tokens are new.
+        table = max((leaf for leaf, _, _ in checkpoint.tensors[tables.table].leaves()), key=lambda leaf: leaf.size)
+        if isinstance(table, StoredTensor) and (original := TokenIds(table.files)).exist:
+            padding = token_text(settings.get("pad_token"))
+            lost += [text for text in added if text != padding and original.find(text) is None]
+    if lost:
+        findings.problem(
+            f"the token embeddings have {size} rows, and so none for {some(map(quoted, lost))} of {tokenizer.where}. "
+            "Save the model again with its resized embeddings, for an adapter with save_embedding_layers=True"
+        )
+    elif added:
+        findings.note(f"left out {some(map(quoted, added))} of {tokenizer.where}: the model has no embedding for them")
 
 
 def _splitting(tokenizer: Tokenizer, model: str, size: int) -> dict[str, Value]:
@@ -117,13 +143,7 @@ def _tokens(tokenizer: Tokenizer, model: str, rows: int | None, findings: Findin
         # llama.cpp looks for these in the text before it has written spaces as "▁".
         tokens[at] = added.text.replace("▁", " ") if is_shown and model == "llama" else added.text
         types[at] = int(TokenType.USER_DEFINED if is_shown else TokenType.CONTROL)
-    if rows is not None and rows < size:
-        beyond = [at for at in range(rows, size) if tokens[at]]
-        say = findings.warn if all(at in tokenizer.added for at in beyond) else findings.problem
-        say(
-            f"the token embeddings have {rows} rows, and so none for {some(quoted(tokens[at]) for at in beyond)} of "
-            f"{tokenizer.where}. If the model was trained with them, save it with its resized embeddings"
-        )
+    if rows is not None:
         del tokens[rows:], types[rows:]
     for at in [at for at, text in enumerate(tokens) if not text]:
         tokens[at], types[at] = f"[PAD{at}]", int(TokenType.UNUSED)
