@@ -41,9 +41,7 @@ def render(template: str, requests: Sequence[Mapping[str, Any]], where: str) -> 
     results = json.loads(done.stdout)
     if any("limit" in result for result in results):
         raise _beyond_limit(where, f"gives more than {MOST_CHARACTERS:,} characters or needs {MEMORY >> 20} MiB")
-    return [
-        each["text"] if "text" in each else Failure(each["error"], "syntax" in each) for each in results
-    ]
+    return [each["text"] if "text" in each else Failure(each["error"], "syntax" in each) for each in results]
 
 
 def _beyond_limit(where: str, fault: str) -> SourceError:
