@@ -16,8 +16,8 @@ from testkit.harness.checks import explain
 from testkit.thorough import thorough
 from tests.verification.sharpness import assert_sharp
 from vlmconv.formats.metadata import strings
+from vlmconv.quant import assigning
 from vlmconv.runtime.libmtmd import Mtmd
-from vlmconv.verification.file_diff import comparison
 from vlmconv.verification.parity import passes, requests
 
 TYPES = ("f16", "bf16", "q8_0", "q4_k_m", "calibrated")
@@ -104,7 +104,7 @@ def test_without_a_converter_the_exact_values_come_from_the_model(smol, tmp_path
 
 
 def test_a_large_encoder_is_restored_in_f16(smol, tmp_path, monkeypatch):
-    monkeypatch.setattr(comparison, "F32_LIMIT", 0)
+    monkeypatch.setattr(assigning, "_F32_LIMIT", 0)
     monkeypatch.setattr(passes, "_RESIDENT_BYTES", 0)
     assert assert_sharp(smol, smol.file("q8_0"), tmp_path).cost.against == "f16"
 

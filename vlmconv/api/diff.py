@@ -10,7 +10,7 @@ import numpy as np
 
 from vlmconv.core.errors import FormatError
 from vlmconv.core.findings import Progress, ProgressCallback
-from vlmconv.core.tensor import Bytes, Tensor
+from vlmconv.core.tensor import Bytes, Tensor, same_shape
 from vlmconv.core.text import natural_key
 from vlmconv.formats.metadata import Value
 from vlmconv.formats.reader import GgufFile, GgufTensor, read_mmproj
@@ -105,7 +105,7 @@ def _key_difference(key: str, a: Value | None, b: Value | None) -> KeyDifference
 
 def _compare(name: str, a: GgufTensor, b: GgufTensor, values_a: Tensor, values_b: Tensor) -> TensorDifference | None:
     pieces = [(start, min(start + _PIECE, values_a.size)) for start in range(0, values_a.size, _PIECE)]
-    comparable = ((1,) * 4 + values_a.shape)[-4:] == ((1,) * 4 + values_b.shape)[-4:]
+    comparable = same_shape(values_a, values_b)
     padded = a.size != b.size
     alike = comparable and a.type == b.type
     if alike and not padded and all(np.array_equal(a.raw(*piece), b.raw(*piece)) for piece in pieces):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,6 +21,7 @@ Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
+Length = TypeVar("Length")
 
 #: How each float type is held in numpy, which has no BF16.
 FLOAT_STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
@@ -28,6 +29,19 @@ FLOAT_STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dty
 
 class ShapeError(SourceError):
     """An operation does not fit the tensor's shape, which means that the checkpoint contradicts its config."""
+
+
+def with_rank(shape: tuple[Length, ...], rank: int) -> tuple[Length | int, ...]:
+    """The last `rank` dimensions, padded with leading 1s, which GGUF writers add and drop freely."""
+    return ((1,) * rank + shape)[-rank:]
+
+
+def same_shape(first: Tensor, second: Tensor | None) -> bool:
+    """Apart from leading 1s."""
+    if second is None:
+        return False
+    rank = max(len(first.shape), len(second.shape), 1)
+    return with_rank(first.shape, rank) == with_rank(second.shape, rank)
 
 
 def widen(values: Array, dtype: str) -> Floats:

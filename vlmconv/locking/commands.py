@@ -11,7 +11,7 @@ from vlmconv.core.findings import ProgressCallback
 from vlmconv.core.text import some
 from vlmconv.locking.deriving import derive, weights_digest
 from vlmconv.locking.drift import DAMAGED_TRANSFER, Drift, command_line, suspects_transfer
-from vlmconv.locking.local_files import absent_weights, file_digest
+from vlmconv.locking.local_files import absent_weights, digest_if_present
 from vlmconv.locking.lockfile import RELEASE, Locked, read_lock, update_lock
 from vlmconv.locking.manifest import Manifest, Target, check_outputs, read_manifest
 from vlmconv.locking.recorded_options import locked_options, recorded_options
@@ -136,7 +136,7 @@ def build(
         if drift.causes:
             return drift.result(target.name, project.path, path, locked)
         depfile = target.folder / os.path.expanduser(target.depfile) if target.depfile else None
-        if file_digest(path) == locked.sha256 and (depfile is None or depfile.exists()):
+        if digest_if_present(path) == locked.sha256 and (depfile is None or depfile.exists()):
             return TargetResult(target.name, "skipped", path, locked.sha256)
         output.check(locked.size)
         with suppress(Rejected), output.writing() as temporary:

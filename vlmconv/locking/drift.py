@@ -9,7 +9,7 @@ from vlmconv.core.errors import FormatError
 from vlmconv.core.text import natural_key, shell_line, some
 from vlmconv.formats.reader import GgufTensor, read_mmproj
 from vlmconv.locking.deriving import DerivedTarget, metadata_lines, tensor_line, weights_digest
-from vlmconv.locking.local_files import file_digest, input_digests, is_settings, local_file
+from vlmconv.locking.local_files import digest_if_present, input_digests, is_settings, local_file
 from vlmconv.locking.lockfile import RELEASE, Locked
 from vlmconv.locking.manifest import MANIFEST, Target
 from vlmconv.locking.recorded_options import locked_options, recorded_options
@@ -87,7 +87,7 @@ class Drift:
         self.details += [DAMAGED_TRANSFER] if suspects_transfer(locked, now) else []
 
     def compare_output(self, path: Path, locked: Locked) -> None:
-        if file_digest(path) in (None, locked.sha256):
+        if digest_if_present(path) in (None, locked.sha256):
             return
         self.add("output", f"{path} is not the locked file")
         try:

@@ -4,6 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from vlmconv.core.files import file_digest
 from vlmconv.locking.lockfile import Locked
 from vlmconv.locking.manifest import Target
 from vlmconv.pipeline.options import locations
@@ -12,12 +13,8 @@ _TEXT = (".json", ".txt", ".yaml", ".yml", ".jinja")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
 
-def file_digest(path: Path) -> str | None:
-    """SHA-256 of a file's content, or None if there is no such file."""
-    if not path.is_file():
-        return None
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def digest_if_present(path: Path) -> str | None:
+    return file_digest(path) if path.is_file() else None
 
 
 def local_digests(target: Target, inputs: list[Path]) -> dict[str, str]:
@@ -46,7 +43,7 @@ def is_settings(key: str) -> bool:
 def input_digests(key: str, path: Path) -> list[str]:
     """The digest to record, then others that mean the same input: git may check text out with either line ending."""
     if not (is_settings(key) and path.is_file()):
-        return list(filter(None, [file_digest(path)]))
+        return list(filter(None, [digest_if_present(path)]))
     stored = path.read_bytes()
     plain = stored.replace(b"\r\n", b"\n")
     return [hashlib.sha256(form).hexdigest() for form in (plain, plain.replace(b"\n", b"\r\n"), stored)]

@@ -1,6 +1,5 @@
 """Reads TOML as editors save it, and writes the little of it that a lock needs."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -9,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from vlmconv.core.errors import LockError
+from vlmconv.core.files import decode_text
 from vlmconv.core.text import printable
 
 
 def read_toml(path: Path, fix: str) -> dict[str, Any]:
     """`fix` ends the message about a file that cannot be parsed."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode_text(path.read_bytes())
         if marker := re.search(r"^(<{7}|>{7})( |\r?$)", text, re.MULTILINE):
             line = text.count("\n", 0, marker.start()) + 1
             raise LockError(f"{path} has merge conflict markers at line {line}. Resolve the merge. {fix}")

@@ -15,6 +15,7 @@ from urllib.parse import unquote_to_bytes
 import pybase64
 
 from vlmconv.core.errors import UsageError
+from vlmconv.core.files import file_digest
 from vlmconv.core.text import quoted
 from vlmconv.preprocessing import pictures
 from vlmconv.preprocessing.pictures import Picture, Stored
@@ -63,8 +64,8 @@ class Original:
     def origin(self) -> str:
         """A digest of the content. A path would not do: cameras and scanners reuse names."""
         if isinstance(self.content, Path):
-            with pictures.reading(self.name), open(self.content, "rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
+            with pictures.reading(self.name):
+                return file_digest(self.content)
         return hashlib.sha256(self.content if isinstance(self.content, bytes) else self.content.tobytes()).hexdigest()
 
     def pages(self) -> list["Original"]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vlmconv.core.errors import FormatError
-from vlmconv.core.tensor import Tensor
+from vlmconv.core.tensor import Tensor, with_rank
 from vlmconv.core.text import printable, shape_text
 from vlmconv.formats.reader import MAX_DIMENSIONS
 from vlmconv.projectors.graphs import Graph, Slot
@@ -135,8 +135,8 @@ def _gaps(slots: Sequence[Slot], tensors: Mapping[str, Tensor]) -> Iterator[str]
 
 def _shape_faults(slot: Slot, tensor: Tensor, lengths: dict[str, int]) -> Iterator[str]:
     rank = max(MAX_DIMENSIONS, len(tensor.shape))
-    actual = ((1,) * rank + tensor.shape)[-rank:]
-    wanted = list(((1,) * rank + slot.shape)[-rank:])
+    actual = with_rank(tensor.shape, rank)
+    wanted = list(with_rank(slot.shape, rank))
     for axis, side in enumerate(wanted):
         wanted[axis] = lengths.setdefault(side, actual[axis]) if isinstance(side, str) else side
     if not tensor.size or any(side not in (None, length) for side, length in zip(wanted, actual, strict=True)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -33,6 +33,13 @@ if TYPE_CHECKING:
 _NEAREST = {Q4_K: Q4_1, Q5_K: Q5_1, Q6_K: Q8_0}
 #: Under a budget, an FFN is padded for the K types only if it grows by no more than this; they save about as much.
 _WORTHWHILE_PADDING = 1.03
+#: The number of weights up to which a scratch file is F32.
+_F32_LIMIT = 10**9
+
+
+def unquantized_type(tensors: Iterable[Tensor]) -> TensorType:
+    """The type of a scratch file: F32, whose products do not round their inputs, or F16 for a large model."""
+    return F32 if sum(tensor.size for tensor in tensors) <= _F32_LIMIT else F16
 
 
 def assign(

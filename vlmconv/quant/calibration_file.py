@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.errors import FormatError
+from vlmconv.core.files import file_digest
 from vlmconv.formats.contents import Draft
 from vlmconv.formats.types import TensorType
 from vlmconv.quant import array_file
@@ -88,7 +89,7 @@ class Calibration:
             with np.errstate(all="ignore"):
                 # Writing it again computes the checksum anew.
                 is_whole = _is_plausible(calibration) and (
-                    index["format"] == 1 or calibration.digest == _file_digest(path)
+                    index["format"] == 1 or calibration.digest == file_digest(path)
                 )
         except (OSError, RecursionError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             raise FormatError(f"{path} is damaged, or is no calibration that this version reads. {advice}") from error
@@ -127,11 +128,6 @@ def _parse(index: Any, arrays: Mapping[str, NDArray[Any]]) -> Calibration:
     prints = [index["fingerprint"]] if index["format"] == 1 else index["fingerprints"]
     rewrites = Rewrites(section("order"), section("fold"))
     return Calibration(tuple(map(str, prints)), rewrites, inputs, errors, index["format"])
-
-
-def _file_digest(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _is_plausible(calibration: Calibration) -> bool:

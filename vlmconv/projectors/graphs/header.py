@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmconv.core.errors import FormatError
-from vlmconv.core.tensor import Shape, Tensor
+from vlmconv.core.tensor import Shape, Tensor, with_rank
 from vlmconv.core.text import quoted
 from vlmconv.formats.metadata import Metadata
 from vlmconv.projectors.requirements import WORKAROUNDS
@@ -59,7 +59,7 @@ class EncoderHeader:
         """A tensor's shape with exactly `rank` dimensions; GGUF writers add and drop leading 1s freely."""
         if name not in self.tensors:
             raise FormatError(f"tensor {name} is missing")
-        return ((1,) * rank + self.tensors[name].shape)[-rank:]
+        return with_rank(self.tensors[name].shape, rank)
 
     @property
     def workarounds(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from vlmconv.core.findings import Findings
 from vlmconv.core.tensor import Floats, Tensor
 from vlmconv.formats.contents import Draft
 from vlmconv.formats.reader import read_mmproj
-from vlmconv.quant.assigning import assign
+from vlmconv.quant.assigning import assign, unquantized_type
 from vlmconv.quant.bounds import Overflows
 from vlmconv.quant.calibration.samples import Sample
 from vlmconv.quant.encoding import encode
@@ -21,9 +21,6 @@ from vlmconv.runtime.runner import Runtime, open_runner
 from vlmconv.writing.pieces import Overflowed, worker_count
 from vlmconv.writing.sinks import emit
 
-#: Weights up to which the file is F32, whose products do not round their inputs. Larger models get F16.
-_F32_LIMIT = 10**9
-
 
 class ScratchModel:
     def __init__(self, folder: Path, threads: int | None) -> None:
@@ -32,8 +29,8 @@ class ScratchModel:
         self._path = folder / "model.gguf"
 
     def write(self, draft: Draft, overflowed: frozenset[str] = frozenset()) -> None:
-        small = sum(tensor.size for tensor in draft.tensors.values()) <= _F32_LIMIT
-        _, contents = assign(draft, Policy("f32" if small else "f16"), Findings(), Overflows(overflowed))
+        policy = Policy(unquantized_type(draft.tensors.values()).name)
+        _, contents = assign(draft, policy, Findings(), Overflows(overflowed))
         try:
             emit(contents, self._path, digest=False, threads=worker_count(self.threads), progress=None)
         except Overflowed as error:

@@ -14,7 +14,7 @@ import numpy as np
 
 from vlmconv.core.declaration import Difference
 from vlmconv.core.errors import FormatError, OutputError
-from vlmconv.core.tensor import FLOAT_STORAGE, Bytes, Floats, Tensor, compute
+from vlmconv.core.tensor import FLOAT_STORAGE, Bytes, Floats, Tensor, compute, same_shape
 from vlmconv.core.text import natural_key, printable, quoted, shape_text
 from vlmconv.formats.contents import Contents, Draft, Entry
 from vlmconv.formats.metadata import Metadata
@@ -22,6 +22,7 @@ from vlmconv.formats.reader import GgufFile, GgufTensor, read_mmproj
 from vlmconv.formats.types import BF16, F16, F32, Role, TensorType
 from vlmconv.projectors.graphs import Graph, graphs_of, roles
 from vlmconv.projectors.rewrites import as_loaded
+from vlmconv.quant.assigning import unquantized_type
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification import metrics
 from vlmconv.verification.file_diff.fresh import (
@@ -30,7 +31,6 @@ from vlmconv.verification.file_diff.fresh import (
     differing_keys,
     for_other_runtimes,
     in_form_of,
-    same_shape,
     same_workarounds,
 )
 from vlmconv.verification.file_diff.rounding import is_rounding
@@ -39,9 +39,6 @@ from vlmconv.verification.nearest import nearest, sketch
 from vlmconv.verification.results import Diagnosis
 from vlmconv.writing.pieces import worker_count
 from vlmconv.writing.sinks import emit
-
-#: Weights up to which the exact copy is in F32, whose products do not round their inputs. Larger encoders get F16.
-F32_LIMIT = 10**9
 
 #: Gives what the checkpoint converts to under each choice of options.
 Conversions = Callable[[], Iterator[Conversion]]
@@ -149,7 +146,7 @@ def diff_file(
     others = tuple(prefix for each in graphs if each is not graph for prefix in _PREFIXES[each.modality])
     own = {name: tensor for name, tensor in loaded.items() if not name.startswith(others)}
     roles = _roles(graph.metadata, loaded)
-    wide = F32 if sum(tensor.size for tensor in own.values()) <= F32_LIMIT else F16
+    wide = unquantized_type(own.values())
 
     conversion = None
     with suppress(FormatError):  # Keys that are too damaged to tell the options by.

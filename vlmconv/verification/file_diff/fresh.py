@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.declaration import Difference
-from vlmconv.core.tensor import Floats, Tensor
+from vlmconv.core.tensor import Floats, Tensor, same_shape
 from vlmconv.formats.contents import Draft
 from vlmconv.formats.metadata import Metadata, Value
-from vlmconv.formats.reader import MAX_DIMENSIONS
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.projectors.rewrites import pad_ffn
 from vlmconv.quant import conditioning, shrinking
@@ -66,12 +65,6 @@ def for_other_runtimes(file: Draft, conversions: Iterable[Conversion]) -> list[C
 
 def same_workarounds(first: Draft, second: Draft) -> bool:
     return _workarounds(first) == _workarounds(second)
-
-
-def same_shape(first: Tensor, second: Tensor | None) -> bool:
-    """GGUF writers add and drop leading 1s freely."""
-    ones = (1,) * MAX_DIMENSIONS
-    return second is not None and (ones + first.shape)[-len(ones) :] == (ones + second.shape)[-len(ones) :]
 
 
 def differing_keys(ours: Metadata, theirs: Metadata) -> list[str]:

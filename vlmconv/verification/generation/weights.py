@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from vlmconv.core.errors import VlmconvError
-from vlmconv.core.tensor import Tensor
+from vlmconv.core.tensor import Tensor, same_shape
 from vlmconv.core.text import counted, natural_key, printable, some
 from vlmconv.exporting.text_model import TextModel
 from vlmconv.formats.types import TensorType
 from vlmconv.sources import Checkpoint
 from vlmconv.text_models import architecture_of, text_tensors
-from vlmconv.verification.file_diff.fresh import same_shape
 from vlmconv.verification.file_diff.updates import Sums, share_of_other, sums_of
 from vlmconv.verification.results import Diagnosis, TextWeights
 from vlmconv.verification.verdict import Measurements, Parity, decide
