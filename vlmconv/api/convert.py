@@ -63,7 +63,9 @@ def convert(
     with keep_downloads() if reads_twice else nullcontext():
         origin = origin_of(source, options)
         if os.path.isdir(os.path.expanduser(options.get("calibrate") or "")) and names_a_file(outfile) and not dry_run:
-            mmproj_output(outfile, "", "{ftype}", force, origin).check()  # Before minutes of measuring.
+            mmproj_output(
+                outfile, "", "{ftype}", force, origin
+            ).check()  # Fail before a calibration that takes minutes.
         recipe = prepare(source, options, progress, threads=threads)
         assert recipe.checkpoint is not None
         plan = recipe.plan()
@@ -80,7 +82,7 @@ def convert(
         guard_inputs([path, rule], recipe.local_inputs())
         output.check(plan.size)
         if rule:
-            depfile_text(rule, path, recipe.local_inputs())  # Any refusal comes before the work.
+            depfile_text(rule, path, recipe.local_inputs())  # Refuse before any work is done.
         verification: tuple[VerifyResult, ...] = ()
         try:
             with output.writing() as temporary:

@@ -84,7 +84,7 @@ def diff(a: Location, b: Location, *, progress: ProgressCallback | None = None) 
 
 
 def _loaded(file: GgufFile) -> GgufFile:
-    """The file with its tensors under the names that the loader takes them for, unless its keys are too faulty."""
+    """The file with its tensors under the names that the loader takes them for, unless its keys are too damaged."""
     try:
         return replace(file, tensors=as_loaded(file.metadata, file.tensors))
     except FormatError:

@@ -32,16 +32,16 @@ Device: TypeAlias = "str | torch.device"
 @dataclass(frozen=True, eq=False)
 class EncodeResult:
     file: Path
-    #: What computed the rows: libmtmd or PyTorch.
+    #: What computed the embeddings: libmtmd or PyTorch.
     runtime: str
     input: str
     tokens: int
     width: int
-    #: The input's place in a prompt, in order: marker text, and for each run of rows its length.
+    #: The input's place in a prompt, in order: marker text, and the length of each run of embeddings.
     layout: tuple[str | int, ...]
-    #: float32, of shape (tokens, width).
+    #: The embeddings: float32, of shape (tokens, width).
     rows: Floats = field(repr=False)
-    #: Where the rows were saved.
+    #: Where the embeddings were saved.
     output: Path | None = None
 
 
@@ -77,7 +77,7 @@ class Encoder:
     ) -> EncodeResult:
         """The embeddings of one input.
 
-        An image is a path, a Pillow image or a uint8 array (height, width, RGB). A sound is a path or mono float
+        An image is a path, a Pillow image or a uint8 array (height, width, RGB). Audio is a path or mono float
         samples at `sample_rate`. A video is a file, a folder of frames, or a series of images; `frames` of them are
         taken at even distances, by default 8 from a path and all from a series.
         """
@@ -132,7 +132,7 @@ def encode(
     threads: int | None = None,
     llama_cpp: Location | None = None,
 ) -> EncodeResult:
-    """Load `file` and encode one input, as `Encoder.encode` does. `output` names a .npy file to save the rows in."""
+    """Load `file` and encode one input, as `Encoder.encode` does. `output` names a .npy file for the embeddings."""
     _check_inputs(image, video, audio, frames)
     saved = None if output is None else Output(Path(os.path.expanduser(output)), force)
     if saved:

@@ -24,7 +24,7 @@ class EncoderInfo:
     modality: str
     family: str
     projector: str
-    #: llama.cpp has a graph for the projector type. Whether this file suits it, `faults` tells.
+    #: llama.cpp has a graph for the projector type. `faults` lists this file's errors.
     runs_in_llama_cpp: bool
     #: The width of an embedding, deepstack features included; None if the file does not tell.
     row_width: int | None

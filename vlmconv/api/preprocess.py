@@ -1,4 +1,4 @@
-"""`preprocess`: images that reach the model, through llama.cpp, as it was trained to see them."""
+"""`preprocess`: resize images so that llama.cpp gives the model the pixels that its own processor would."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def preprocess(
     progress: ProgressCallback | None = None,
     **options: Unpack[SourceOptions],
 ) -> PreprocessResult:
-    """Turn and reshape images as the model's processor does, so that llama.cpp leaves them alone.
+    """Rotate and resize images as the model's processor does, so that llama.cpp leaves them alone.
 
     Each `image` is a folder, or anything that a `Preprocessor` takes; each page of a TIFF gives a result. `output` is
     a .png for one result, or a folder; without it, the results hold Pillow images.
@@ -65,7 +65,7 @@ def preprocess(
         outputs = chosen = _outputs(inputs, output, force)
         guard_inputs([each.path for each in chosen], [preprocessor.file, *(item.path for item in inputs if item.path)])
         for each in chosen:
-            # An earlier result that has no record may prove equal to the new one, and is judged once that is made.
+            # An earlier result that has no record may equal the new one, so it is compared once that is made.
             each.check(each.path.stat().st_size if each.path.is_file() and pictures.is_own(each.path) else None)
     done = []
     pool = ThreadPoolExecutor(workers)

@@ -22,7 +22,7 @@ from vlmconv.preprocessing.shaping import flags_for_any
 
 
 class Preprocessor:
-    """Turns and reshapes images as the model's processor does, so that llama.cpp leaves them alone.
+    """Rotates and resizes images as the model's processor does, so that llama.cpp leaves them alone.
 
     It reads `file`, an mmproj or an exported folder, once, and may be shared between threads. `source` supplies the
     settings that an mmproj lacks. Transparent images are laid on `background`; without one, alpha is dropped.

@@ -35,8 +35,8 @@ def quantize(
 ) -> ConvertResult:
     """Write a copy of an mmproj with the types of a policy, by default q8_0. The original is never replaced.
 
-    Given `tensor_type` alone, all other tensors keep their types. A file in which `inspect` finds a fault is refused,
-    unless the fault is a tensor's type, which is repaired.
+    Given `tensor_type` alone, all other tensors keep their types. A file in which `inspect` finds an error is
+    refused, unless the error is a tensor's type, which is repaired.
     """
     start = time.perf_counter()
     check_options(options, PolicyOptions.__optional_keys__)
@@ -51,7 +51,7 @@ def quantize(
     if not dry_run:
         guard_inputs([output.path], [mmproj.path, *filter(None, [policy.calibrate, policy.save_calibration])])
         if policy.calibrate and policy.calibrate.is_dir():
-            output.check()  # Before minutes of measuring.
+            output.check()  # Fail before a long calibration.
     draft = Draft(mmproj.metadata, as_loaded(mmproj.metadata, mmproj.tensors))
     recipe = Recipe(str(Path(file)), prepare_policy(draft, policy, progress, threads), findings)
     plan = recipe.plan()

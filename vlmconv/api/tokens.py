@@ -1,4 +1,4 @@
-"""`tokens`: what images, audio and videos cost in context."""
+"""`tokens`: how many tokens of context images, audio and videos take."""
 
 import re
 from collections.abc import Mapping, Sequence

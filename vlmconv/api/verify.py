@@ -163,7 +163,7 @@ def verify_pair(
     template: Path | None = None,
     progress: ProgressCallback | None = None,
 ) -> VerifyResult:
-    """A pair that has just been exported with these options. Answers that cannot be had go into `not_checked`."""
+    """A pair that has just been exported with these options. If no answers can be compared, that goes into `not_checked`."""
     require_extra("verify", "checking the answers", "psutil")
 
     from vlmconv.verification.run import Session, references_for
@@ -239,7 +239,7 @@ def _open_answers(
     gaps: list[str] | None,
     stack: ExitStack,
 ) -> Answers | None:
-    """With `gaps`, nobody has asked for answers, so an original that cannot give any is noted there."""
+    """With `gaps`, answers are optional: an original that cannot generate is only noted there."""
     from vlmconv.verification.generation.answers import Answers, CannotAnswer
 
     try:

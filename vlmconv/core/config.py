@@ -14,7 +14,7 @@ from vlmconv.core.text import quoted, shell_line
 T = TypeVar("T")
 
 _LARGEST = 2**31 - 1
-#: A wrong guess at these changes every pixel. One at a size limit only bounds the inputs.
+#: A wrong default for these changes every pixel, whereas a wrong size limit only bounds the inputs.
 _DECISIVE = ("image_mean", "image_std")
 
 
@@ -39,7 +39,7 @@ class SettingsLog:
     #: The absent settings that took a default, and those that took a published value: by file, then by dotted key.
     defaulted: dict[str, dict[str, Any]] = field(default_factory=dict)
     published: dict[str, dict[str, Any]] = field(default_factory=dict)
-    #: A needed value was absent or unusable, and a stand-in was returned so that more problems can be found.
+    #: A needed value was absent or unusable, and a placeholder was returned so that more problems can be found.
     incomplete: bool = False
 
     def report(self) -> None:
@@ -66,7 +66,7 @@ class Config:
 
     Getters take a key, which may be dotted, and then its other spellings; JSON null counts as absent. An absent
     key takes the family's default and leaves a note. Without a default, or with a value of the wrong kind, the
-    getter records a problem and returns a stand-in.
+    getter records a problem and returns a placeholder.
     """
 
     document: Document
@@ -146,9 +146,9 @@ class Config:
 
     def choice(self, key: str, choices: Mapping[str, T], default: str | None = None) -> T:
         """Translate a name by a table; a name outside it is one that the runtime cannot honour."""
-        stand_in = next(iter(choices.values()))
+        placeholder = next(iter(choices.values()))
         expected = f"one of {', '.join(choices)}, which are all that llama.cpp can compute here"
-        return choices.get(self._read((key,), default, lambda v: _among(v, choices), expected, ""), stand_in)
+        return choices.get(self._read((key,), default, lambda v: _among(v, choices), expected, ""), placeholder)
 
     def require(self, key: str, *allowed: object, why: str = "") -> None:
         """Refuse a value that changes the arithmetic in a way that the runtime fixes. An absent key passes."""
@@ -167,7 +167,7 @@ class Config:
             self.require(key, value)
 
     def refuse(self, key: str, why: str) -> None:
-        """Once another setting was unusable this does nothing, since the reason may rest on its stand-in."""
+        """Once another setting was unusable this does nothing, since the reason may rest on its placeholder."""
         if not self.reading.incomplete:
             self._refuse(key, why)
 
@@ -184,9 +184,9 @@ class Config:
         parents = (".".join(parts[:length]) for length in range(1, len(parts)))
         return next((name for name in parents if not isinstance(self._stored(name), Mapping | None)), None)
 
-    def _refuse_section(self, name: str, stand_in: T) -> T:
+    def _refuse_section(self, name: str, placeholder: T) -> T:
         problem = f"{self.document.file}: {name} is {quoted(self._stored(name))}, but must be an object of settings"
-        return self._give_up(problem, stand_in)
+        return self._give_up(problem, placeholder)
 
     def _where(self, key: str) -> str:
         return f"{self.document.file}: {self.prefix}{key}"
@@ -209,17 +209,17 @@ class Config:
         return keys[0], None
 
     def _read(
-        self, keys: tuple[str, ...], default: object, parse: Callable[[Any], T | None], expected: str, stand_in: T
+        self, keys: tuple[str, ...], default: object, parse: Callable[[Any], T | None], expected: str, placeholder: T
     ) -> T:
         key, value = self._lookup(keys)
         if value is None:
             if parent := next(filter(None, map(self._non_section, keys)), None):
-                return self._refuse_section(parent, stand_in)
+                return self._refuse_section(parent, placeholder)
             if (value := self._for_absent(keys, default)) is None:
-                return self._give_up(self._absence(key), stand_in)
+                return self._give_up(self._absence(key), placeholder)
         parsed = parse(value)
         if parsed is None:
-            return self._give_up(f"{self._where(key)} is {quoted(value)}, but must be {expected}", stand_in)
+            return self._give_up(f"{self._where(key)} is {quoted(value)}, but must be {expected}", placeholder)
         return parsed
 
     def _for_absent(self, keys: tuple[str, ...], default: object) -> Any:
@@ -248,10 +248,10 @@ class Config:
             return f"{self._where(key)} is missing. {fix}"
         return f"{self.document.file} is missing, and its {self.prefix}{key} is needed. {fix}"
 
-    def _give_up(self, problem: str, stand_in: T) -> T:
+    def _give_up(self, problem: str, placeholder: T) -> T:
         self.reading.findings.problem(problem)
         self.reading.incomplete = True
-        return stand_in
+        return placeholder
 
 
 def _finite(value: Any) -> float | None:

@@ -1,4 +1,4 @@
-"""ggml's tensor types, and the part that a tensor plays in the runtime, which limits the types it may have."""
+"""ggml's tensor types, and a tensor's role in the runtime, which limits the types it may have."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -32,7 +32,7 @@ def lock(
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> TargetsResult:
-    """Record what the targets come out as, beside the manifest.
+    """Record each target's hashes and pinned sources in the lock file beside the manifest.
 
     Hub commits and the type that `auto` chose stay as locked, unless `upgrade` is given.
     """
@@ -91,7 +91,7 @@ def check(
             try:
                 drift.compare_bytes(derive(target, locked, None, threads, progress), locked)
             except (SourceError, PlanError):
-                # Only now, since a folder may rightly hold nothing but settings, over a base.
+                # Only now, since a folder with a base may hold nothing but configs.
                 if not absent:
                     raise
                 unchecked.append(passed_over)
@@ -121,7 +121,7 @@ def build(
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> TargetsResult:
-    """Write the outputs that are not yet as locked. A file that disagrees with the lock never takes its name."""
+    """Write the outputs that are not yet as locked. A file that differs from the lock is discarded."""
     project = read_manifest(manifest)
     records = read_lock(project.lock_path)
     _check_outputs(project, records)
@@ -158,7 +158,7 @@ def build(
 
 
 def _check_outputs(project: Manifest, records: Mapping[str, Locked]) -> None:
-    """What `auto` and a size budget come out as is known only from the records."""
+    """Only the lock's records tell which type `auto` or a size budget resolves to."""
     current = {
         name: record.outtype
         for name, record in records.items()

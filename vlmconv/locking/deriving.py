@@ -36,7 +36,7 @@ class DerivedTarget:
 def derive(
     target: Target, locked: Locked | None, path: Path | None, threads: int | None, progress: ProgressCallback | None
 ) -> DerivedTarget:
-    """Hash the target's bytes, and write them to `path` if one is given. What `locked` has settled stays so."""
+    """Hash the target's bytes, and write them to `path` if one is given. The commits and type in `locked` are kept."""
     pins = locked.commits if locked and _same_revision(locked, target) else {}
     locked_type = _locked_type(locked, target) if locked else None
     recipe = prepare(target.source, target.options, progress, pins, locked_type=locked_type)

@@ -43,7 +43,7 @@ class Drift:
             self.add("options", *_changes("option", locked_options(locked, target), recorded_options(target)))
 
     def compare_local_files(self, target: Target, locked: Locked, absent: Collection[Path]) -> None:
-        """A file that is missing from one of the folders in `absent` is passed over."""
+        """A file that is missing from one of the folders in `absent` is skipped."""
         for key, digest in locked.files.items():
             path = local_file(target, key)
             if path and not path.exists() and any(map(path.is_relative_to, absent)):
@@ -124,7 +124,7 @@ class Drift:
 
 
 def suspects_transfer(locked: Locked, now: Locked) -> bool:
-    """Whether the same options on the same commits of the hub gave other bytes."""
+    """Whether the same options on the same commits of the hub gave different bytes."""
     is_same = (locked.commits, locked.options) == (now.commits, now.options)
     return bool(now.commits) and is_same and locked.sha256 != now.sha256
 

@@ -1,4 +1,4 @@
-"""`vlmconv.lock`: what each target must come out as. Sorted, a fact a line, with no time and no machine path."""
+"""`vlmconv.lock`: each target's expected output. Sorted, one value per line, with no time and no machine path."""
 
 import re
 from collections.abc import Collection, Mapping

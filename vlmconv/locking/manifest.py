@@ -66,7 +66,7 @@ class Target:
         outfile = os.path.join(self.folder, os.path.expanduser(self.outfile or ""))
         name = self.options.get("model_name") or self.group or self.name
         output = mmproj_output(outfile, name, outtype, force or self.force, origin_of(self.source, self.options))
-        return replace(output, named=True, flag="outfile")  # The manifest settles whose the name is.
+        return replace(output, named=True, flag="outfile")  # The manifest assigns this name to the target.
 
     @property
     def names_the_hub(self) -> bool:
@@ -226,7 +226,7 @@ def _resolved(written: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def check_outputs(targets: Iterable[Target], outtypes: Mapping[str, str], path: Path) -> None:
-    """Refuse two targets with one file, on any file system. `outtypes` holds what their types came out as."""
+    """Refuse two targets with one file, on any file system. `outtypes` holds their resolved types."""
     writers: dict[str, str] = {}
     for target in targets:
         outtype = outtypes.get(target.name) or type_name(target.options.get("outtype") or "auto")

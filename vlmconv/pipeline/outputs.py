@@ -22,7 +22,7 @@ def mmproj_output(outfile: Location | None, name: str, outtype: str, force: bool
 
 
 def origin_of(source: object, options: Mapping[str, Any]) -> str:
-    """Tells one model from another of the same name. Its weights, its settings and the types may change."""
+    """Identifies the source for the overwrite rule. It stays the same when weights, settings or types change."""
 
     def identity(place: object) -> str:
         if not isinstance(place, str | os.PathLike):

@@ -71,7 +71,7 @@ def prepare_policy(
     if early.problems:
         return PreparedPolicy(typed)
     provenance = {}
-    if policy.is_budget or any(map(is_small, types)):  # A budget may come to small types in a later plan.
+    if policy.is_budget or any(map(is_small, types)):  # A size budget may choose low-bit types in a later plan.
         provenance["quantizer"] = QUANTIZER
     if policy.calibrate is None:
         return PreparedPolicy(typed, provenance)
@@ -102,7 +102,7 @@ def _calibration(
 
 
 def _check_writable(path: Path) -> None:
-    """Before minutes of measuring."""
+    """Fail before a calibration that takes minutes."""
     folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise OutputError(f"cannot write {path}; choose another --save-calibration")

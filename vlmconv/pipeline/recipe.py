@@ -80,7 +80,7 @@ class Recipe:
         threads: int | None = None,
         progress: ProgressCallback | None = None,
     ) -> tuple[Plan, Digests | None]:
-        """Write or hash the planned bytes. Only the weights tell of an overflow, so the plan may change."""
+        """Write or hash the planned bytes. An overflow shows only when the weights are read, so the plan may change."""
         workers, overflows = worker_count(threads), Overflows()
         last_block = Bounds.of_last_block(_contents(planned))
         with keep_downloads(path and path.parent) if last_block else nullcontext():
@@ -106,7 +106,7 @@ class Recipe:
 
     @contextmanager
     def _reading(self, tensors: Iterable[Tensor]) -> Iterator[None]:
-        """Lets a remote source fetch these ahead."""
+        """Lets a remote source prefetch these tensors."""
         if self.checkpoint:
             self.checkpoint.expect(list(tensors))
         try:

@@ -48,7 +48,7 @@ class Geometry:
         raise NotImplementedError
 
     def remains(self, size: Size) -> Iterable[Difference]:
-        """What `steps` cannot cure. A second resize by llama.cpp, or another token count, is found without it."""
+        """What `steps` cannot fix. A second resize by llama.cpp, or another token count, is found without it."""
         return ()
 
     def unfollowed(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Checks a finished file, whoever made it, against what the runtime needs."""
+"""Checks a finished file, from any converter, against what the runtime needs."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from vlmconv.projectors.rewrites import as_loaded
 class AuditedEncoder:
     graph: Graph
     slots: Mapping[str, Slot]
-    #: The width of the projector's output, and of a whole row, in which deepstack features follow that.
+    #: The width of the projector's output, and of a whole embedding, deepstack features included.
     output_width: int | None = None
     row_width: int | None = None
     markers: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class AuditedEncoder:
 
 
 def audit(file: GgufFile, findings: Findings) -> list[AuditedEncoder]:
-    """Record faults as problems, and risks as warnings."""
+    """Record errors in `findings.problems`, and risks as warnings."""
     _check_storage(file, findings)
     encoders = audit_contents(file, findings)
     for encoder in encoders:

@@ -43,7 +43,7 @@ class Conformance:
     faults: list[str] = field(default_factory=list)
     #: The length found for each named dimension.
     lengths: dict[str, int] = field(default_factory=dict)
-    #: The tensors that the graph reads; empty if its keys were too faulty to tell.
+    #: The tensors that the graph reads; empty if its keys were too damaged to tell.
     slots: dict[str, Slot] = field(default_factory=dict)
 
     @property
@@ -56,7 +56,7 @@ def check_graph(
     expected: Mapping[str, int] | None = None,
     missing: Callable[[str], str] = lambda name: f"tensor {name} is missing",
 ) -> Conformance:
-    """`expected` fixes named dimensions beforehand; `missing` words the fault of an absent tensor."""
+    """`expected` fixes named dimensions beforehand; `missing` gives the error message for an absent tensor."""
     result = Conformance(list(_key_faults(graph)), dict(expected or {}))
     if result.faults:
         return result
@@ -88,7 +88,7 @@ def swapped_blocks(graph: Graph) -> list[str]:
 
 
 def unread_keys(graph: Graph) -> list[str]:
-    """The encoder's keys that its graph does not list, and that the runtime therefore passes over."""
+    """The encoder's keys that its graph does not list, and that the runtime therefore ignores."""
     listed = {
         *_REQUIRED,
         *_REQUIRED_BY_MODALITY[graph.modality],

@@ -14,7 +14,7 @@ _ANY = "<__media__>"
 
 
 def expand_prompt(prompt: str, layouts: Sequence[tuple[str, Layout]], graphs: Sequence[Graph]) -> str:
-    """Replace each placeholder by the markers and rows of the next input of its kind."""
+    """Replace each placeholder by the markers and token counts of the next input of its kind."""
     kinds = {f"<{kind}>": kind for kind in _KINDS}
     for graph in graphs:
         usual = "audio" if graph.modality == "audio" else "image"

@@ -1,15 +1,15 @@
-"""Which builds of llama.cpp a file's workarounds are right in. llama.cpp ignores these keys."""
+"""Which builds of llama.cpp a file's workarounds need. llama.cpp ignores these keys."""
 
 from vlmconv.formats.metadata import Metadata
 
 #: The names of all workarounds that were applied.
 WORKAROUNDS = "vlmconv.workarounds"
-#: Those that become wrong once llama.cpp fixes the fault that they make up for.
+#: Those that become wrong once llama.cpp fixes the bug that they work around.
 NEEDS_FAULT = "vlmconv.needs_fault"
 #: Those that use a key which older builds do not read.
 NEEDS_NEW_BUILD = "vlmconv.needs_new_build"
 
-#: These need their fault in every file, so their name is record enough.
+#: These always depend on their bug, so a file need not list them under `NEEDS_FAULT`.
 KNOWN_TO_NEED_FAULT = frozenset({"internvl-class-row-last", "llava-class-row-last", "llava-shift-block"})
 
 

@@ -1,4 +1,4 @@
-"""The names that llama.cpp knows, as of llama-cpp-python 0.3.38, to tell what vlmconv lacks from what it lacks."""
+"""The names that llama.cpp knows, as of llama-cpp-python 0.3.38, to tell a gap in vlmconv from one in llama.cpp."""
 
 _ARCHITECTURES = """
     AudioFlamingo3ForConditionalGeneration BailingMoeV3VLForConditionalGeneration ClefModel CogVLMForCausalLM
@@ -48,7 +48,7 @@ _PROJECTOR_TYPES = """
     voxcpm2_spkenc voxtral voxtral_rt yasa2 youtuvl yue2_gen zonos3_gen zonos3_spkenc
 """
 
-#: The models that take images or sound, and that its converter turns into an mmproj.
+#: The models that take images or audio, and that its converter turns into an mmproj.
 ARCHITECTURES = frozenset(_ARCHITECTURES.split())
 #: Those that make speech or music, whose mmproj holds a decoder. One of the names is a model type.
 GENERATORS = frozenset(_GENERATORS.split())

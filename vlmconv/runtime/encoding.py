@@ -1,4 +1,4 @@
-"""What it means to run a file, whichever program does it."""
+"""The types that libmtmd's and PyTorch's runners share."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Encoding:
 
     rows: Floats
     layout: tuple[str | int, ...]
-    """The prompt in order: marker text, and for each run of rows (a tile, say) its length."""
+    """The prompt in order: marker text, and the length of each run of embeddings, such as a tile's."""
 
     @property
     def chunks(self) -> list[int]:

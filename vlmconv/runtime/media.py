@@ -71,6 +71,8 @@ class Image:
 
 @dataclass(frozen=True, eq=False)
 class Sound:
+    """An audio input: mono float32 samples and their rate."""
+
     modality: ClassVar[str] = "audio"
     samples: Floats  # mono
     rate: int = 16000
@@ -175,11 +177,11 @@ def _array(value: Any, expected: str) -> NDArray[Any]:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str], kind: str) -> Iterator[Iterator[Any]]:
-    """The decoded frames of a file's first stream of this kind. A ValueError in the block is worded as the file's."""
+    """The decoded frames of a file's first stream of this kind. A ValueError in the block becomes a read error."""
     require_extra("torch", f"reading {kind}", "av")
     import av
 
-    # Given a name, FFmpeg would also follow URLs; and a playlist would make it open others unless no protocol is let.
+    # Given a name, FFmpeg would follow URLs; and a playlist opens other files unless every protocol is disabled.
     try:
         with open(path, "rb") as stream, av.open(stream, "r", options={"protocol_whitelist": ""}) as container:
             if not getattr(container.streams, kind):
@@ -196,7 +198,7 @@ def _spaced(total: int, wanted: int) -> list[int]:
 
 
 def _upright(frame: Any) -> Pixels:
-    """Phones store frames as the sensor lies, with a note of how to turn them."""
+    """Phones store frames in the sensor's orientation, with the rotation as metadata."""
     return np.asarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), np.uint8)
 
 

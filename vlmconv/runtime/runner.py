@@ -12,7 +12,7 @@ from vlmconv.runtime.libmtmd import Mtmd
 if TYPE_CHECKING:
     from vlmconv.runtime.pytorch.runner import TorchRunner
 
-#: Both compute embeddings from an mmproj alone: they have `encode`, `layout` and `modalities`, and serve in a `with`.
+#: Both compute embeddings from an mmproj alone. They are context managers with `encode`, `layout` and `modalities`.
 Runtime: TypeAlias = "Mtmd | TorchRunner"
 
 
@@ -48,4 +48,4 @@ def _needs_pytorch(file: GgufFile) -> bool:
     try:
         return not all(graph.in_llama_cpp for graph in graphs_of(file.metadata, file.tensors))
     except FormatError:
-        return False  # libmtmd's own verdict on such a file says more.
+        return False  # libmtmd's own error for such a file says more.

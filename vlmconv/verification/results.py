@@ -97,7 +97,7 @@ class Delivery:
     paired_error: float | None = None
     min_cosine: float | None = None
     mean_cosine: float | None = None
-    #: Over the same tokens, with llama.cpp's faults built into the model. A small one shows that they are the cause.
+    #: Over the same tokens, with llama.cpp's bugs reproduced in the model. A small one shows that they are the cause.
     residual_error: float | None = None
 
 

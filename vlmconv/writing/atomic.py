@@ -57,7 +57,7 @@ class Output:
     override: str = "replace it with --force"
 
     def check(self, size: int | None = None) -> None:
-        """Refuse before the work. A file of the new one's `size` may prove equal to it, so it is judged afterwards."""
+        """Refuse before the work. A file of the new one's `size` may equal it, so it is compared afterwards."""
         if (refusal := self._refusal()) and not (self.path.is_file() and self.path.stat().st_size == size):
             raise refusal
 

@@ -38,7 +38,7 @@ Sink = Callable[[Piece, Bytes], None]
 
 
 class Overflowed(Exception):
-    """These tensors hold values beyond their type's range, so what was written is void."""
+    """These tensors hold values beyond their type's range, so what was written must be discarded."""
 
     def __init__(self, names: frozenset[str]) -> None:
         super().__init__(names)

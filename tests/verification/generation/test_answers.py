@@ -16,7 +16,7 @@ from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.generation import original, prompts
 from vlmconv.verification.generation.answers import LIMIT, Answers
 from vlmconv.verification.generation.divergence import mean_kl, top1_agreement
-from vlmconv.verification.generation.prompts import ROW
+from vlmconv.verification.generation.prompts import EMBEDDING
 from vlmconv.verification.generation.question import checked_question
 from vlmconv.verification.references import find_references
 
@@ -140,7 +140,7 @@ def test_the_figures():
 
 
 def test_runs_of_rows_move_amid_the_originals_tokens():
-    theirs = [1, ROW, ROW, 2, ROW, 3]
+    theirs = [1, EMBEDDING, EMBEDDING, 2, EMBEDDING, 3]
     assert prompts.with_tokens_of(theirs, [[7], 2, 1, [8]]) == [[1], 2, [2], 1, [3]]
     assert prompts.with_tokens_of(theirs, [[7], 1, [9], 2, [8]]) == [[1], 1, [9], 2, [3]]
-    assert prompts.as_encoded(theirs, 4) == [1, ROW, ROW, ROW, ROW, 3]
+    assert prompts.as_encoded(theirs, 4) == [1, EMBEDDING, EMBEDDING, EMBEDDING, EMBEDDING, 3]

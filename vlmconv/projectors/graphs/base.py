@@ -1,4 +1,4 @@
-"""The description of a projector type."""
+"""`Graph`, the specification of a projector type. It builds no ggml graph."""
 
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
@@ -17,7 +17,7 @@ OUT = "output width"
 
 
 class Slot(NamedTuple):
-    """A tensor that the graph reads. `required` means that results are wrong without it, whether or not it loads."""
+    """A tensor spec: one tensor that the graph reads. Without a `required` one, results are wrong even if it loads."""
 
     name: str
     shape: tuple[Dimension, ...]
@@ -27,7 +27,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """What one input becomes: marker text (strings) and runs of embeddings (counts), in order."""
+    """The token layout of one input: marker text (strings) and runs of embeddings (counts), in prompt order."""
 
     parts: tuple[str | int, ...]
     #: Width and height after resizing; for tiles, of the whole canvas.
@@ -41,9 +41,12 @@ class Layout:
 
 
 class Graph(EncoderHeader):
-    """One encoder of one file, as the runtime will treat it. Subclasses state the facts of a projector type."""
+    """A projector spec, bound to one encoder of one file: the keys and tensors that it needs, and its token counts.
 
-    #: The models that use this type, for people.
+    Each subclass describes one projector type (`clip.projector_type`).
+    """
+
+    #: The models that use this type, for display.
     title: ClassVar[str] = ""
     #: Keys beyond the common ones, with their GGUF types.
     required_keys: ClassVar[Mapping[str, str]] = {}
@@ -64,7 +67,7 @@ class Graph(EncoderHeader):
     takes_video: ClassVar[bool] = False
     #: False where `slots` lists only a part of the tensors.
     complete: ClassVar[bool] = True
-    #: The runtime counts the tokens rightly only beside a text model whose positions have several axes.
+    #: The runtime counts the tokens correctly only beside a text model with M-RoPE.
     multi_axis_positions: ClassVar[bool] = False
     #: Only the runtime's streaming interface takes the audio. The tokens that the stream looks up are `markers`.
     streams: ClassVar[bool] = False
@@ -101,7 +104,7 @@ class Graph(EncoderHeader):
         raise NotImplementedError
 
     def faults(self) -> Iterable[str]:
-        """Combinations of values that the runtime refuses or gets wrong."""
+        """Errors: combinations of values that the runtime refuses or computes wrongly."""
         return ()
 
     def row_width(self, output_width: int) -> int:

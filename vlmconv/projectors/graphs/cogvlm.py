@@ -1,4 +1,7 @@
-"""EVA-CLIP with a norm after attention and after the FFN, a gated MLP, and a learned embedding at either end."""
+"""EVA-CLIP with a norm after attention and after the FFN, a gated MLP, and a learned embedding at either end.
+
+llama.cpp: `mtmd_graph_cogvlm` in models/cogvlm.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""SigLIP, a pixel shuffle and a gated MLP, run on tiles and a thumbnail."""
+"""SigLIP, a pixel shuffle and a gated MLP, run on tiles and a thumbnail.
+
+llama.cpp: `mtmd_graph_siglip` in models/siglip.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -38,7 +41,7 @@ class Cohere2Vision(Shuffled):
     def image(self, width: int, height: int) -> Layout:
         columns, rows = self._grid(width, height)
         views = columns * rows + (columns * rows > 1)
-        view = (self.rows_per_view, _BREAK)
+        view = (self.tokens_per_view, _BREAK)
         size = columns * self.image_size, rows * self.image_size
         return Layout((_START, *view * views, _END), size, (columns, rows))
 

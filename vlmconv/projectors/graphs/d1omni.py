@@ -1,4 +1,7 @@
-"""LFM2-VL's and LFM2-Audio's graphs without markers. A residual MLP follows the audio projector."""
+"""LFM2-VL's and LFM2-Audio's graphs without markers. A residual MLP follows the audio projector.
+
+llama.cpp: `mtmd_graph_conformer` in models/conformer.cpp and `mtmd_graph_siglip` in models/siglip.cpp.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +13,7 @@ from vlmconv.projectors.graphs.lfm2 import Lfm2
 from vlmconv.projectors.graphs.lfm2a import SHRINK, Conformer
 from vlmconv.projectors.graphs.whisper import HOP
 
-#: The runtime pads and cuts a sound to these lengths.
+#: The runtime pads and cuts audio to these lengths.
 _SHORTEST, _LONGEST = 8_000, 480_000
 
 

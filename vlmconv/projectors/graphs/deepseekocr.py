@@ -1,4 +1,7 @@
-"""SAM feeding a second encoder, run on tiles and then on a padded overview."""
+"""SAM feeding a second encoder, run on tiles and then on a padded overview.
+
+llama.cpp: `mtmd_graph_deepseekocr` in models/deepseekocr.cpp and `mtmd_graph_deepseekocr2` in models/deepseekocr2.cpp.
+"""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar

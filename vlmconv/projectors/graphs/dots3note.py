@@ -1,4 +1,7 @@
-"""Dots3-Note's encoders: a tower whose later blocks have experts, and rotary blocks on a minute of sound at a time."""
+"""Dots3-Note's encoders: a tower whose later blocks have experts, and rotary blocks on a minute of audio at a time.
+
+llama.cpp: `mtmd_graph_dots3note_a` in models/dots3note.cpp and `mtmd_graph_dotsocr` in models/dotsocr.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -75,7 +78,7 @@ class Dots3Audio(Graph):
             yield f"half of a head of {head} values cannot be rotated in pairs"
 
     def audio(self, samples: int) -> Layout:
-        """A chunk holds a whole number of rows, so the count is that of one long chunk."""
+        """A chunk holds a whole number of tokens, so the count is that of one long chunk."""
         return Layout((self.markers[0], ceil_div(samples // HOP, _SHRINK), self.markers[1]))
 
     def trained_audio(self, samples: int) -> int:

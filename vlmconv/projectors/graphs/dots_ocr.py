@@ -1,4 +1,7 @@
-"""A tower with RMS norms, gated FFNs and 2-D rotary positions, and an MLP over cells of patches."""
+"""A tower with RMS norms, gated FFNs and 2-D rotary positions, and an MLP over cells of patches.
+
+llama.cpp: `mtmd_graph_dotsocr` in models/dotsocr.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""Graphs that take an image whole, resized so that its sides are multiples of a step and its area lies in limits."""
+"""Graphs that take an image whole, resized so that its sides are multiples of a step and its area lies in limits.
+
+llama.cpp: `mtmd_image_preprocessor_dyn_size` in mtmd-image.cpp.
+"""
 
 import math
 from collections.abc import Iterator
@@ -67,7 +70,7 @@ def at_least(width: int, height: int, step: int) -> Size:
 
 
 class Dynamic(Graph):
-    """A type that gives one row for each cell of `merge` x `merge` patches, between its two `markers`, if any."""
+    """A type that gives one token for each cell of `merge` x `merge` patches, between its two `markers`, if any."""
 
     #: The least and the most cells in a file without pixel keys; None if the keys are required.
     default_cells: ClassVar[Limits | None] = None
@@ -106,8 +109,8 @@ class Dynamic(Graph):
     def stated_limits(self, least: str, most: str) -> Limits | None:
         return (self.integer(least), self.integer(most)) if self.has(least) and self.has(most) else None
 
-    def rows(self, size: Size) -> int:
-        """The embedding rows of an image of this final size."""
+    def token_count(self, size: Size) -> int:
+        """The number of tokens of an image of this final size."""
         return (size[0] // self.step) * (size[1] // self.step)
 
     def mask_bytes(self, tokens: int) -> int:
@@ -115,7 +118,7 @@ class Dynamic(Graph):
         return 0
 
     def layout(self, size: Size, times: int = 1) -> Layout:
-        once: list[str | int] = [*self.markers[:1], self.rows(size), *self.markers[1:2]]
+        once: list[str | int] = [*self.markers[:1], self.token_count(size), *self.markers[1:2]]
         return Layout(tuple(once * times), size)
 
     def faults(self) -> Iterator[str]:
@@ -132,7 +135,7 @@ class Dynamic(Graph):
 
     def trained_image(self, width: int, height: int) -> int | None:
         size = self.trained_size(width, height)
-        return self.rows(size) if size else None
+        return self.token_count(size) if size else None
 
     def trained_video(self, width: int, height: int, frames: int) -> int | None:
         """The video processors that state limits all fuse frames in pairs, and repeat a last odd one."""
@@ -140,5 +143,7 @@ class Dynamic(Graph):
         if limits is None:
             return None
         if self.flag(WHOLE_VIDEO_KEY):
-            return pairs * self.rows(processor_size(*at_least(width, height, self.step), self.step, limits, 2 * pairs))
-        return pairs * self.rows(processor_size(width, height, self.step, limits))
+            return pairs * self.token_count(
+                processor_size(*at_least(width, height, self.step), self.step, limits, 2 * pairs)
+            )
+        return pairs * self.token_count(processor_size(width, height, self.step, limits))

@@ -1,4 +1,7 @@
-"""Qwen2.5-VL's graph with Q, K and V in one matrix, and fewer heads for the last two. It takes frames singly."""
+"""Qwen2.5-VL's graph with Q, K and V in one matrix, and fewer heads for the last two. It takes frames singly.
+
+llama.cpp: `mtmd_graph_exaone4_5` in models/exaone4_5.cpp.
+"""
 
 from collections.abc import Iterator
 

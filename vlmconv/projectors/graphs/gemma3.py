@@ -1,4 +1,7 @@
-"""SigLIP at one size, average pooling, an RMS norm and one matrix."""
+"""SigLIP at one size, average pooling, an RMS norm and one matrix.
+
+llama.cpp: `mtmd_graph_siglip` in models/siglip.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -26,7 +29,7 @@ class Gemma3(Graph):
         return self.integer("projector.scale_factor", 4)
 
     @property
-    def rows(self) -> int:
+    def tokens_per_image(self) -> int:
         return (self.side // self.scale) ** 2
 
     def slots(self) -> Iterator[Slot]:
@@ -41,7 +44,7 @@ class Gemma3(Graph):
             yield f"a side of {self.side} patches cannot be pooled in groups of {self.scale}"
 
     def image(self, width: int, height: int) -> Layout:
-        return Layout((self.markers[0], self.rows, self.markers[1]), (self.image_size, self.image_size))
+        return Layout((self.markers[0], self.tokens_per_image, self.markers[1]), (self.image_size, self.image_size))
 
     def trained_image(self, width: int, height: int) -> int | None:
-        return None if self.flag(PAN_AND_SCAN) else self.rows
+        return None if self.flag(PAN_AND_SCAN) else self.tokens_per_image

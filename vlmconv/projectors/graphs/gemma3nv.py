@@ -1,4 +1,7 @@
-"""MobileNetV5: four stages of convolutions and attention, a fusion of the last two at 16x16, and one matrix."""
+"""MobileNetV5: four stages of convolutions and attention, a fusion of the last two at 16x16, and one matrix.
+
+llama.cpp: `mtmd_graph_mobilenetv5` in models/mobilenetv5.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""Gemma 4's sound encoders: a causal conformer on log-mel frames, and the Unified models' matrix on raw samples."""
+"""Gemma 4's audio encoders: a causal conformer on log-mel frames, and the Unified models' matrix on raw samples.
+
+llama.cpp: `mtmd_graph_gemma4a` in models/gemma4a.cpp and `mtmd_graph_gemma4ua` in models/gemma4ua.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -8,7 +11,7 @@ from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.gemma4v import clamped
 from vlmconv.projectors.graphs.geometry import ceil_div
 
-#: The samples in a row of the Unified models, and in a piece that the conformer takes at once.
+#: The samples per token of the Unified models, and in a piece that the conformer takes at once.
 FRAME = 640
 SEGMENT = 30 * 16_000
 
@@ -54,11 +57,11 @@ class Gemma4Audio(Graph):
 
     def audio(self, samples: int) -> Layout:
         whole, rest = divmod(samples, SEGMENT)
-        rows = whole * _rows(SEGMENT) + (max(_rows(rest), 1) if rest else 0)
-        return Layout((_MARKERS[0], rows, _MARKERS[1]))
+        tokens = whole * _token_count(SEGMENT) + (max(_token_count(rest), 1) if rest else 0)
+        return Layout((_MARKERS[0], tokens, _MARKERS[1]))
 
     def trained_audio(self, samples: int) -> int:
-        return _rows(min(samples, SEGMENT))
+        return _token_count(min(samples, SEGMENT))
 
 
 @graph("gemma4ua", modality="audio")
@@ -77,6 +80,6 @@ class Gemma4UnifiedAudio(Graph):
         return ceil_div(samples, FRAME)
 
 
-def _rows(samples: int) -> int:
+def _token_count(samples: int) -> int:
     """A frame needs one hop and one sample beyond its centre; two convolutions then halve the frames."""
     return ceil_div(max(samples - 1, 0) // _HOP, 4)

@@ -1,4 +1,7 @@
-"""Gemma 4's image encoders: a tower with 2-D RoPE and pooling, and the Unified models' single layer."""
+"""Gemma 4's image encoders: a tower with 2-D RoPE and pooling, and the Unified models' single layer.
+
+llama.cpp: `mtmd_graph_gemma4uv` in models/gemma4uv.cpp and `mtmd_graph_gemma4v` in models/gemma4v.cpp.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ from vlmconv.projectors.graphs.base import OUT, Dimension, Slot, graph
 from vlmconv.projectors.graphs.dynamic import Dynamic
 from vlmconv.projectors.graphs.geometry import Size
 
-#: The processor's budget of rows, to which it scales every image.
+#: The processor's token budget, to which it scales every image.
 SOFT_TOKENS = "vlmconv.processor.max_soft_tokens"
 #: The scalars beside a matrix that clamp its input and its output.
 BOUNDS = ("input_min", "input_max", "output_min", "output_max")

@@ -1,4 +1,7 @@
-"""Image sizing rules that several graphs share. The runtime works in float32, and so do its rules here."""
+"""Image sizing rules that several graphs share. The runtime works in float32, and so do its rules here.
+
+llama.cpp: the preprocessors in mtmd-image.cpp.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""A Qwen-like tower with RMS norms, a convolution that merges 2x2 patches, and a gated projector."""
+"""A Qwen-like tower with RMS norms, a convolution that merges 2x2 patches, and a gated projector.
+
+llama.cpp: `mtmd_graph_glm4v` in models/glm4v.cpp.
+"""
 
 from collections.abc import Iterator
 

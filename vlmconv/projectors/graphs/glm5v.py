@@ -1,4 +1,7 @@
-"""GLM-OCR's tower with clamped gates, run on an image that is padded to whole cells."""
+"""GLM-OCR's tower with clamped gates, run on an image that is padded to whole cells.
+
+llama.cpp: `mtmd_graph_glm4v` in models/glm4v.cpp.
+"""
 
 import math
 from bisect import bisect_right

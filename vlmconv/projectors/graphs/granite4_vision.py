@@ -1,4 +1,7 @@
-"""SigLIP on LLaVA-NeXT's tiles, and several Q-Formers over windows of its blocks' outputs, joined in each row."""
+"""SigLIP on LLaVA-NeXT's tiles, and several Q-Formers over windows of its blocks' outputs, concatenated per token.
+
+llama.cpp: `mtmd_graph_granite4_vision` in models/granite4-vision.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -64,4 +67,4 @@ class Granite4Vision(Mlp):
 
     def image(self, width: int, height: int) -> Layout:
         canvas = best_fit(width, height, self.canvases)
-        return Layout((self.stitched_rows(width, height, canvas), "\n"), canvas, self._grid(canvas))
+        return Layout((self.stitched_tokens(width, height, canvas), "\n"), canvas, self._grid(canvas))

@@ -1,4 +1,7 @@
-"""A conformer on pairs of mel frames, which attends within stretches, and a Q-Former on windows of its rows."""
+"""A conformer on pairs of mel frames, with block-wise attention, and a Q-Former on windows of its output.
+
+llama.cpp: `mtmd_graph_granite_speech` in models/granite-speech.cpp.
+"""
 
 from collections.abc import Iterator
 

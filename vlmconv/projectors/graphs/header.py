@@ -1,4 +1,7 @@
-"""One encoder's view of a file's keys and tensor shapes."""
+"""One encoder's view of a file's keys and tensor shapes.
+
+llama.cpp: the loader in mtmd-model.cpp.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +59,7 @@ class EncoderHeader:
         return tuple(self._value(key, default, "FLOAT32[]"))
 
     def shape(self, name: str, rank: int) -> Shape:
-        """A tensor's shape with exactly `rank` dimensions; GGUF writers add and drop leading 1s freely."""
+        """A tensor's shape with exactly `rank` dimensions."""
         if name not in self.tensors:
             raise FormatError(f"tensor {name} is missing")
         return with_rank(self.tensors[name].shape, rank)

@@ -1,4 +1,7 @@
-"""Whisper's encoder on chunks of 4 seconds without padding, then averaging, a strided convolution and an MLP."""
+"""Whisper's encoder on chunks of 4 seconds without padding, then averaging, a strided convolution and an MLP.
+
+llama.cpp: `mtmd_graph_whisper_enc` in models/whisper-enc.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -13,7 +16,7 @@ SECONDS = 4
 _FRAMES = SECONDS * Qwen2Audio.sample_rate // HOP
 
 
-def _rows(frames: int) -> int:
+def _token_count(frames: int) -> int:
     whole, rest = divmod(frames, _FRAMES)
     return whole * _FRAMES // 8 + ceil_div(ceil_div(rest, 2) // 2, 2)
 
@@ -31,10 +34,10 @@ class HiggsAudio(Qwen2Audio):
         yield from parts.linear("mm.a.mlp.2", OUT, "projector width")
 
     def audio(self, samples: int) -> Layout:
-        if not (rows := _rows(samples // HOP)):
+        if not (tokens := _token_count(samples // HOP)):
             raise UsageError(f"llama.cpp cannot encode less than {3 * HOP / self.sample_rate} s of audio")
-        return Layout((self.markers[0], rows, self.markers[1]))
+        return Layout((self.markers[0], tokens, self.markers[1]))
 
     def trained_audio(self, samples: int) -> int:
         """A last chunk that is padded to the length of the others keeps its incomplete frame."""
-        return _rows(ceil_div(samples, HOP) if samples > _FRAMES * HOP else samples // HOP)
+        return _token_count(ceil_div(samples, HOP) if samples > _FRAMES * HOP else samples // HOP)

@@ -1,4 +1,7 @@
-"""A plain tower at a dynamic size, and a convolutional projector that adds a begin, an end and newline rows."""
+"""A plain tower at a dynamic size, and a convolutional projector that adds begin, end and newline embeddings.
+
+llama.cpp: `mtmd_graph_hunyuanvl` in models/hunyuanvl.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -44,7 +47,7 @@ class HunyuanVL(Dynamic):
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
-        yield from merge_faults(self)  # The graph takes any, but the runtime aborts when it lays out the rows.
+        yield from merge_faults(self)  # The graph takes any, but the runtime aborts when it lays out the tokens.
 
-    def rows(self, size: Size) -> int:
+    def token_count(self, size: Size) -> int:
         return (size[0] // self.step + 1) * (size[1] // self.step) + 2

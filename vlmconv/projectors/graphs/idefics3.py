@@ -1,4 +1,7 @@
-"""SigLIP, a pixel shuffle and one linear layer, run on tiles and an overview."""
+"""SigLIP, a pixel shuffle and one linear layer, run on tiles and an overview.
+
+llama.cpp: `mtmd_graph_siglip` in models/siglip.cpp.
+"""
 
 import math
 from collections.abc import Iterator
@@ -35,9 +38,9 @@ class Idefics3(Shuffled):
         sequence: list[str | int] = []
         for row in range(rows if columns else 0):
             for column in range(columns):
-                sequence += [f"{_AROUND}<row_{row + 1}_col_{column + 1}>", self.rows_per_view]
+                sequence += [f"{_AROUND}<row_{row + 1}_col_{column + 1}>", self.tokens_per_view]
             sequence += ["\n"] if row < rows - 1 else []
-        sequence += [f"\n\n{_AROUND}<global-img>", self.rows_per_view, _AROUND]
+        sequence += [f"\n\n{_AROUND}<global-img>", self.tokens_per_view, _AROUND]
         return Layout(tuple(sequence), (columns * self.image_size, rows * self.image_size), (columns, rows))
 
     def scaled(self, width: int, height: int) -> Size:
@@ -62,14 +65,14 @@ class Idefics3(Shuffled):
 
     def trained_image(self, width: int, height: int) -> int | None:
         if not self.flag("vlmconv.processor.do_image_splitting", True):
-            return self.rows_per_view
+            return self.tokens_per_view
         if (size := self.trained_size(width, height)) is None:
             return None
         tiles = math.prod(self._grid(size))
-        return self.rows_per_view * (tiles + (tiles > 1))
+        return self.tokens_per_view * (tiles + (tiles > 1))
 
     def trained_video(self, width: int, height: int, frames: int) -> int:
-        return self.rows_per_view * frames
+        return self.tokens_per_view * frames
 
     def _grid(self, size: Size) -> Size:
         return ceil_div(size[0], self.image_size), ceil_div(size[1], self.image_size)

@@ -1,4 +1,7 @@
-"""A tower with a class token, on an image that is padded to whole cells, and an MLP over each cell."""
+"""A tower with a class token, on an image that is padded to whole cells, and an MLP over each cell.
+
+llama.cpp: `mtmd_graph_inkling2v` in models/inkling2v.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""InternViT with a class token and layer scales, a pixel shuffle and an MLP, run on tiles and a thumbnail."""
+"""InternViT with a class token and layer scales, a pixel shuffle and an MLP, run on tiles and a thumbnail.
+
+llama.cpp: `mtmd_graph_internvl` in models/internvl.cpp.
+"""
 
 import math
 from collections.abc import Iterator
@@ -56,10 +59,10 @@ class InternVL(Shuffled):
     def image(self, width: int, height: int) -> Layout:
         tile = self.image_size
         if max(width, height) <= tile or not self._canvases():
-            return Layout(("<img>", self.rows_per_view, "</img>"), (tile, tile))
+            return Layout(("<img>", self.tokens_per_view, "</img>"), (tile, tile))
         canvas = best_fit(width, height, self._canvases())
         columns, rows = canvas[0] // tile, canvas[1] // tile
-        return Layout(("<img>", self.rows_per_view * (columns * rows + 1), "</img>"), canvas, (columns, rows))
+        return Layout(("<img>", self.tokens_per_view * (columns * rows + 1), "</img>"), canvas, (columns, rows))
 
     def trained_size(self, width: int, height: int) -> Size:
         least, most = self.tile_limits
@@ -69,10 +72,10 @@ class InternVL(Shuffled):
 
     def trained_image(self, width: int, height: int) -> int:
         tiles = math.prod(self.trained_size(width, height)) // self.image_size**2
-        return self.rows_per_view * (tiles + (tiles > 1 and self.flag("vlmconv.processor.use_thumbnail", True)))
+        return self.tokens_per_view * (tiles + (tiles > 1 and self.flag("vlmconv.processor.use_thumbnail", True)))
 
     def trained_video(self, width: int, height: int, frames: int) -> int:
-        return self.rows_per_view * frames
+        return self.tokens_per_view * frames
 
     def _canvases(self) -> list[Size]:
         (least, most), tile = self.tile_limits, self.image_size

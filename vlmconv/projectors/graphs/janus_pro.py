@@ -1,4 +1,7 @@
-"""SigLIP at one size and an MLP with the tower's activation. It adds no markers."""
+"""SigLIP at one size and an MLP with the tower's activation. It adds no markers.
+
+llama.cpp: `mtmd_graph_siglip` in models/siglip.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""Kanana-V: Qwen2-VL's tower without its merger, and a convolutional projector, the C-Abstractor."""
+"""Kanana-V: Qwen2-VL's tower without its merger, and a convolutional projector, the C-Abstractor.
+
+llama.cpp has no graph for this; it runs in PyTorch.
+"""
 
 from collections.abc import Iterator
 
@@ -69,6 +72,6 @@ def _bottleneck(name: str, inputs: int, width: int) -> Iterator[Slot]:
     yield Slot(f"{name}.depthwise.weight", (width, 1, 3, 3), Role.CONVOLUTION)
     for part in (*matrices, "depthwise"):
         yield from parts.norm(f"{name}.{part}_norm", width)
-    # These see one row for a whole image, so their errors do not average out.
+    # These see one vector for a whole image, so their errors do not average out.
     yield from parts.linear(f"{name}.squeeze", round(inputs / 4), width, role=Role.PRECISE)
     yield from parts.linear(f"{name}.excite", width, round(inputs / 4), role=Role.PRECISE)

@@ -1,4 +1,7 @@
-"""MoonViT: a resized position table, rotary positions and a merger, run on the whole image, padded to whole cells."""
+"""MoonViT: a resized position table, rotary positions and a merger, run on the whole image, padded to whole cells.
+
+llama.cpp: `mtmd_graph_kimik25` in models/kimik25.cpp and `mtmd_graph_kimivl` in models/kimivl.cpp.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""SigLIP 2 with a resized position table, a pixel shuffle and an MLP. A large image becomes tiles and a thumbnail."""
+"""SigLIP 2 with a resized position table, a pixel shuffle and an MLP. A large image becomes tiles and a thumbnail.
+
+llama.cpp: `mtmd_graph_siglip` in models/siglip.cpp.
+"""
 
 from collections.abc import Iterator
 from math import isqrt
@@ -8,7 +11,7 @@ from vlmconv.projectors.graphs.base import OUT, Layout, Slot, graph
 from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS, Dynamic, Limits, processor_size
 from vlmconv.projectors.graphs.geometry import MAX_TILES, Size, closest_grid, tile_grids
 
-#: The runtime's limits of one view, in rows. No key changes them.
+#: The runtime's limits of one view, in tokens. No key changes them.
 CELLS = (64, 256)
 #: The values of `image_resize_algo`, by Pillow's numbers.
 FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -70,22 +73,24 @@ class Lfm2(Dynamic):
         whole = processor_size(width, height, self.step, self.limits)
         grid = self._grid(width, height, self.limits)
         if grid is None:
-            return Layout((start, self.rows(whole), end), whole)
+            return Layout((start, self.token_count(whole), end), whole)
         columns, rows = grid
         sequence: list[str | int] = [start]
         for row in range(rows):
             for column in range(columns):
-                sequence += [f"<|img_row_{row + 1}_col_{column + 1}|>", self.rows((self.tile, self.tile))]
-        return Layout((*sequence, thumbnail, self.rows(whole), end), (columns * self.tile, rows * self.tile), grid)
+                sequence += [f"<|img_row_{row + 1}_col_{column + 1}|>", self.token_count((self.tile, self.tile))]
+        return Layout(
+            (*sequence, thumbnail, self.token_count(whole), end), (columns * self.tile, rows * self.tile), grid
+        )
 
     def trained_image(self, width: int, height: int) -> int:
         limits = self.stated_limits(*TRAINED_IMAGE_KEYS) or self.limits
-        whole = self.rows(processor_size(width, height, self.step, limits))
+        whole = self.token_count(processor_size(width, height, self.step, limits))
         grid = self._grid(width, height, limits)
         if grid is None:
             return whole
         tiles = grid[0] * grid[1]
-        return tiles * self.rows((self.tile, self.tile)) + whole * (tiles > 1 and self.flag(THUMBNAIL, True))
+        return tiles * self.token_count((self.tile, self.tile)) + whole * (tiles > 1 and self.flag(THUMBNAIL, True))
 
     def _grid(self, width: int, height: int, limits: Limits) -> Size | None:
         """None for an image that stays whole."""

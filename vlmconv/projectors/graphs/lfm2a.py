@@ -1,4 +1,7 @@
-"""NeMo's FastConformer: strided convolutions to an eighth of the mel frames, conformer blocks, and an MLP."""
+"""NeMo's FastConformer: strided convolutions to an eighth of the mel frames, conformer blocks, and an MLP.
+
+llama.cpp: `mtmd_graph_conformer` in models/conformer.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -61,7 +64,7 @@ class Lfm2Audio(Conformer):
 
     def slots(self) -> Iterator[Slot]:
         yield from super().slots()
-        # Only its shape is read: for the width of a row, and as a limit of the length.
+        # Only its shape is read: for the embedding width, and as a limit of the length.
         yield Slot(TABLE, (None, OUT), Role.MATRIX)
 
     def audio(self, samples: int) -> Layout:

@@ -1,4 +1,7 @@
-"""LFM3's towers, whose blocks have either grouped-query attention or a gated short convolution."""
+"""LFM3's towers, whose blocks have either grouped-query attention or a gated short convolution.
+
+llama.cpp: `mtmd_graph_lfm3a` in models/lfm3a.cpp and `mtmd_graph_lfm3vl` in models/lfm3vl.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -10,7 +13,7 @@ from vlmconv.projectors.graphs.lfm2a import SHRINK, adapter, subsampling
 from vlmconv.projectors.graphs.qwen import Qwen3, cell_mlp, paired_kernels
 from vlmconv.projectors.graphs.whisper import HOP
 
-#: The runtime gives an image no more rows than this, unless a flag says so.
+#: The runtime gives an image no more tokens than this, unless a flag says so.
 MOST_CELLS = 4096
 FILTERS = {2: "bilinear", 3: "bicubic"}
 #: The samples of one mel frame.
@@ -80,7 +83,7 @@ class Lfm3Audio(Graph):
         yield from adapter(self)
 
     def audio(self, samples: int) -> Layout:
-        """Beside a vision encoder, a sound stands between an image's markers."""
+        """Beside a vision encoder, audio stands between an image's markers."""
         markers = Lfm3Vision.markers if self.flag("clip.has_vision_encoder") else ()
         return Layout((*markers[:1], self.trained_audio(samples), *markers[1:]))
 

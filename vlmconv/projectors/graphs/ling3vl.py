@@ -1,4 +1,7 @@
-"""Qwen3-VL's graph without deepstack, with Qwen2-VL's sizes for video, and with another name for the last norm."""
+"""Qwen3-VL's graph without deepstack, with Qwen2-VL's sizes for video, and with another name for the last norm.
+
+llama.cpp: `mtmd_graph_ling3vl` in models/ling3vl.cpp.
+"""
 
 from collections.abc import Iterator
 

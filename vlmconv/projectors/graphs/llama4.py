@@ -1,4 +1,7 @@
-"""A ViT with rotary positions and its class token last, a pixel shuffle and an MLP, run on tiles and an overview."""
+"""A ViT with rotary positions and its class token last, a pixel shuffle and an MLP, run on tiles and an overview.
+
+llama.cpp: `mtmd_graph_llama4` in models/llama4.cpp.
+"""
 
 import itertools
 import math
@@ -63,14 +66,14 @@ class Llama4(Shuffled):
     def image(self, width: int, height: int) -> Layout:
         tile, (start, end) = self.image_size, self.markers
         if max(width, height) <= tile:
-            return Layout((start, self.rows_per_view, end), (tile, tile))
+            return Layout((start, self.tokens_per_view, end), (tile, tile))
         canvas = best_fit(width, height, self._canvases())
         columns, rows = canvas[0] // tile, canvas[1] // tile
-        return Layout((start, self.rows_per_view * (columns * rows + 1), end), canvas, (columns, rows))
+        return Layout((start, self.tokens_per_view * (columns * rows + 1), end), canvas, (columns, rows))
 
     def trained_image(self, width: int, height: int) -> int:
         tiles = math.prod(self.trained_size(width, height)) // self.image_size**2
-        return self.rows_per_view * (tiles + (tiles > 1))
+        return self.tokens_per_view * (tiles + (tiles > 1))
 
     def trained_size(self, width: int, height: int, longest: int = MAX_TILES) -> Size:
         """The processor takes the fewest tiles among the grids that enlarge the image least, or shrink it least.

@@ -1,4 +1,7 @@
-"""The video paths of Video-LLaVA and LLaVA-NeXT-Video: a tower for each frame, optional pooling, and an MLP."""
+"""The video paths of Video-LLaVA and LLaVA-NeXT-Video: a tower for each frame, optional pooling, and an MLP.
+
+llama.cpp has no graph for this; it runs in PyTorch.
+"""
 
 from collections.abc import Iterator
 
@@ -18,7 +21,7 @@ POOL_MODES = ("average", "max", "conv")
 
 @graph("video_llava")
 class VideoLlava(TorchGraph):
-    """Every row of the tower is projected, the class token's too."""
+    """Every output token of the tower is projected, the class token too."""
 
     title = "Video-LLaVA"
     takes_video = True
@@ -34,7 +37,7 @@ class VideoLlava(TorchGraph):
         return int("v.class_embd" in self.tensors)
 
     @property
-    def rows_per_frame(self) -> int:
+    def tokens_per_frame(self) -> int:
         return self.side**2 + self.class_rows
 
     @property
@@ -59,7 +62,7 @@ class VideoLlava(TorchGraph):
         raise UsageError("this file holds a video encoder; for images, convert the model without --only video")
 
     def video(self, width: int, height: int, frames: int) -> Layout:
-        return Layout((self.rows_per_frame,) * frames, (self.image_size,) * 2)
+        return Layout((self.tokens_per_frame,) * frames, (self.image_size,) * 2)
 
 
 @graph("llava_next_video")
@@ -75,7 +78,7 @@ class LlavaNextVideo(VideoLlava):
         return self.integer(POOL_SIZE, maximum=self.side)
 
     @property
-    def rows_per_frame(self) -> int:
+    def tokens_per_frame(self) -> int:
         return (self.side // self.pool_size) ** 2
 
     def slots(self) -> Iterator[Slot]:

@@ -1,4 +1,7 @@
-"""A tower with rotary positions along three axes, whose wavelengths are a tensor, and an MLP over 2x2 patches."""
+"""A tower with rotary positions along three axes, whose wavelengths are a tensor, and an MLP over 2x2 patches.
+
+llama.cpp: `mtmd_graph_magevl` in models/magevl.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""Whisper's encoder, a norm over each stack of frames, and a gated MLP."""
+"""Whisper's encoder, a norm over each stack of frames, and a gated MLP.
+
+llama.cpp: `mtmd_graph_whisper_enc` in models/whisper-enc.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -29,4 +32,4 @@ class Meralion(Stacking):
         yield from parts.linear("mm.a.mlp.3", OUT, "projector width")
 
     def trained_audio(self, samples: int) -> int:
-        return self.rows_per_chunk * min(self.chunks(samples), self.integer(LONGEST_SOUND, 300) // CHUNK_SECONDS)
+        return self.tokens_per_chunk * min(self.chunks(samples), self.integer(LONGEST_SOUND, 300) // CHUNK_SECONDS)

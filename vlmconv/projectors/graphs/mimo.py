@@ -1,4 +1,7 @@
-"""MiMo-V2's encoders: a tower with banded attention, and a sound tokenizer whose codes are embedded in groups."""
+"""MiMo-V2's encoders: a tower with banded attention, and an audio tokenizer whose codes are embedded in groups.
+
+llama.cpp: `mtmd_graph_mimo_audio` in models/mimo-audio.cpp and `mtmd_graph_mimovl` in models/mimovl.cpp.
+"""
 
 from collections.abc import Iterator
 

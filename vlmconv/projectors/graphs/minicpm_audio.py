@@ -1,4 +1,7 @@
-"""MiniCPM-o's audio encoder: Whisper with attention that looks ahead only within a span, a projector and pooling."""
+"""MiniCPM-o's audio encoder: Whisper with attention that looks ahead only within a span, a projector and pooling.
+
+llama.cpp has no graph for this; it runs in PyTorch.
+"""
 
 from collections.abc import Iterator
 
@@ -9,7 +12,7 @@ from vlmconv.projectors.graphs.pytorch import ACTIVATION, TorchGraph
 from vlmconv.projectors.graphs.whisper import CHUNK_FRAMES, HOP, POSITIONS, Whisper
 
 POOL_STEP = "projector.pool_size"
-#: In rows of the tower, 50 to the second; 0 for attention without limits.
+#: In the tower's tokens, 50 to the second; 0 for attention without limits.
 SPAN = "attention.chunk_size"
 
 

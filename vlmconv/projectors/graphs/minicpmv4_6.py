@@ -1,4 +1,7 @@
-"""SigLIP with a 2x2 merger part of the way up and another at the end, run on an overview and slices."""
+"""SigLIP with a 2x2 merger part of the way up and another at the end, run on an overview and slices.
+
+llama.cpp: `mtmd_graph_minicpmv4_6` in models/minicpmv.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -65,11 +68,11 @@ class MiniCPMV46(Sliced):
         return 4 * self.patch_size
 
     def _layout(self, views: Views) -> Layout:
-        overview = (_START, self._rows(views.overview), "</image>")
-        slices = slice_parts(views.grid, self._rows(views.slice))
+        overview = (_START, self._token_count(views.overview), "</image>")
+        slices = slice_parts(views.grid, self._token_count(views.slice))
         return Layout((*overview, *slices), views.canvas, views.grid if slices else None)
 
-    def _rows(self, size: Size) -> int:
+    def _token_count(self, size: Size) -> int:
         return size[0] * size[1] // (self.scale * self.patch_size) ** 2
 
 
@@ -85,7 +88,7 @@ class MiniCPMOCR(MiniCPMV46):
 
 @graph("minicpmv4_7")
 class MiniCPMV47(MiniCPMV46):
-    """One run of rows holds the whole image: the graph itself appends the embeddings of the markers."""
+    """One run of embeddings holds the whole image: the graph itself appends the embeddings of the markers."""
 
     title = "MiniCPM-V 4.7"
 

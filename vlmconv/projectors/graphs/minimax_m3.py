@@ -1,4 +1,7 @@
-"""A tower with rotary positions along three axes, an MLP over each patch, and another over each cell."""
+"""A tower with rotary positions along three axes, an MLP over each patch, and another over each cell.
+
+llama.cpp: `mtmd_graph_minimax_m3` in models/minimax-m3.cpp.
+"""
 
 from collections.abc import Iterator
 

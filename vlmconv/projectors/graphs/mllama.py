@@ -1,4 +1,7 @@
-"""Llama 3.2 Vision: tiles that attend to one another, for a text model that reads them by cross-attention."""
+"""Llama 3.2 Vision: tiles that attend to one another, for a text model that reads them by cross-attention.
+
+llama.cpp has no graph for this; it runs in PyTorch.
+"""
 
 from collections.abc import Iterator
 
@@ -34,7 +37,7 @@ class Mllama(TorchGraph):
         return sorted(tile_grids(1, self.tiles), key=lambda grid: grid[::-1])
 
     @property
-    def rows_per_tile(self) -> int:
+    def tokens_per_tile(self) -> int:
         return self.side**2 + 1
 
     @property
@@ -44,9 +47,9 @@ class Mllama(TorchGraph):
     def slots(self) -> Iterator[Slot]:
         yield from parts.patch_embedding(self, bias=False)
         yield Slot("v.class_embd", (self.width,))
-        yield Slot("v.position_embd.weight", (self.rows_per_tile, self.width))
+        yield Slot("v.position_embd.weight", (self.tokens_per_tile, self.width))
         yield Slot("v.position_embd.gate", (1,))
-        for table, rows in (("pre_tile", 1), ("tile", self.rows_per_tile), ("post_tile", 1)):
+        for table, rows in (("pre_tile", 1), ("tile", self.tokens_per_tile), ("post_tile", 1)):
             shape = (len(self.grids) + 1, self.tiles * rows * self.width)
             yield Slot(f"v.{table}_position_embd.weight", shape, Role.LOOKUP)
             yield Slot(f"v.{table}_position_embd.gate", (1,))
@@ -72,5 +75,5 @@ class Mllama(TorchGraph):
         scales = {grid: min(grid[0] * tile / width, grid[1] * tile / height) for grid in self.grids}
         best = min((scale for scale in scales.values() if scale >= 1), default=max(scales.values()))
         columns, rows = min((grid for grid in scales if scales[grid] == best), key=lambda grid: grid[0] * grid[1])
-        runs = [self.rows_per_tile] * (columns * rows)
+        runs = [self.tokens_per_tile] * (columns * rows)
         return Layout((*self.markers, *runs), (columns * tile, rows * tile), (columns, rows))

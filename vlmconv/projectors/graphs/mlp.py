@@ -1,4 +1,7 @@
-"""CLIP or SigLIP, read after chosen blocks, and a two-layer MLP; run on one view, or on tiles and an overview."""
+"""CLIP or SigLIP, read after chosen blocks, and a two-layer MLP; run on one view, or on tiles and an overview.
+
+llama.cpp: `mtmd_graph_llava` in models/llava.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -74,19 +77,19 @@ class Mlp(Graph):
                 yield f"the grid pinpoint {width}x{height} is not a whole number of tiles of {self.image_size} pixels"
 
     def image(self, width: int, height: int) -> Layout:
-        tile, rows_per_view = self.image_size, self.side**2
+        tile, tokens_per_view = self.image_size, self.side**2
         if not self.canvases or max(width, height) <= tile:
-            return Layout((rows_per_view,), (tile, tile))
+            return Layout((tokens_per_view,), (tile, tile))
         canvas = best_fit(width, height, self.canvases)
         columns, rows = self._grid(canvas)
-        return Layout((rows_per_view,) * (columns * rows + 1), canvas, (columns, rows))
+        return Layout((tokens_per_view,) * (columns * rows + 1), canvas, (columns, rows))
 
     def trained_image(self, width: int, height: int) -> int:
         if not self.canvases:
             return self.view_side**2
-        return self.stitched_rows(width, height, _trained_canvas(width, height, self.canvases))
+        return self.stitched_tokens(width, height, _trained_canvas(width, height, self.canvases))
 
-    def stitched_rows(self, width: int, height: int, canvas: Size) -> int:
+    def stitched_tokens(self, width: int, height: int, canvas: Size) -> int:
         """The tokens that the model makes of an overview and of the tiles of this canvas."""
         overview = self.view_side**2
         columns, rows = (count * self.view_side for count in self._grid(canvas))

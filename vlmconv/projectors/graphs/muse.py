@@ -1,4 +1,8 @@
-"""Muse's encoders: a tower with attention windows, and stages of causal convolutions on the samples of a sound."""
+"""Muse's encoders: a tower with attention windows, and stages of causal convolutions on audio samples.
+
+llama.cpp: `mtmd_graph_muse_glimmer` in models/muse-glimmer.cpp and `mtmd_graph_muse_spark_audio` in
+models/muse-spark-audio.cpp.
+"""
 
 import math
 from collections.abc import Iterable, Iterator

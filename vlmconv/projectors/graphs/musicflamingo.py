@@ -1,4 +1,7 @@
-"""Whisper's encoder, the average of each pair of rows, and an MLP."""
+"""Whisper's encoder, the average of each pair of frames, and an MLP.
+
+llama.cpp: `mtmd_graph_whisper_enc` in models/whisper-enc.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,8 @@
-"""Nemotron's encoders: the RADIO tower at one size or at any, and the Parakeet conformer."""
+"""Nemotron's encoders: the RADIO tower at one size or at any, and the Parakeet conformer.
+
+llama.cpp: `mtmd_graph_nemotron_omni` in models/nemotron-omni.cpp, `mtmd_graph_nemotron_v2_vl` in
+models/nemotron-v2-vl.cpp and `mtmd_graph_parakeet` in models/parakeet.cpp.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +20,7 @@ from vlmconv.projectors.graphs.whisper import HOP, WINDOW
 
 MOST_TILES = "vlmconv.processor.max_tiles"
 THUMBNAIL = "vlmconv.processor.use_thumbnail"
-#: The runtime's loader asks for these even in a file of sound alone.
+#: The runtime's loader asks for these even in a file with audio alone.
 VISION_PROJECTOR = ("mm.model.mlp.0.weight", "mm.model.mlp.1.weight", "mm.model.mlp.3.weight")
 FOURIER_BINS = 257
 
@@ -42,7 +46,7 @@ class NemotronVl(Graph):
     required_keys = {_SCALE: "UINT32"}
 
     @property
-    def rows(self) -> int:
+    def tokens_per_view(self) -> int:
         return (self.side // self.integer(_SCALE)) ** 2
 
     def slots(self) -> Iterator[Slot]:
@@ -54,14 +58,14 @@ class NemotronVl(Graph):
             yield f"a side of {self.side} patches cannot be merged in groups of {scale}"
 
     def image(self, width: int, height: int) -> Layout:
-        return Layout((self.rows,), (self.image_size, self.image_size))
+        return Layout((self.tokens_per_view,), (self.image_size, self.image_size))
 
     def trained_image(self, width: int, height: int) -> int | None:
         if not self.has(MOST_TILES):
             return None
         grids = tile_grids(1, self.integer(MOST_TILES, maximum=MAX_TILES))
         tiles = math.prod(closest_grid(width, height, self.image_size, grids))
-        return self.rows * (tiles + (tiles > 1 and self.flag(THUMBNAIL, True)))
+        return self.tokens_per_view * (tiles + (tiles > 1 and self.flag(THUMBNAIL, True)))
 
 
 @graph("nemotron_omni")

@@ -1,4 +1,7 @@
-"""Two transformers on stacked frames: one for the speech, and one that says which speakers are active in each row."""
+"""Two transformers on stacked frames: one for the speech, and one that says which speakers are active per token.
+
+llama.cpp: `mtmd_graph_nemotron_transcribe` in models/nemotron-transcribe.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -11,7 +14,7 @@ from vlmconv.projectors.graphs.header import MAX_BLOCKS
 from vlmconv.projectors.graphs.nemotron import spectrogram
 from vlmconv.projectors.graphs.whisper import HOP
 
-#: The frames in a row.
+#: The frames per token.
 STACK = 8
 _SHORTEST = 512
 
@@ -32,7 +35,7 @@ class Transcribe(Graph):
         for block in parts.block_names(self):
             for part in "qk":
                 yield from parts.norm(f"{block}.attn_{part}_norm", self.width // self.heads)
-        # A speaker is active or not, so rounding here changes a row by much or not at all.
+        # A speaker is active or not, so rounding here changes an embedding either greatly or not at all.
         yield from (slot._replace(role=Role.PRECISE) if slot.role is Role.MATRIX else slot for slot in self._speakers())
         yield from parts.norm("a.fusion.asr_norm", self.width)
         yield from parts.norm("a.fusion.spk_norm", "speakers")

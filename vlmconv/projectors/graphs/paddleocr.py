@@ -1,4 +1,7 @@
-"""SigLIP at a dynamic size, with 2-D rotary positions beside its table, and an MLP over cells of 2x2 patches."""
+"""SigLIP at a dynamic size, with 2-D rotary positions beside its table, and an MLP over cells of 2x2 patches.
+
+llama.cpp: `mtmd_graph_paddleocr` in models/paddleocr.cpp.
+"""
 
 from collections.abc import Iterator
 

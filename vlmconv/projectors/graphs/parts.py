@@ -1,4 +1,7 @@
-"""Groups of tensors that many graphs share. In each, `bias` is True (needed), False (never read) or None (either)."""
+"""Groups of tensors that many graphs share. In each, `bias` is True (needed), False (never read) or None (either).
+
+llama.cpp: `mtmd_graph::build_vit` in mtmd-graph.cpp, and the loader in mtmd-model.cpp.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 

@@ -1,4 +1,4 @@
-"""The blocks of the Perception Encoder and its kin."""
+"""The blocks of the Perception Encoder and of towers like it."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""SigLIP 2 with a resized position table and no final norm, and an MLP on each patch."""
+"""SigLIP 2 with a resized position table and no final norm, and an MLP on each patch.
+
+llama.cpp: `mtmd_graph_siglip` in models/siglip.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -29,7 +32,7 @@ class Phi4(Dynamic):
         """SigLIP 2's search for the largest scale within a budget: here the image's own whole patches, in limits."""
         step = self.step
         least, most = (pixels // step**2 for pixels in self.limits)
-        budget = min(max(self.rows((width, height)), least, 1), most)
+        budget = min(max(self.token_count((width, height)), least, 1), most)
 
         def scaled(scale: float) -> Size:
             columns, rows = (max(int(-(-side * scale // step)), 1) for side in (width, height))
@@ -38,5 +41,5 @@ class Phi4(Dynamic):
         fits, too_large = 1e-6, 100.0
         while too_large - fits >= 1e-5:
             middle = (fits + too_large) / 2
-            fits, too_large = (middle, too_large) if self.rows(scaled(middle)) <= budget else (fits, middle)
+            fits, too_large = (middle, too_large) if self.token_count(scaled(middle)) <= budget else (fits, middle)
         return scaled(fits)

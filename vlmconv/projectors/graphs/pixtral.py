@@ -1,4 +1,7 @@
-"""A tower with RMS norms and 2-D rotary positions, an optional patch merger and an MLP, run on the whole image."""
+"""A tower with RMS norms and 2-D rotary positions, an optional patch merger and an MLP, run on the whole image.
+
+llama.cpp: `mtmd_graph_pixtral` in models/pixtral.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -74,16 +77,16 @@ class Pixtral(_PixtralTower):
         yield from super().slots()
         yield Slot(BREAK_ROW, (OUT,))
 
-    def rows(self, size: Size) -> int:
-        """Each line of cells but the last ends in a break row."""
-        return super().rows(size) + size[1] // self.step - 1
+    def token_count(self, size: Size) -> int:
+        """Each line of cells but the last ends in the embedding of [IMG_BREAK]."""
+        return super().token_count(size) + size[1] // self.step - 1
 
     def image(self, width: int, height: int) -> Layout:
         if self.longest_edge:
             size = self._whole_cells(self._shrunk(width, height))
         else:
             size = runtime_size(width, height, self.step, self.limits)
-        return Layout((self.rows(size), *self.markers), size)
+        return Layout((self.token_count(size), *self.markers), size)
 
 
 @graph("lightonocr")
@@ -98,4 +101,4 @@ class LightOnOcr(_PixtralTower):
         sides = np.array((width, height), np.float32)
         cells = np.ceil(sides * (np.float32(longest) / sides).min() / np.float32(self.step))
         size = int(cells[0]) * self.step, int(cells[1]) * self.step
-        return Layout((self.markers[0], self.rows(size), self.markers[1]), size)
+        return Layout((self.markers[0], self.token_count(size), self.markers[1]), size)

@@ -1,4 +1,4 @@
-"""What the projector types share that llama.cpp has no graph for. They are vlmconv's own, and run in PyTorch."""
+"""The base of the projector types that llama.cpp has no graph for. They are vlmconv's own, and run in PyTorch."""
 
 from collections.abc import Iterator
 from math import isqrt
@@ -57,7 +57,7 @@ class TorchGraph(Graph):
             yield "this graph needs at least one block"
 
     def square_tables(self, *names: str) -> Iterator[str]:
-        """The faults of tables that are resized to the patches."""
+        """Errors for position tables that are not square, and so cannot be resized to the patch grid."""
         for name in names:
             if name in self.tensors and isqrt(rows := self.shape(name, 2)[0]) ** 2 != rows:
                 yield f"{name} has {rows} rows, which do not form a square grid"

@@ -1,4 +1,7 @@
-"""Qwen's towers: a patch kernel for each of two frames, 2-D rotary positions, and an MLP over cells of 2x2 patches."""
+"""Qwen's towers: a patch kernel for each of two frames, 2-D rotary positions, and an MLP over cells of 2x2 patches.
+
+llama.cpp: `mtmd_graph_qwen2vl` in models/qwen2vl.cpp and `mtmd_graph_qwen3vl` in models/qwen3vl.cpp.
+"""
 
 from collections.abc import Iterator
 from math import isqrt
@@ -38,7 +41,7 @@ def resized_table(graph: Graph, required: bool = True) -> Slot:
 
 
 def cell_mlp(graph: Dynamic, first: str = "mm.0", second: str = "mm.2") -> Iterator[Slot]:
-    """Two layers that make a row of each cell's patches."""
+    """Two layers that make one embedding of each cell's patches."""
     yield from parts.linear(first, f"width of {first}", graph.merge**2 * graph.width)
     yield from parts.linear(second, OUT, f"width of {first}")
 
@@ -118,7 +121,7 @@ class Qwen3(Qwen2):
 
     @property
     def deepstack(self) -> list[str]:
-        """The mergers whose features follow the main one in each row. The runtime goes by their presence."""
+        """The mergers whose features follow the main one in each embedding. The runtime goes by their presence."""
         names = (f"v.deepstack.{block}" for block in range(self.blocks))
         return [name for name in names if any(f"{name}.{part}.weight" in self.tensors for part in ("fc1", "fc2"))]
 

@@ -1,4 +1,7 @@
-"""Three 2-D convolutions over each second of sound, Whisper's blocks within windows of eight, and an MLP."""
+"""Three 2-D convolutions over each second of audio, Whisper's blocks within windows of eight, and an MLP.
+
+llama.cpp: `mtmd_graph_qwen3a` in models/qwen3a.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -10,7 +13,7 @@ from vlmconv.projectors.graphs.whisper import HOP, MAX_MEL_BINS, MelGraph
 
 #: The mel frames that are convolved together, and those that attend to each other.
 STEM_FRAMES, ATTENDED_FRAMES = 100, 800
-#: The samples up to which the model's processor pads a sound.
+#: The samples up to which the model's processor pads audio.
 SHORTEST_SOUND = "vlmconv.processor.min_length"
 
 _SHRINK = 8
@@ -40,11 +43,11 @@ class Qwen3Audio(MelGraph):
         yield from parts.linear("mm.a.mlp.2", OUT, "projector width")
 
     def audio(self, samples: int) -> Layout:
-        return Layout((self.markers[0], self._rows(max(samples, HOP)), self.markers[1]))
+        return Layout((self.markers[0], self._token_count(max(samples, HOP)), self.markers[1]))
 
     def trained_audio(self, samples: int) -> int:
-        return self._rows(max(samples, self.integer(SHORTEST_SOUND, 0, minimum=0)))
+        return self._token_count(max(samples, self.integer(SHORTEST_SOUND, 0, minimum=0)))
 
-    def _rows(self, samples: int) -> int:
+    def _token_count(self, samples: int) -> int:
         whole, rest = divmod(samples // HOP, STEM_FRAMES)
         return whole * self.positions + ceil_div(rest, _SHRINK)

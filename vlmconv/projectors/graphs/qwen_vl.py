@@ -1,4 +1,7 @@
-"""The first Qwen-VL: a plain tower, read by a resampler with a fixed number of queries."""
+"""The first Qwen-VL: a plain tower, read by a resampler with a fixed number of queries.
+
+llama.cpp has no graph for this; it runs in PyTorch.
+"""
 
 from collections.abc import Iterator
 

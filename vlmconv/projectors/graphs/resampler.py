@@ -1,4 +1,7 @@
-"""SigLIP, and learned queries that attend to its patches, run on an overview and slices."""
+"""SigLIP, and learned queries that attend to its patches, run on an overview and slices.
+
+llama.cpp: `mtmd_graph_minicpmv` in models/minicpmv.cpp.
+"""
 
 from collections.abc import Iterator
 

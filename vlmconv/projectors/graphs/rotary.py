@@ -1,4 +1,7 @@
-"""What rotary positions along two axes ask of a tower."""
+"""The head sizes that 2-D RoPE requires.
+
+llama.cpp: `mtmd_graph::build_rope_2d` in mtmd-graph.cpp.
+"""
 
 from collections.abc import Iterator
 

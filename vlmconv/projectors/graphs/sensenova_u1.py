@@ -1,4 +1,7 @@
-"""No blocks: a patch kernel, rotary positions on its outputs, and a second kernel over cells of 2x2 patches."""
+"""No blocks: a patch kernel, rotary positions on its outputs, and a second kernel over cells of 2x2 patches.
+
+llama.cpp: `mtmd_graph_sensenova_u1` in models/sensenova-u1.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -8,7 +11,7 @@ from vlmconv.projectors.graphs.base import OUT, Slot, graph
 from vlmconv.projectors.graphs.dynamic import PIXEL_KEYS, Dynamic
 from vlmconv.projectors.graphs.qwen import rotary_faults
 
-#: The runtime's limits, in rows. It requires the pixel keys, and then passes over them.
+#: The runtime's limits, in tokens. It requires the pixel keys, and then ignores them.
 CELLS = (16, 4096)
 
 

@@ -1,4 +1,7 @@
-"""Towers of a fixed size whose patches are merged in squares by a pixel shuffle."""
+"""Towers of a fixed size whose patches are merged in squares by a pixel shuffle.
+
+llama.cpp: `mtmd_graph::build_patch_merge_permute` in mtmd-graph.cpp.
+"""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -15,7 +18,7 @@ class Shuffled(Graph):
         return self.integer("projector.scale_factor", minimum=self.least_scale)
 
     @property
-    def rows_per_view(self) -> int:
+    def tokens_per_view(self) -> int:
         return (self.side // self.scale) ** 2
 
     def faults(self) -> Iterator[str]:

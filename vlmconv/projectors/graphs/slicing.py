@@ -1,4 +1,7 @@
-"""MiniCPM-V's views of an image: an overview and a grid of slices, all of about one area and of any shape."""
+"""MiniCPM-V's views of an image: an overview and a grid of slices, all of about one area and of any shape.
+
+llama.cpp: `mtmd_image_preprocessor_llava_uhd` and `mtmd_image_preprocessor_minicpmv` in mtmd-image.cpp.
+"""
 
 import math
 from collections.abc import Callable
@@ -100,7 +103,7 @@ class Sliced(Graph):
         return self.integer("max_slice_nums", 9, minimum=0, maximum=MAX_TILES) or 9
 
 
-def slice_parts(grid: Size, rows_per_slice: int, name: str = "slice") -> list[str | int]:
+def slice_parts(grid: Size, tokens_per_slice: int, name: str = "slice") -> list[str | int]:
     """Each slice between its markers, and a newline between the rows of the grid."""
-    line: list[str | int] = [f"<{name}>", rows_per_slice, f"</{name}>"]
+    line: list[str | int] = [f"<{name}>", tokens_per_slice, f"</{name}>"]
     return ([*line * grid[0], "\n"] * grid[1])[:-1]

@@ -1,4 +1,7 @@
-"""A tower, two strided convolutions and one matrix, run on square windows of an image and then on all of it."""
+"""A tower, two strided convolutions and one matrix, run on square windows of an image and then on all of it.
+
+llama.cpp: `mtmd_graph_step3vl` in models/step3vl.cpp.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -43,16 +46,16 @@ class Step3(Graph):
 
     def image(self, width: int, height: int) -> Layout:
         columns, rows = self.windows(width, height)
-        line: list[str | int] = ["<patch_start>", self._rows(WINDOW), "<patch_end>"] * columns
+        line: list[str | int] = ["<patch_start>", self._token_count(WINDOW), "<patch_end>"] * columns
         windows = ([*line, "<patch_newline>"] * rows)[:-1]
-        sequence = (*windows, "<im_start>", self._rows(self.image_size), "<im_end>")
+        sequence = (*windows, "<im_start>", self._token_count(self.image_size), "<im_end>")
         if not windows:
             return Layout(sequence, (self.image_size, self.image_size))
         return Layout(sequence, (columns * WINDOW, rows * WINDOW), (columns, rows))
 
     def trained_image(self, width: int, height: int) -> int:
         columns, rows = self.windows(width, height, float)
-        return columns * rows * self._rows(WINDOW) + self._rows(self.image_size)
+        return columns * rows * self._token_count(WINDOW) + self._token_count(self.image_size)
 
     def windows(self, width: int, height: int, real: Callable[[float], Any] = np.float32) -> Size:
         """Their columns and rows, or none. The runtime and the model's processor differ only in their `real` type."""
@@ -69,5 +72,5 @@ class Step3(Graph):
         columns, rows = (max(int(ratio) + bool(ratio % 1 > real(0.2)), 1) for ratio in ratios)
         return columns, rows
 
-    def _rows(self, side: int) -> int:
+    def _token_count(self, side: int) -> int:
         return (side // (4 * self.patch_size)) ** 2

@@ -1,4 +1,7 @@
-"""Two pyramids of causal ConvNeXt blocks on the waveform, each with a projector. Their rows are added."""
+"""Two pyramids of causal ConvNeXt blocks on the waveform, each with a projector. Their outputs are added.
+
+llama.cpp: `mtmd_graph_vibevoice_asr` in models/vibevoice-asr.cpp.
+"""
 
 from collections.abc import Iterator
 from itertools import count

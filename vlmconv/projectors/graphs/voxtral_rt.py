@@ -1,4 +1,7 @@
-"""A causal encoder with rotary positions and a sliding window, which takes sound only as a stream."""
+"""A causal encoder with rotary positions and a sliding window, which takes audio only as a stream.
+
+llama.cpp: `mtmd_graph_voxtral_rt` in models/voxtral-rt.cpp.
+"""
 
 from collections.abc import Iterator
 
@@ -11,7 +14,7 @@ HEAD, WINDOW = "attention.head_dim", "window_size"
 ROTARY_BASE = 1_000_000
 #: The most frames that one pass encodes.
 _PASS = 400
-#: The rows of silence before a sound, and after it beyond the delay.
+#: The tokens of silence before the audio, and after it beyond the delay.
 _BEFORE, _AFTER = 32, 11
 
 

@@ -1,4 +1,7 @@
-"""Whisper on chunks of 30 s, with the projectors of Qwen2-Audio, Voxtral, GLM-ASR and Ultravox: whisper-enc.cpp."""
+"""Whisper on chunks of 30 s, with the projectors of Qwen2-Audio, Voxtral, GLM-ASR and Ultravox.
+
+llama.cpp: `mtmd_graph_whisper_enc` in models/whisper-enc.cpp.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -55,13 +58,13 @@ class MelGraph(Graph):
 
 
 class Whisper(MelGraph):
-    """Subclasses add a projector. Every chunk, however little audio it holds, gives `rows_per_chunk` tokens."""
+    """Subclasses add a projector. Every chunk, however little audio it holds, gives `tokens_per_chunk` tokens."""
 
     #: How many neighbouring positions are averaged before the final norm.
     pooling = 1
 
     @property
-    def rows_per_chunk(self) -> int:
+    def tokens_per_chunk(self) -> int:
         return POSITIONS // self.pooling
 
     def tower(self) -> Iterator[Slot]:
@@ -104,7 +107,7 @@ class Whisper(MelGraph):
             yield f"a.conv1d.1.bias repeats every {frames} frames, which does not divide a chunk's {CHUNK_FRAMES}"
 
     def audio(self, samples: int) -> Layout:
-        return Layout((*self.markers[:1], self.rows_per_chunk * self.chunks(samples), *self.markers[1:]))
+        return Layout((*self.markers[:1], self.tokens_per_chunk * self.chunks(samples), *self.markers[1:]))
 
     def chunks(self, samples: int) -> int:
         return ceil_div(samples, CHUNK_FRAMES * HOP)
@@ -136,7 +139,7 @@ class Stacking(Whisper):
         return self.integer(STACK_FACTOR, maximum=POSITIONS // self.pooling)
 
     @property
-    def rows_per_chunk(self) -> int:
+    def tokens_per_chunk(self) -> int:
         return ceil_div(CHUNK_FRAMES, self.stack) // 2 // self.pooling
 
     def faults(self) -> Iterator[str]:
@@ -145,10 +148,10 @@ class Stacking(Whisper):
         # among them. The loader's count always rounds down, and the two must agree.
         mask = self.width * self.stack - 1
         built = ((POSITIONS // self.pooling * self.width + mask) & ~mask) // (mask + 1)
-        if self.stack > 1 and built != self.rows_per_chunk:
+        if self.stack > 1 and built != self.tokens_per_chunk:
             yield (
                 f"llama.cpp aborts on stacks of {self.stack} frames at a width of {self.width}: its graph makes "
-                f"{built} rows of a chunk, but it expects {self.rows_per_chunk}"
+                f"{built} rows of a chunk, but it expects {self.tokens_per_chunk}"
             )
 
 
@@ -177,7 +180,7 @@ class GlmAsr(Voxtral):
     pooling = 1
 
     @property
-    def rows_per_chunk(self) -> int:
+    def tokens_per_chunk(self) -> int:
         return POSITIONS // self.stack
 
     def slots(self) -> Iterator[Slot]:
@@ -189,13 +192,13 @@ class GlmAsr(Voxtral):
         yield from (Slot(name, (OUT,)) for name in FRAME_ROWS)
 
     def audio(self, samples: int) -> Layout:
-        return Layout(((self.rows_per_chunk + len(FRAME_ROWS)) * self.chunks(samples),))
+        return Layout(((self.tokens_per_chunk + len(FRAME_ROWS)) * self.chunks(samples),))
 
     def trained_audio(self, samples: int) -> int | None:
         if VOXTRAL_UNAVERAGED in self.workarounds:
             return super().trained_audio(samples)
         whole, rest = divmod(min(samples, _GLM_SECONDS * self.sample_rate), CHUNK_FRAMES * HOP)
-        return whole * self.rows_per_chunk + ceil_div(rest, 2 * HOP) // self.stack
+        return whole * self.tokens_per_chunk + ceil_div(rest, 2 * HOP) // self.stack
 
 
 @graph("ultravox", modality="audio")

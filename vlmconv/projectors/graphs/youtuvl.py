@@ -1,4 +1,7 @@
-"""SigLIP's blocks with 2-D rotary positions, and windows in all but the listed ones; an MLP over 2x2 patches."""
+"""SigLIP's blocks with 2-D rotary positions, and windows in all but the listed ones; an MLP over 2x2 patches.
+
+llama.cpp: `mtmd_graph_youtuvl` in models/youtuvl.cpp.
+"""
 
 from collections.abc import Iterator
 

@@ -19,10 +19,10 @@ from vlmconv.runtime.runner import Runtime
 #: There are as many passes as give this many tokens, within these bounds.
 _TOKENS, _LEAST_PASSES, _PASSES = 24 * 1024, 8, 48
 #: Of each matrix's inputs, and of all together.
-_SAMPLE_ROWS, _SAMPLE_BYTES = 12 * 1024, 4e9
+_SAMPLE_TOKENS, _SAMPLE_BYTES = 12 * 1024, 4e9
 _RANK = 256
 #: The tokens that suffice for the first rounds of the subspace iteration.
-_ROUGH_ROWS = 3000
+_ROUGH_TOKENS = 3000
 #: The next norm shrinks a token with massive values, and its errors with it; so it counts as this many median ones.
 _LONGEST_TOKEN = 3
 
@@ -94,7 +94,7 @@ class ActivationStatistics:
                 self.by_matrix[name] = same
                 self._sharing.add(name)
                 return
-            size = min(_SAMPLE_ROWS, _SAMPLE_BYTES / (2 * sum(self._widths.values())))
+            size = min(_SAMPLE_TOKENS, _SAMPLE_BYTES / (2 * sum(self._widths.values())))
             self.by_matrix[name] = InputStatistics(self._folder / f"inputs-{len(self.by_matrix)}", width, size)
             self._latest = [*self._latest[-1:], (self.by_matrix[name], values)]
         self.by_matrix[name].add(values.reshape(-1, width))
@@ -109,7 +109,7 @@ def summarize(sample: Floats, rms: Floats) -> Inputs:
     scales = np.maximum(np.sqrt(np.einsum("ij,ij->j", sample, sample)), rms * np.float32(len(sample) ** 0.5))[:, None]
     size = min(_RANK + 32, *sample.shape)
     basis = np.random.default_rng(0).standard_normal((sample.shape[1], size), np.float32)
-    stride = max(len(sample) // _ROUGH_ROWS, 1)
+    stride = max(len(sample) // _ROUGH_TOKENS, 1)
     for rows in (sample[::stride], sample[stride // 2 :: stride], sample):
         basis = np.linalg.qr(rows.T @ (rows @ (basis / scales)) / scales)[0]
     projected = sample @ (basis / scales)

@@ -28,7 +28,7 @@ def samples(files: Sequence[Path], modality: str, runtime: Runtime) -> Iterator[
     shuffled = [files[index] for index in random.permutation(len(files))]
     for turn in count():
         for path in shuffled:
-            media: Media = _image(path, random, turn) if modality == "vision" else _sound(path, random, turn, runtime)
+            media: Media = _image(path, random, turn) if modality == "vision" else _audio(path, random, turn, runtime)
             if isinstance(media, Image) and "video" in runtime.modalities:
                 media = Video(media.pixels[None])
             chunks = sum(isinstance(part, int) for part in runtime.layout(media))
@@ -48,9 +48,9 @@ def _image(path: Path, random: np.random.Generator, turn: int) -> Image:
     return Image(np.asarray(picture))
 
 
-def _sound(path: Path, random: np.random.Generator, turn: int, runtime: Runtime) -> Sound:
-    sound = Sound.read(path, runtime.sample_rate)
-    total = len(sound.samples)
-    length = min(total if turn == 0 else round(total * random.uniform(0.6, 1)), _LONGEST_AUDIO * sound.rate)
+def _audio(path: Path, random: np.random.Generator, turn: int, runtime: Runtime) -> Sound:
+    audio = Sound.read(path, runtime.sample_rate)
+    total = len(audio.samples)
+    length = min(total if turn == 0 else round(total * random.uniform(0.6, 1)), _LONGEST_AUDIO * audio.rate)
     start = int(random.integers(total - length + 1))
-    return Sound(sound.samples[start : start + length], sound.rate)
+    return Sound(audio.samples[start : start + length], audio.rate)

@@ -26,13 +26,13 @@ class Ends:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    #: In order: lists of tokens, and for each run of rows its length.
+    #: In order: lists of tokens, and the length of each run of embeddings.
     parts: Sequence[list[int] | int]
     rows: Floats
 
 
 class Chat(Mtmd):
-    """A prompt's tokens and the values of its rows may be changed, but its runs are those of the latest `prompt`."""
+    """A caller may change a prompt's tokens and embedding values, but must keep the runs of the latest `prompt`."""
 
     def __init__(self, file: Path, text_model: Path, lora: Path | None = None, **options: Any) -> None:
         self._text_files = {"text_model": str(text_model), "lora": lora and str(lora), "vocabulary_only": False}
@@ -41,14 +41,14 @@ class Chat(Mtmd):
 
     def prompt(self, text: str, media: Media) -> Prompt:
         """`text` holds libmtmd's marker once, where the input belongs."""
-        reply, rows = self._process.exchange(*self._request(media, {"method": "prompt", "prompt": text}))
+        reply, embeddings = self._process.exchange(*self._request(media, {"method": "prompt", "prompt": text}))
         if any(token < 0 for part in reply["parts"] if isinstance(part, list) for token in part):
             text_model = self._text_files["text_model"]
             raise FormatError(
                 f"the vocabulary of {text_model} lacks a marker token; "
                 f"`vlmconv inspect {self._file} --text-model {text_model}` names it"
             )
-        return Prompt(reply["parts"], np.concatenate(rows))
+        return Prompt(reply["parts"], np.concatenate(embeddings))
 
     def logits(self, prompt: Prompt, answer: Sequence[int]) -> Floats:
         """Row i holds the logits after the prompt and the first i tokens of `answer`."""
@@ -56,7 +56,7 @@ class Chat(Mtmd):
         return np.concatenate(self._process.exchange(request, prompt.rows.tobytes())[1])
 
     def answer(self, prompt: Prompt, most: int) -> str:
-        """The likeliest token at each step, until one ends the answer or there are `most`."""
+        """Greedy decoding, up to an end-of-generation token or `most` tokens."""
         request = {"method": "answer", "parts": prompt.parts, "most": most}
         return str(self._process.exchange(request, prompt.rows.tobytes())[0]["text"])
 

@@ -66,17 +66,17 @@ class Mtmd:
         self.modalities: tuple[str, ...] = ("vision",) * self._ready["vision"] + ("audio",) * (self.sample_rate > 0)
 
     def encode(self, media: Media, taps: Taps | None = None, chunks: Iterable[int] | None = None) -> Encoding:
-        """`chunks` chooses among `Encoding.chunks` by index; the rows of the others are left out."""
+        """`chunks` chooses among `Encoding.chunks` by index; the embeddings of the others are left out."""
         chosen = None if chunks is None else list(map(int, chunks))
         streams = self._streams and isinstance(media, Sound)
         fields = {"method": "stream" if streams else "encode", "chunks": chosen, "taps": taps and taps.pattern}
-        reply, rows = self._process.exchange(*self._request(media, fields), taps)
+        reply, embeddings = self._process.exchange(*self._request(media, fields), taps)
         if streams and chosen is not None and 0 not in chosen:
-            rows = []
-        return Encoding(np.concatenate(rows or [np.empty((0, 0), np.float32)]), tuple(reply["layout"]))
+            embeddings = []
+        return Encoding(np.concatenate(embeddings or [np.empty((0, 0), np.float32)]), tuple(reply["layout"]))
 
     def load(self, path: str | os.PathLike[str]) -> Image | Sound | None:
-        """What llama.cpp's own loader makes of a file's bytes; None if it reads neither an image nor a sound there.
+        """What llama.cpp's own loader makes of a file's bytes; None if it reads neither an image nor audio there.
 
         To encode the result is to run the file as llama-server and llama-mtmd-cli do.
         """
@@ -94,7 +94,7 @@ class Mtmd:
         return self.encode(media, chunks=()).layout
 
     def count(self, media: Media) -> int:
-        """The number of rows that `encode` would give."""
+        """The number of tokens that `encode` would give."""
         return sum(part for part in self.layout(media) if isinstance(part, int))
 
     def close(self) -> None:
@@ -108,10 +108,10 @@ class Mtmd:
 
     def _text_model(self, header: GgufFile) -> Mapping[str, object]:
         """The part of the first request that names the text model."""
-        stand_in, path = StandIn.beside(header, sized=not self.build.tested), self._process.folder / "text.gguf"
-        stand_in.write(path)
-        self._streams = stand_in.streams
-        return {"text_model": str(path), "vocabulary_only": not stand_in.width}
+        stub, path = StandIn.beside(header, sized=not self.build.tested), self._process.folder / "text.gguf"
+        stub.write(path)
+        self._streams = stub.streams
+        return {"text_model": str(path), "vocabulary_only": not stub.width}
 
     def _request(self, media: Media, fields: Mapping[str, object]) -> tuple[dict[str, object], bytes]:
         needed = "audio" if isinstance(media, Sound) else "vision"

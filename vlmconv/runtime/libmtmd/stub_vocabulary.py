@@ -1,4 +1,4 @@
-"""A stand-in for the text model.
+"""A stub text model.
 
 libmtmd takes three things from the text model: a vocabulary for its markers, the kind of positions, and a width to
 check against the file's. A model loaded for its vocabulary alone has no width, and the tested release lets that pass,
@@ -46,7 +46,7 @@ class StandIn:
                 _row_width(graphs[0]) if graphs and (sized or streams) else None,
             )
         except FormatError:
-            return cls()  # libmtmd's own verdict on such a file says more.
+            return cls()  # libmtmd's own error for such a file says more.
 
     def write(self, path: Path) -> None:
         spelling = _byte_spelling()

@@ -38,7 +38,7 @@ class Network(Generic[G]):
         raise NotImplementedError
 
     def embed(self, media: Any) -> Tensor:
-        """The rows for the text model, in its order; any leading axes are flattened."""
+        """The embeddings for the text model, in its order; any leading axes are flattened."""
         raise NotImplementedError
 
     # For `build`.

@@ -68,11 +68,11 @@ class PlainTower:
 
     def states(self, pixels: Tensor) -> Iterator[Tensor]:
         """What enters the first block, and then what leaves each."""
-        rows = self.patches(pixels).flatten(2).mT
+        hidden = self.patches(pixels).flatten(2).mT
         if self.class_row is not None:
-            rows = torch.cat([self.class_row.expand(len(rows), -1, -1), rows], dim=1)
-        rows = self.first_norm(rows + self.positions)
-        yield rows
+            hidden = torch.cat([self.class_row.expand(len(hidden), -1, -1), hidden], dim=1)
+        hidden = self.first_norm(hidden + self.positions)
+        yield hidden
         for block in self.blocks:
-            rows = block(rows, None)
-            yield rows
+            hidden = block(hidden, None)
+            yield hidden

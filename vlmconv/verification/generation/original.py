@@ -20,7 +20,7 @@ from vlmconv.exporting.rendering import render
 from vlmconv.runtime.media import Media, Sound, Video
 from vlmconv.sources import limits
 from vlmconv.verification.generation.memory import available_memory
-from vlmconv.verification.generation.prompts import ROW
+from vlmconv.verification.generation.prompts import EMBEDDING
 from vlmconv.verification.references.base import Reference, plain_settings, transformers_class
 from vlmconv.verification.references.loading import load_weights, restore_buffers
 from vlmconv.writing.temporary import temporary_folder
@@ -31,7 +31,7 @@ _LARGEST_TOKENIZER = 256 * limits.MIB
 
 @dataclass(frozen=True, eq=False)
 class Reply:
-    #: With `ROW` for each embedding of the image or audio.
+    #: With `EMBEDDING` for each embedding of the image or audio.
     prompt: list[int]
     tokens: list[int]
     text: str
@@ -89,7 +89,7 @@ class Original:
         prompt, placeholder = inputs["input_ids"][0].tolist(), getattr(self._config, f"{kind}_token_id")
         tokens = result.sequences[0, len(prompt) :].tolist()
         text = self._processor.tokenizer.decode([token for token in tokens if token not in self._stop_tokens()])
-        marked = [ROW if token == placeholder else token for token in prompt]
+        marked = [EMBEDDING if token == placeholder else token for token in prompt]
         return Reply(marked, tokens, text, torch.cat(result.logits).numpy())
 
     def logits(self, prompt: Sequence[int], answer: Sequence[int]) -> Floats:

@@ -40,7 +40,7 @@ def measure_parity(run: Run, diff: FileDiff, *, second_pass: bool = True) -> Par
 
 
 def needs_other_runtime(run: Run, diff: FileDiff, runners: Runners) -> Diagnosis | None:
-    """For a file that diverges: this build of llama.cpp may have other faults than the file makes up for."""
+    """For a file that diverges: this build of llama.cpp may not have the bugs that the file works around."""
 
     def parity_of(file: GgufFile) -> Parity:
         return measure_parity(Run.of(file, run.model, runners, followed=True), diff)

@@ -86,13 +86,13 @@ class ModelPass:
             with width_first() if in_libmtmd else nullcontext():
                 self.inputs = reference.preprocess(self.media)
             costly = media is None and is_costly(self.media)
-            #: If there is more than one view here, only the last runs; the rows of the others stay zero.
+            #: If there is more than one view here, only the last runs; the embeddings of the others stay zero.
             self._running, self.views = (costly and reference.last_view(self.inputs)) or (self.inputs, 1)
             self.trace = ModelTrace(reference.blocks(), self._running, Arithmetic())
         self.rows = self._embed(self.trace)
         if not np.isfinite(self.rows).all():
             raise RunError(f"the original model in {reference.checkpoint.label} gives values that are not finite")
-        #: The first row that was computed.
+        #: The first token that was computed.
         self.first = len(self.rows) - len(self.rows) // self.views
 
     def following(self, leader: RuntimeTrace, reach: float) -> tuple[Floats, ModelTrace]:

@@ -1,7 +1,7 @@
 """Collects values on the way through an encoder, from the runtime's taps and from hooks in the model.
 
 The places are `stem` (what enters block 0), `middle-N` (a block's FFN input), `block-N`, and `surplus` (a block beyond
-the model's last). The two sides need not agree on the order of tiles or rows, so a row of one is compared with the
+the model's last). The two need not agree on the order of tiles or tokens, so a token of one is compared with the
 nearest of the other.
 """
 
@@ -28,7 +28,7 @@ from vlmconv.verification.references.base import Inputs
 #: The relative error at each place for which both sides gave values. The first place is `input`.
 Errors = dict[str, float]
 
-_SAMPLED_ROWS = 384
+_SAMPLED_TOKENS = 384
 _FEED_FORWARD = ("mlp", "feed_forward", "ffn", "fc1")
 _IN_MEMORY = 1 << 26  # bytes
 
@@ -48,7 +48,7 @@ class Trace:
 
 
 class RuntimeTrace(Trace):
-    """With `whole`, it also keeps the rows that leave each block, for a model to follow.
+    """With `whole`, it also keeps each block's output, for a model to follow.
 
     `gain` undoes a file's shrinking of the residual stream.
     """
@@ -83,7 +83,7 @@ class RuntimeTrace(Trace):
         return errors | {place: _unordered_error(self.sketches(place), model.sketches(place)) for place in shared}
 
     def gaps(self, other: "RuntimeTrace") -> Errors:
-        """The errors against another run of the runtime, which has its rows in the same order."""
+        """The errors against another run of the runtime, which has its tokens in the same order."""
         pairs = {place: (self.sketches(place), other.sketches(place)) for place in other.places if place in self._parts}
         if self.views and other.views:
             pairs["input"] = self._pixels(), other._pixels()
@@ -123,7 +123,7 @@ class RuntimeTrace(Trace):
 
 
 class ModelTrace(Trace):
-    """With a `leader`, the model goes on from the runtime's row wherever its own lies within `reach` of that.
+    """With a `leader`, the model goes on from the runtime's value wherever its own lies within `reach` of that.
 
     Rounding then cannot add up from block to block, while any larger error flows on to the output.
     """
@@ -183,8 +183,8 @@ class ModelTrace(Trace):
 
 
 def _unordered_error(actual: Floats, expected: Floats) -> float:
-    """Seeks partners for the side with fewer rows, since the other may have views or padding of its own."""
-    sample = np.random.default_rng(0).permutation(min(len(actual), len(expected)))[:_SAMPLED_ROWS]
+    """Seeks partners for the side with fewer tokens, since the other may have views or padding of its own."""
+    sample = np.random.default_rng(0).permutation(min(len(actual), len(expected)))[:_SAMPLED_TOKENS]
     if len(actual) <= len(expected):
         return relative_error(actual[sample], expected[nearest(actual[sample], expected)])
     return relative_error(actual[nearest(expected[sample], actual)], expected[sample])

@@ -37,7 +37,7 @@ _PUBLISHED = "The processor's NAMES: no file states that, so both sides have the
 
 @dataclass(frozen=True)
 class Trial:
-    """One input, and what both sides made of it."""
+    """A sample: one input, with the original model's embeddings and the file's."""
 
     media: Any  # An Image, Sound or Video, as the reference's modality says.
     inputs: Inputs  # From `Reference.preprocess`.
@@ -48,7 +48,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Pairing:
-    """Row `actual[i]` of the file is to equal row `expected[i]` of the model. `why` names what is left out or moved."""
+    """The file's token `actual[i]` must equal the model's `expected[i]`. `why` names what is left out or moved."""
 
     actual: ArrayLike
     expected: ArrayLike
@@ -217,16 +217,16 @@ class Reference:
     def last_view(self, inputs: Inputs) -> tuple[Inputs, int] | None:
         """The arguments for the last view alone, and the number of views, if the default input must have several.
 
-        Each view must give equally many rows, be a chunk of its own in the runtime, and come in the same order there.
+        Each view must give equally many tokens, be a chunk of its own in the runtime, and come in the same order there.
         """
         return None
 
     def pair(self, trial: Trial) -> Pairing | None:
-        """Which rows are to be equal, or None for all of them in order."""
+        """Which tokens must be equal, or None for all of them in order."""
         return None
 
     def differences(self, trial: Trial) -> Iterable[Difference]:
-        """Known differences of the runtime that spoil the paired rows of this very input."""
+        """Known differences of the runtime that affect the paired tokens of this very input."""
         return ()
 
     def blocks(self) -> Sequence[nn.Module]:
@@ -243,7 +243,7 @@ class Reference:
         return 0
 
     def boxes(self, trial: Trial) -> Boxes | None:
-        """Where each expected row lies in the image. By default a square grid, if the count allows it."""
+        """Where each expected token lies in the image. By default a square grid, if the count allows it."""
         side = math.isqrt(len(trial.expected))
         return grid(side, side) if side * side == len(trial.expected) else None
 
@@ -265,7 +265,7 @@ def _plain(value: Any) -> Any:
 
 
 def text_stand_in(width: int) -> dict[str, Any]:
-    """A `text_config` for a checkpoint whose own text model transformers does not know."""
+    """A placeholder `text_config`, for a checkpoint whose own text model transformers does not know."""
     return {"model_type": "llama", "hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 

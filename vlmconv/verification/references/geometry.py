@@ -1,4 +1,4 @@
-"""Where in the image each row comes from, for the report.
+"""Where in the image each token comes from, for the report.
 
 A box is (left, top, right, bottom) in fractions of the image's size. Join groups of them with `np.concatenate`.
 """
@@ -24,5 +24,5 @@ def tiles(columns: int, rows: int, side: int) -> Boxes:
 
 
 def nowhere(count: int) -> Boxes:
-    """For rows that show no part of the image, such as separators."""
+    """For tokens that show no part of the image, such as separators."""
     return np.full((count, 4), np.nan)

@@ -15,9 +15,9 @@ _DECODE = 1  # In enum llama_process_type.
 
 
 class Chat(Session):
-    """A prompt's `parts` are lists of tokens, and for each run of rows its length.
+    """A prompt's `parts` are lists of tokens, and the length of each run of embeddings.
 
-    The runs are those of the input that `prompt` last took, whose chunks say where each row lies.
+    The runs are those of the input that `prompt` last took, whose chunks give each embedding's position.
     """
 
     def __init__(self, channel: Channel, request: Request) -> None:
@@ -39,30 +39,30 @@ class Chat(Session):
         return {**super().describe(), "ends": ends}
 
     def prompt(self, request: Request, data: bytes) -> Request:
-        """Sends the rows of the input in a prompt."""
+        """Sends the embeddings of the input in a prompt."""
         self._input.close()
         self._chunks, parts = [], []
         for chunk in self._input.enter_context(self.tokenized(request, data, request["prompt"])):
             if (tokens := self.tokens_of(chunk)) is None:
                 self._chunks.append(chunk)
-                self.send_rows(chunk)
+                self.send_embeddings(chunk)
             parts.append(self.library.mtmd_input_chunk_get_n_tokens(chunk) if tokens is None else tokens)
         return {"parts": parts}
 
-    def logits(self, request: Request, rows: bytes) -> Request:
+    def logits(self, request: Request, embeddings: bytes) -> Request:
         """Sends the logits before each token of a given answer."""
         answer = request["answer"]
-        with self._prompted(request["parts"], rows, len(answer)) as sequence:
+        with self._prompted(request["parts"], embeddings, len(answer)) as sequence:
             for token in answer:
                 self.channel.send("array", sequence.logits(), shape=[1, -1])
                 sequence.add_tokens([token])
         return {}
 
-    def answer(self, request: Request, rows: bytes) -> Request:
-        """The likeliest token at each step."""
+    def answer(self, request: Request, embeddings: bytes) -> Request:
+        """Greedy decoding."""
         lib, tokens = self.library, list[int]()
         sampler = lib.llama_sampler_init_greedy()
-        with self._prompted(request["parts"], rows, request["most"]) as sequence:
+        with self._prompted(request["parts"], embeddings, request["most"]) as sequence:
             while len(tokens) < request["most"]:
                 token = lib.llama_sampler_sample(sampler, sequence.context, -1)
                 if lib.llama_vocab_is_eog(self.vocabulary, token):
@@ -76,12 +76,12 @@ class Chat(Session):
         return {"text": self.spell(request["tokens"])}
 
     @contextmanager
-    def _prompted(self, parts: list[Any], rows: bytes, room: int) -> Iterator["_Sequence"]:
+    def _prompted(self, parts: list[Any], embeddings: bytes, room: int) -> Iterator["_Sequence"]:
         lib = self.library
         self.start_graph(None)
         counts = [part for part in parts if isinstance(part, int)]
         params = lib.llama_context_default_params()
-        # Rows that all see each other must fit into one batch.
+        # Embeddings with non-causal attention must fit into one batch.
         params.n_batch = params.n_ubatch = batch = max([_BATCH, *counts])
         params.n_ctx = batch + room + sum(part if isinstance(part, int) else len(part) for part in parts)
         params.n_threads = params.n_threads_batch = self._threads
@@ -93,8 +93,8 @@ class Chat(Session):
             sequence, chunks, start = _Sequence(self, context), iter(self._chunks), 0
             for part in parts:
                 if isinstance(part, int):
-                    size = len(rows) // sum(counts) * part
-                    sequence.add_rows(next(chunks), rows[start : start + size], batch)
+                    size = len(embeddings) // sum(counts) * part
+                    sequence.add_embeddings(next(chunks), embeddings[start : start + size], batch)
                     start += size
                 else:
                     sequence.add_tokens(part)
@@ -114,10 +114,12 @@ class _Sequence:
             self._check((self._process if self.library.has("llama_process") else self._decode)(some))
             self.position.value += len(some)
 
-    def add_rows(self, chunk: int, rows: bytes, batch: int) -> None:
+    def add_embeddings(self, chunk: int, embeddings: bytes, batch: int) -> None:
         where = (self.position.value, 0, batch, c.byref(self.position))
         decode = self.library.mtmd_helper_decode_image_chunk
-        self._check(decode(self.session.context, self.context, chunk, rows, *where, callback=None, user_data=None))
+        self._check(
+            decode(self.session.context, self.context, chunk, embeddings, *where, callback=None, user_data=None)
+        )
 
     def logits(self) -> Any:
         count = self.library.llama_vocab_n_tokens(self.session.vocabulary)

@@ -1,4 +1,4 @@
-"""An mmproj, loaded beside a text model or a stand-in for one."""
+"""An mmproj, loaded beside a text model or a stub of one."""
 
 import ctypes as c
 import os
@@ -19,7 +19,7 @@ _ALL_LAYERS = 9999
 
 
 def limit_memory(size: int | None) -> None:
-    """The runtime believes every number in a file. Under a limit, an absurd one fails at once and harms nothing.
+    """The runtime trusts every size in a file. Under a limit, an absurd one fails at once and harms nothing.
 
     None stands for all of the machine's memory.
     """
@@ -84,7 +84,7 @@ class Session:
         return {}
 
     def encode(self, request: Request, data: bytes) -> Request:
-        """Sends the rows of the chosen chunks of one input."""
+        """Sends the embeddings of the chosen chunks of one input."""
         layout: list[str | int] = []
         with self.tokenized(request, data) as chunks:
             for chunk in chunks:
@@ -92,14 +92,14 @@ class Session:
                     layout.append(self.spell(tokens))
                     continue
                 if request["chunks"] is None or sum(isinstance(part, int) for part in layout) in request["chunks"]:
-                    self.send_rows(chunk, request["taps"])
+                    self.send_embeddings(chunk, request["taps"])
                 layout.append(self.library.mtmd_input_chunk_get_n_tokens(chunk))
         return {"layout": layout}
 
     def stream(self, request: Request, data: bytes) -> Request:
-        """Sends the rows of a whole sound, from an encoder that takes it only as a stream.
+        """Sends the embeddings of a whole audio input, from an encoder that takes it only as a stream.
 
-        A stream adds the embedding of the last token to each row. The stand-in's embeddings are all zero.
+        A stream adds the last text token's embedding to each of its own. The stub's token embeddings are all zero.
         """
         lib = self.library
         self.start_graph(request["taps"])
@@ -112,8 +112,8 @@ class Session:
             if lib.mtmd_audio_stream_push(stream, data, len(data) // 4) or lib.mtmd_audio_stream_flush(stream, True):
                 raise Refused("could not preprocess the input")
             while (count := lib.mtmd_audio_stream_step(stream, 0 if total else -1)) > 0:
-                rows = floats(lib.mtmd_audio_stream_get_output_embd(stream), count * width)
-                self.channel.send("array", rows, shape=[count, width])
+                embeddings = floats(lib.mtmd_audio_stream_get_output_embd(stream), count * width)
+                self.channel.send("array", embeddings, shape=[count, width])
                 total += count
             if count < -1:
                 raise Refused("could not encode the input")
@@ -140,14 +140,14 @@ class Session:
                 lib.mtmd_bitmap_free(bitmap)
 
     def tokens_of(self, chunk: int) -> list[int] | None:
-        """None for a chunk of rows."""
+        """None for an image or audio chunk."""
         if self.library.mtmd_input_chunk_get_type(chunk) != _TEXT_CHUNK:
             return None
         count = c.c_size_t()
         tokens = self.library.mtmd_input_chunk_get_tokens_text(chunk, c.byref(count))
         return list((c.c_int32 * count.value).from_address(tokens)) if count.value else []
 
-    def send_rows(self, chunk: int, taps: str | None = None) -> None:
+    def send_embeddings(self, chunk: int, taps: str | None = None) -> None:
         lib = self.library
         self.start_graph(taps)
         if lib.mtmd_encode_chunk(self.context, chunk):
