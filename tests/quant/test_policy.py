@@ -154,7 +154,7 @@ def test_sizes_as_people_spell_them():
     ({"max_size": "66 megs"}, "powers of 1000"), ({"max_size": -5}, "give bytes"), ({"max_size": True}, "give bytes"),
     ({"outtype": "q3_k"}, "choose from"), ({"outtype": "q4_k", "max_size": "1M"}, "either"),
     ({"tensor_type": "(=q8_0"}, "regular expression"), ({"tensor_type": "a=q4_k_m"}, "Did you mean 'q4_k'"),
-    ({"policy": Policy(), "outtype": "f16"}, "takes the place of outtype"), ({"policy": "q4_k"}, "vlmconv.Policy"),
+    ({"policy": Policy(), "outtype": "f16"}, "replaces outtype"), ({"policy": "q4_k"}, "vlmconv.Policy"),
     ({"save_calibration": "x"}, "add --calibrate"),
 ])  # fmt: skip
 def test_bad_policies(wide, options, message):

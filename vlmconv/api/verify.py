@@ -163,7 +163,7 @@ def verify_pair(
     template: Path | None = None,
     progress: ProgressCallback | None = None,
 ) -> VerifyResult:
-    """A pair that has just been exported with these options. If no answers can be compared, that goes into `not_checked`."""
+    """A pair that has just been exported with these options. Unavailable answers are noted in `not_checked`."""
     require_extra("verify", "checking the answers", "psutil")
 
     from vlmconv.verification.run import Session, references_for
