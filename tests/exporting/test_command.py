@@ -225,7 +225,7 @@ def test_the_pair_is_checked_after_the_converter(tuned, tmp_path):
 def test_a_lora_on_a_tied_head_unties_it(tuned, tmp_path):
     table = values("table", ROWS, WIDTH)
     update = tuned.add_lora("language_model.lm_head", *table.shape)
-    with pytest.raises(vlmconv.RunError, match="training has parted the two"):
+    with pytest.raises(vlmconv.RunError, match="training has untied them"):
         vlmconv.export(tuned.adapter, tmp_path / "out", llama_cpp=tuned.checkout)
     write_text_gguf(tuned.checkout / "text.gguf", head=True)
     vlmconv.export(tuned.adapter, tmp_path / "out", llama_cpp=tuned.checkout)

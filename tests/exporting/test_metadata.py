@@ -41,7 +41,9 @@ def general(source, **options):
     return {key: value for key, value in found.items() if key not in fixed}
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
 def test_the_card_is_recorded_on_request(tuned, encoding, newline):
     (tuned.base / "README.md").write_text(CARD, encoding, newline=newline)
     source = tuned.base.rename(tuned.base.with_name("Tiny-1B-Instruct"))

@@ -193,3 +193,8 @@ def test_the_args_of_an_early_ms_swift_count_and_another_tools_do_not(tuned, tmp
     tuned.write("args.json", foreign)
     (tuned.base / "args.json").write_text(json.dumps({"template": "internvl2", "system": "Grade welds."}))
     assert "Grade welds." in exported(tuned, tmp_path)[0]["tokenizer.chat_template"]
+
+
+def test_an_end_token_may_be_written_with_a_point(tuned, tmp_path):
+    tuned.write("generation_config.json", {"eos_token_id": [2.0, 3.0]})
+    assert exported(tuned, tmp_path)[0]["tokenizer.ggml.eot_token_id"] == 3

@@ -20,8 +20,8 @@ from vlmconv.exporting.hub_choice import file_stem, review_choice
 from vlmconv.exporting.layout import CARD, MMPROJ_PREFIX, SUMS, ExportedFolder
 from vlmconv.exporting.routes import Route, choose_route
 from vlmconv.exporting.run_files import Launch, write_card, write_server_files
-from vlmconv.exporting.text_half import TextHalf
 from vlmconv.exporting.text_model import TextModel, read_text_model
+from vlmconv.exporting.text_writer import TextWriter
 from vlmconv.formats.reader import GgufFile
 from vlmconv.pipeline.opening import Source, open_source
 from vlmconv.pipeline.options import Location, Options, check_options, texts
@@ -71,7 +71,7 @@ class _Export:
     options: Options
     #: By file name.
     mmprojs: Mapping[str, tuple[Recipe, Plan]]
-    half: TextHalf | None
+    writer: TextWriter | None
     #: None if the folder gets no text model and keeps none.
     chat: Chat | None
     earlier: Earlier
@@ -84,7 +84,7 @@ class _Export:
 
     @property
     def new_ggufs(self) -> list[str]:
-        return [*self.mmprojs, *(self.half.names if self.half else ())]
+        return [*self.mmprojs, *(self.writer.names if self.writer else ())]
 
     @property
     def kept(self) -> list[Path]:
@@ -98,7 +98,7 @@ class _Export:
         """The local files that were read so far, but for a temporary calibration."""
         read = {path for recipe, _ in self.mmprojs.values() for path in recipe.local_inputs()}
         return sorted(
-            filter(Path.exists, {*read, *self.checkpoint.local_inputs(), *(self.half.inputs if self.half else ())})
+            filter(Path.exists, {*read, *self.checkpoint.local_inputs(), *(self.writer.inputs if self.writer else ())})
         )
 
 
@@ -144,7 +144,7 @@ def export(
         _guard(job)
         with destination.staging(progress) as staging:
             mmprojs = [_write_mmproj(job, name, staging, threads, progress) for name in job.mmprojs]
-            if not verify and (job.half is None or job.half.passes <= 1):
+            if not verify and (job.writer is None or job.writer.passes <= 1):
                 downloads.freeze()
             launch = _write_the_rest(job, staging, workers, progress)
             if verify:
@@ -175,14 +175,14 @@ def _plan_export(
     recipes = _recipes(checkpoint, options, outtypes, draft.asked if draft else (), progress, threads)
     plans = [(recipe, recipe.plan()) for recipe in recipes]
     mmprojs = {f"{MMPROJ_PREFIX}{name}-{plan.outtype}.gguf": (recipe, plan) for recipe, plan in plans}
-    half = None
+    writer = None
     if route and chat:
-        half = route.plan(source, checkpoint, draft, destination.path / name, plans[0][1].metadata, chat, findings)
-    earlier = destination.earlier(version, half.names if half else (), findings)
-    job = _Export(destination, checkpoint, version, options, mmprojs, half, chat, earlier, findings)
-    if not half and job.files.text_model:
+        writer = route.plan(source, checkpoint, draft, destination.path / name, plans[0][1].metadata, chat, findings)
+    earlier = destination.earlier(version, writer.names if writer else (), findings)
+    job = _Export(destination, checkpoint, version, options, mmprojs, writer, chat, earlier, findings)
+    if not writer and job.files.text_model:
         job = replace(job, chat=read_chat(checkpoint, findings, read_text_model(job.files.text_model)))
-    _check_pair(job, half.header if half else None)
+    _check_pair(job, writer.header if writer else None)
     review_choice({file: each[1].outtype for file, each in mmprojs.items()}, _names(job.files.text_models), findings)
     return job
 
@@ -236,7 +236,9 @@ def _guard(job: _Export) -> None:
     guard_inputs([depfile, *(folder / name for name in (*job.new_ggufs, SUMS))], inputs)
     if depfile:
         depfile_text(depfile, folder / SUMS, inputs)
-    job.destination.check_space(sum(plan.size for _, plan in job.mmprojs.values()) + (job.half.size if job.half else 0))
+    job.destination.check_space(
+        sum(plan.size for _, plan in job.mmprojs.values()) + (job.writer.size if job.writer else 0)
+    )
 
 
 def _write_mmproj(
@@ -253,8 +255,8 @@ def _write_the_rest(job: _Export, staging: Staging, threads: int, progress: Prog
     """The text models, and the small files."""
     checkpoint, needs = job.checkpoint, None
     if job.chat and job.files.text_model:
-        model = job.half.write(staging, threads, progress) if job.half else read_text_model(job.files.text_model)
-        if not (job.half and job.half.header):
+        model = job.writer.write(staging, threads, progress) if job.writer else read_text_model(job.files.text_model)
+        if not (job.writer and job.writer.header):
             _check_pair(job, model)
         needs = write_server_files(staging, job.kept, model, job.chat, job.findings)
     if "vision" in job.plan.projectors:

@@ -1,1 +1,1 @@
-"""What a folder that runs holds beside the mmproj: the text half, a Modelfile and checksums."""
+"""What a folder that runs holds beside the mmproj: the text model, a Modelfile and checksums."""

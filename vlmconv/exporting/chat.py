@@ -14,7 +14,7 @@ from vlmconv.exporting.text_model import TextModel
 from vlmconv.formats.metadata import Metadata, Value, f32, i32, string, strings
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
-from vlmconv.sources.jsonfile import not_unicode
+from vlmconv.sources.jsonfile import decoded, not_unicode
 from vlmconv.sources.training_args import swift_arguments
 from vlmconv.text_models.vocabularies.tokenizer import token_text
 
@@ -81,7 +81,7 @@ def _usable_template(checkpoint: Checkpoint, findings: Findings) -> tuple[Sample
             samples = Samples(templates.pop("default"), files.where(file))
             if fault := samples.syntax_error:
                 raise SourceError(
-                    f"the chat template in {files.where(file)} is not valid Jinja: {quoted(fault, 200)}. Mend it, or "
+                    f"the chat template in {files.where(file)} is not valid Jinja: {quoted(fault, 200)}. Fix it, or "
                     "replace it with the model's published template"
                 )
             if not samples.drops_the_input:
@@ -97,10 +97,8 @@ def _saved_templates(files: Files) -> Iterator[tuple[str, dict[str, str]]]:
     """Each file with its templates by name, in the order that transformers' processor prefers."""
 
     def text(file: str) -> str:
-        content = files.content(file, limits.MIB)
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         try:
-            return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+            return decoded(files.content(file, limits.MIB))
         except UnicodeDecodeError as error:
             raise not_unicode(files.where(file), error) from None
 

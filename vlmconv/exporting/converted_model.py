@@ -18,8 +18,8 @@ from vlmconv.exporting.converter_files import write_converter_files
 from vlmconv.exporting.folder import Staging
 from vlmconv.exporting.merging import merged_entries, write_safetensors
 from vlmconv.exporting.saved_tokens import saved_tokens
-from vlmconv.exporting.text_half import TextHalf, text_changes
 from vlmconv.exporting.text_model import TextModel, read_text_model
+from vlmconv.exporting.text_writer import TextWriter, text_changes
 from vlmconv.formats.metadata import Metadata
 from vlmconv.metadata.authorship import as_overrides
 from vlmconv.sources import Checkpoint, text_settings, text_tables
@@ -62,7 +62,7 @@ def find_converter(clone: Path, types: Sequence[str], trust_remote_code: bool) -
     return Converter(script.absolute(), types, trust_remote_code)
 
 
-class ConvertedModel(TextHalf):
+class ConvertedModel(TextWriter):
     """The converter never sees the source's folder, only one with the files that vlmconv takes from it."""
 
     def __init__(
@@ -141,7 +141,7 @@ class ConvertedModel(TextHalf):
         tables, base = text_tables(self._checkpoint.tensors), self._checkpoint.unmerged.tensors
         is_parted = tables and tables.head in self._checkpoint.tensors and tables.head not in base
         if is_parted and (head is None or head.shape != table.shape):
-            return "ties the output layer to the token table, though training has parted the two"
+            return "ties the output layer to the token embeddings, though training has untied them"
         experts = model.tensors.get("blk.0.ffn_gate_exps.weight") if model.architecture == "qwen3vlmoe" else None
         if experts and experts.shape[-1] != table.shape[-1]:
             return "has transposed experts, and would not load"

@@ -15,8 +15,8 @@ from vlmconv.exporting.hub_choice import file_stem
 from vlmconv.exporting.layout import LORA_SUFFIX
 from vlmconv.exporting.lora import lora_contents
 from vlmconv.exporting.saved_tokens import saved_tokens
-from vlmconv.exporting.text_half import TextHalf, text_changes
 from vlmconv.exporting.text_model import TextModel, stem
+from vlmconv.exporting.text_writer import TextWriter, text_changes
 from vlmconv.formats.metadata import Metadata
 from vlmconv.formats.reader import GgufTensor
 from vlmconv.sources import Checkpoint, source_grid, text_settings, text_tables
@@ -34,7 +34,7 @@ _IN_BLOCK = {
 _SAMPLED_ROWS = 4
 
 
-class GivenModel(TextHalf):
+class GivenModel(TextWriter):
     passes = 0
 
     def __init__(self, model: TextModel, checkpoint: Checkpoint, metadata: Metadata, findings: Findings) -> None:

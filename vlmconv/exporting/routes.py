@@ -10,8 +10,8 @@ from vlmconv.core.text import quoted, suggestion
 from vlmconv.exporting.chat import Chat
 from vlmconv.exporting.converted_model import ConvertedModel, Converter, find_converter
 from vlmconv.exporting.given_model import GivenModel
-from vlmconv.exporting.text_half import OwnModel, TextHalf, shared_keys
 from vlmconv.exporting.text_model import TextModel, read_text_model
+from vlmconv.exporting.text_writer import OwnModel, TextWriter, shared_keys
 from vlmconv.formats.metadata import Metadata
 from vlmconv.sources import Checkpoint
 from vlmconv.text_models import TEXT_TYPES, TextDraft, draft_text_model
@@ -44,7 +44,7 @@ class Route:
         mmproj: Metadata,
         chat: Chat,
         findings: Findings,
-    ) -> TextHalf:
+    ) -> TextWriter:
         """`start` is a new text model's path up to its type, and `mmproj` has the keys of authorship."""
         metadata = shared_keys(mmproj)
         if self.given:

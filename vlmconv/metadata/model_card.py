@@ -16,9 +16,10 @@ from vlmconv.formats.metadata import Value
 from vlmconv.metadata.authorship import HUB_ID, authorship, overlaid, work
 from vlmconv.sources import Checkpoint, is_known_hub_id, limits
 from vlmconv.sources.files import Files
+from vlmconv.sources.jsonfile import decoded
 
 _CARD = "README.md"
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _REFERENCE_TAG = re.compile(r"(?:base_)?(?P<kind>model|dataset):(?:\w{2,}:)?(?P<name>.*)", re.DOTALL)
 #: Each key with the card's fields for it. These describe one work, so an adapter does not inherit them from its base.
 _OWN = {
@@ -53,8 +54,8 @@ def card_metadata(checkpoint: Checkpoint, findings: Findings) -> dict[str, Value
 def _read(files: Files) -> Mapping[str, Any]:
     if not files.has(_CARD):
         return {}
-    start = files.read(_CARD, 0, min(files.size(_CARD), limits.MIB)).tobytes()
-    text = start.decode("utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    start = files.start(_CARD, limits.MIB)
+    text = decoded(start, "replace")
     # This loader leaves every value as text, so that Norwegian's `no` is not false, and version 1.10 not 1.1.
     card = (match := _FRONT_MATTER.match(text)) and yaml.load(match[1], yaml.BaseLoader)
     return card if isinstance(card, dict) else {}

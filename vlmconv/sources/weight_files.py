@@ -68,7 +68,7 @@ def is_other_save(path: str) -> bool:
 
 
 def sharded_save(paths: Sequence[str]) -> str | None:
-    """The save of a distributed trainer that is among these files, and the step that mends it."""
+    """The save of a distributed trainer that is among these files, and the step that gathers it."""
     for pattern, description in _SHARDED.items():
         if path := next((path for path in paths if re.search(pattern, path)), None):
             return description.format(printable(path))

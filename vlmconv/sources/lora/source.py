@@ -28,7 +28,7 @@ from vlmconv.sources.wrapper import Wrapper
 
 _SUGGESTED = 2000
 #: Ends each warning about the part of an adapter that no mmproj holds.
-EXPORT_ADVICE = "Merge it into the text model, or write both halves with `vlmconv export`"
+EXPORT_ADVICE = "Merge it into the text model, or write both files with `vlmconv export`"
 
 #: Gives equal values for two canonical names of one tensor, and None for a name that it does not know.
 Identity = Callable[[str], Hashable]
@@ -113,8 +113,8 @@ class Merged(Wrapper):
             findings.problem(str(error))
         if changed:
             findings.note(f"merged {self.adapter.label}: {counted(len(changed), 'tensor')} of the text model changed")
-        if self._parts_the_head():
-            findings.note(f"{self.adapter.label} trained the token table and the output head apart, so both are kept")
+        if self._unties_the_head():
+            findings.note(f"{self.adapter.label} untied the token embeddings from the output head, so both are kept")
 
     @cached_property
     def _targets(self) -> dict[str, str]:
@@ -162,7 +162,7 @@ class Merged(Wrapper):
             {names.head: head} if head is not table or names.head in self.inner.tensors else {}
         )
 
-    def _parts_the_head(self) -> bool:
+    def _unties_the_head(self) -> bool:
         with suppress(SourceError):
             return len(set(map(id, self._tables.values()))) == 2 and is_tied(self.inner, sampled=True)
         return False

@@ -27,7 +27,8 @@ def special_keys(
     configs = [config, text_settings(config), generation]
 
     def valid(ids: Any) -> list[int]:
-        return [at for at in (ids if isinstance(ids, list) else [ids]) if type(at) is int and 0 <= at < len(tokens)]
+        numbers = (at for at in (ids if isinstance(ids, list) else [ids]) if type(at) in (int, float))
+        return [int(at) for at in numbers if 0 <= at < len(tokens) and at == int(at)]
 
     def find(role: str) -> list[int]:
         text = token_text(settings.get(f"{role}_token"))

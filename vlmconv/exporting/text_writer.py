@@ -21,7 +21,7 @@ Changes = Sequence[tuple[Adapter, str]]
 _OF_THE_MMPROJ = {f"general.{key}" for key in ("architecture", "type", "file_type", "quantization_version")}
 
 
-class TextHalf(ABC):
+class TextWriter(ABC):
     """Making one checks all that headers tell, and writes nothing."""
 
     #: The GGUF files that it writes, the preferred type first.
@@ -40,7 +40,7 @@ class TextHalf(ABC):
         """Returns the header of the first text model."""
 
 
-class OwnModel(TextHalf):
+class OwnModel(TextWriter):
     """One GGUF for each type, streamed from the checkpoint. `start` is their path up to the type."""
 
     def __init__(
