@@ -162,3 +162,16 @@ def test_a_file_leads_back_to_its_source(tuned, hub, tmp_path):
     ):
         with pytest.raises(vlmconv.UsageError, match=advice):
             open_recorded(file, {}, trust)
+
+
+def test_the_datasets_of_an_earlier_stage_are_not_the_fine_tunes(tuned, hub, tmp_path):
+    hub.publish("maker/tiny", tuned.base)
+    tuned.config["base_model_name_or_path"] = "maker/tiny"
+    tuned.save()
+    tuned.write("README.md", "---\nlicense: mit\ndatasets: [maker/captions]\n---\n")
+    hub.publish("maker/first", tuned.adapter)
+    assert "captions" in str(general("maker/first", provenance=True))
+    tuned.adapter, tuned.config["base_model_name_or_path"] = tmp_path / "second", "maker/first"
+    tuned.save()
+    found = general(tuned.adapter, provenance=True)
+    assert found["license"] == "mit" and "captions" not in str(found)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmconv.core.errors import SourceError
+from vlmconv.core.files import decode_text
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted
 from vlmconv.exporting.needs import END_TOKEN
@@ -14,7 +15,7 @@ from vlmconv.exporting.text_model import TextModel
 from vlmconv.formats.metadata import Metadata, Value, f32, i32, string, strings
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
-from vlmconv.sources.jsonfile import decoded, not_unicode
+from vlmconv.sources.jsonfile import not_unicode
 from vlmconv.sources.training_args import swift_arguments
 from vlmconv.text_models.vocabularies.tokenizer import token_text
 
@@ -98,7 +99,7 @@ def _saved_templates(files: Files) -> Iterator[tuple[str, dict[str, str]]]:
 
     def text(file: str) -> str:
         try:
-            return decoded(files.content(file, limits.MIB))
+            return re.sub(r"\r\n?", "\n", decode_text(files.content(file, limits.MIB)))
         except UnicodeDecodeError as error:
             raise not_unicode(files.where(file), error) from None
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlmconv.core.errors import OutputError
+from vlmconv.core.files import file_digest
 from vlmconv.core.findings import Findings, Progress, ProgressCallback
 from vlmconv.core.text import size_text, some
 from vlmconv.exporting.layout import INCOMPLETE, MMPROJ_PREFIX, SUMS, listed_files, sums_text
@@ -59,8 +60,7 @@ class Staging:
 
     def adopt(self, scratch: Path, name: str) -> None:
         """Take in a file that another program wrote."""
-        with open(scratch.rename(self.path / name), "rb") as file:
-            self.digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+        self.digests[name] = file_digest(scratch.rename(self.path / name))
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import yaml
 from gguf import Metadata as Names
 
 from vlmconv.core.errors import SourceError, UsageError
+from vlmconv.core.files import decode_text
 from vlmconv.core.findings import Findings
 from vlmconv.core.privacy import is_private
 from vlmconv.formats.metadata import Value
 from vlmconv.metadata.authorship import HUB_ID, authorship, overlaid, work
 from vlmconv.sources import Checkpoint, is_known_hub_id, limits
 from vlmconv.sources.files import Files
-from vlmconv.sources.jsonfile import decoded
 
 _CARD = "README.md"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
@@ -36,7 +36,8 @@ def card_metadata(checkpoint: Checkpoint, findings: Findings) -> dict[str, Value
     """From the cards of the adapters, the source and its base; of two that have a field, the first wins."""
     values = authorship(None, _from_name(checkpoint.name), findings)
     own, *bases = checkpoint.unmerged.places
-    adapters = [files for adapter in checkpoint.adapters for files in adapter.checkpoint.places]
+    merged = (files for adapter in checkpoint.adapters for files in adapter.checkpoint.places)
+    adapters = [files for files in merged if files not in (own, *bases)]
     for files in dict.fromkeys([*reversed(bases), own, *adapters]):
         try:
             card = {**_read(files), **({"base_model": list(files.commits)} if files in bases else {})}
@@ -55,7 +56,7 @@ def _read(files: Files) -> Mapping[str, Any]:
     if not files.has(_CARD):
         return {}
     start = files.start(_CARD, limits.MIB)
-    text = decoded(start, "replace")
+    text = re.sub(r"\r\n?", "\n", decode_text(start, "replace"))
     # This loader leaves every value as text, so that Norwegian's `no` is not false, and version 1.10 not 1.1.
     card = (match := _FRONT_MATTER.match(text)) and yaml.load(match[1], yaml.BaseLoader)
     return card if isinstance(card, dict) else {}

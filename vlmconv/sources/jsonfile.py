@@ -1,6 +1,5 @@
 """JSON as editors and training scripts leave it: any Unicode encoding, any line ends, `Infinity` and `NaN`."""
 
-import io
 import json
 from collections import Counter
 from typing import Any
@@ -36,11 +35,6 @@ def parse_json(raw: bytes, where: str, limit: limits.JsonLimit, *, unique: bool 
     if _nests_deeper([data], limits.NESTING):
         raise too_deep
     return data
-
-
-def decoded(raw: bytes, errors: str = "strict") -> str:
-    """A text file in the same encodings, with newlines for its line ends."""
-    return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors).read()
 
 
 def not_unicode(where: str, error: UnicodeDecodeError) -> SourceError:
