@@ -23,7 +23,7 @@ from typing import NamedTuple
 from huggingface_hub import snapshot_download
 
 from testkit.synthetic import Synthetic
-from tools import benchmark_peer
+from tools import llama_quantize
 
 ROOT = Path(__file__).parent.parent
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -83,8 +83,8 @@ class Rows:
             import vlmconv
 
             flags = ["--max-size", str(vlmconv.quantize(f16, outtype="q4_k_m", dry_run=True).plan.size)]
-        peer = benchmark_peer.command(f16, self.output, SMALL_TYPES[choice])
-        return [ours("quantize", f16, *flags, "--outfile", self.output), Command("llama.cpp", peer)]
+        upstream = llama_quantize.command(f16, self.output, SMALL_TYPES[choice])
+        return [ours("quantize", f16, *flags, "--outfile", self.output), Command("llama.cpp", upstream)]
 
     def diff(self) -> list[Command]:
         """Of two q8_0 files in which every matrix differs, as one was rounded to q4_0 on the way."""

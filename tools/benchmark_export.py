@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from testkit.synthetic import bf16_values
-from tools import benchmark_peer
+from tools import llama_quantize
 from tools.benchmark import ROOT, Command, Cost, Rows, ours
 from vlmconv.formats.reader import read_gguf
 
@@ -224,7 +224,7 @@ class Benchmark:
             Command("text", [*convert, "--outtype", "f16", "--outfile", text]),
         ]
         if text_type != "f16":
-            commands.append(Command("quantize", benchmark_peer.command(text, self.out / "q.gguf", text_type.upper())))
+            commands.append(Command("quantize", llama_quantize.command(text, self.out / "q.gguf", text_type.upper())))
         return commands
 
     def measure(self, commands: list[Command]) -> Cost:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import PIL.Image
 
-from tools import benchmark_peer
+from tools import llama_quantize
 from tools.benchmark import SMOLVLM
 from tools.benchmark_images import held_out_images, tuning_images, write_calibration_images
 from vlmconv.api.convert import convert
@@ -112,9 +112,9 @@ class Benchmark:
             quantize(self.f16, outtype="q4_k", calibrate=images, save_calibration=path, dry_run=True)
         return path
 
-    def peer(self, choice: str) -> Row:
+    def upstream(self, choice: str) -> Row:
         def write(path: Path) -> None:
-            subprocess.run(benchmark_peer.command(self.f16, path, choice), check=True, capture_output=True)
+            subprocess.run(llama_quantize.command(self.f16, path, choice), check=True, capture_output=True)
 
         return self._row(PEER, choice, write)
 
@@ -178,16 +178,16 @@ def main() -> int:
 
     rows, missed = [], []
     for choice in ["Q4_K_M"] if args.quick else PEER_TYPES:
-        peer = benchmark.peer(choice)
-        plain = benchmark.ours(PLAIN, peer.size)
+        upstream = benchmark.upstream(choice)
+        plain = benchmark.ours(PLAIN, upstream.size)
         # Q4_0 has the least size there is, which leaves no room for the 96 bytes that name a calibration.
-        calibrated = benchmark.ours(CALIBRATED, "q4_k" if choice == "Q4_0" else peer.size)
-        print(f"  against {choice}: {plain.ratio(peer)}; calibrated {calibrated.ratio(peer)}")
-        if plain.error > peer.error:
-            missed.append(f"uncalibrated, at most the error of {choice}: {plain.ratio(peer)}")
-        if choice == "Q4_K_M" and calibrated.error > 0.65 * peer.error:
-            missed.append(f"calibrated, at most 0.65 of the error of {choice}: {calibrated.ratio(peer)}")
-        rows += [peer, plain, calibrated]
+        calibrated = benchmark.ours(CALIBRATED, "q4_k" if choice == "Q4_0" else upstream.size)
+        print(f"  against {choice}: {plain.ratio(upstream)}; calibrated {calibrated.ratio(upstream)}")
+        if plain.error > upstream.error:
+            missed.append(f"uncalibrated, at most the error of {choice}: {plain.ratio(upstream)}")
+        if choice == "Q4_K_M" and calibrated.error > 0.65 * upstream.error:
+            missed.append(f"calibrated, at most 0.65 of the error of {choice}: {calibrated.ratio(upstream)}")
+        rows += [upstream, plain, calibrated]
     if args.plot:
         plot(rows, args.tower, args.plot)
     print("\n".join(f"Target missed: {target}" for target in missed) or "All targets are met.")

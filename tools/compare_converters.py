@@ -54,7 +54,7 @@ _PRELOADED += ["transformers.utils.type_validators", "mistral_common.tokens.toke
 Layout = tuple[Any, Any, str]
 
 
-def run_peer(folder: Path, arguments: list[str]) -> str | None:
+def run_upstream(folder: Path, arguments: list[str]) -> str | None:
     """Runs in a process of its own. Returns why the converter failed, if it did."""
     sys.path[:0] = [str(folder), str(folder / "gguf-py")]
     for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
@@ -70,14 +70,14 @@ def run_peer(folder: Path, arguments: list[str]) -> str | None:
     return None
 
 
-def peer_file(peer: Path, source: Path, output: Path) -> str | None:
+def upstream_file(upstream: Path, source: Path, output: Path) -> str | None:
     # Forking from a server that has imported torch saves seconds on every case.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     arguments = [str(source), "--mmproj", "--outtype", "f16", "--outfile", str(output)]
     arguments += ["--mistral-format"] if (source / "params.json").exists() else []
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(run_peer, peer, arguments).result()
+        return pool.submit(run_upstream, upstream, arguments).result()
 
 
 def outcome(bench: Any, file: Path, inputs: Inputs, modalities: Sequence[str]) -> Outcome:
@@ -143,7 +143,7 @@ def layouts_of(cases: Sequence[Any], configs: Mapping[Path, Any]) -> list[Layout
     return [(cases[0], write, tables.GENERATED) for write in (cases[0].write, *cases[0].layouts.values())]
 
 
-def compare(family: str, peer: Path, layouts: Sequence[Layout], scratch: Path, paths: Sequence[Path]) -> Row:
+def compare(family: str, upstream: Path, layouts: Sequence[Layout], scratch: Path, paths: Sequence[Path]) -> Row:
     """Gives llama.cpp's converter its best chance: the layout that suits it best."""
     from testkit.harness import Workbench
 
@@ -152,7 +152,7 @@ def compare(family: str, peer: Path, layouts: Sequence[Layout], scratch: Path, p
         bench = Workbench(case, tempfile.mkdtemp(dir=scratch), write)
         photos = Inputs(paths, bench)
         modalities = [kind for kind in vlmconv.plan(bench.source, accept="all").projectors if kind in bench.references]
-        if failure := peer_file(peer, bench.source, bench.folder / THEIRS):
+        if failure := upstream_file(upstream, bench.source, bench.folder / THEIRS):
             reason = printable(failure.replace(str(bench.folder), "").split("\n")[0][:90])
             theirs = Outcome(Rank.NO_FILE, f"fails: `{reason}`")
         else:
@@ -180,7 +180,7 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     args, failed = _arguments(), []
-    configs, peer = published_configs(args.published), args.llama_cpp.resolve()
+    configs, upstream = published_configs(args.published), args.llama_cpp.resolve()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         layouts = {name: layouts_of(cases, configs) for name, cases in cases_by_family(scratch).items()}
@@ -194,7 +194,7 @@ def main() -> None:
                 continue
             start, row = time.monotonic(), None
             try:
-                row = compare(name, peer, layouts[name], scratch, photos)
+                row = compare(name, upstream, layouts[name], scratch, photos)
                 print(*tables.cells(row), f"{time.monotonic() - start:.0f} s", sep=" | ", flush=True)
             except Exception:  # One family must not cost the run of all the others.
                 traceback.print_exc()

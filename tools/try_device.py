@@ -37,7 +37,7 @@ def checkpoints(scratch: Path) -> Iterator[tuple[str, str, str, Any]]:
         plan = vlmconv.plan(bench.source, **case.options)
         switches = [f"`--{name.replace('_', '-')}`" for name, value in case.options.items() if value is True]
         for modality in plan.projectors if plan.runs_in_llama_cpp else ():
-            title = " ".join([plan.family, *switches]) + (" (sound)" if modality == "audio" else "")
+            title = " ".join([plan.family, *switches]) + (" (audio)" if modality == "audio" else "")
             if title not in titles:
                 titles.add(title)
                 yield plan.family, title, modality, bench

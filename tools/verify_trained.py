@@ -95,15 +95,15 @@ def passes_reused() -> Iterator[None]:
 
 
 def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
-    folder, sound = args.work / tower, "whisper" in tower
+    folder, is_audio = args.work / tower, "whisper" in tower
     folder.mkdir(parents=True, exist_ok=True)
     source, strips = checkpoint(tower, folder), tower == WHOLE_MODEL
-    if sound:
+    if is_audio:
         inputs, samples = [args.speech], args.speech.parent
     else:
         inputs = sorted(pictures(folder / "inputs", ("astronaut", "coffee", "page", "blank"), strips).iterdir())
         samples = pictures(folder / "samples", ("chelsea", "rocket", "text"), strips)
-    opened, encoder = open_source(source, {}), "audio" if sound else "vision"
+    opened, encoder = open_source(source, {}), "audio" if is_audio else "vision"
     session = partial(
         Session, references=find_references(opened), conversions=partial(conversions, opened), accept=["all"]
     )
@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("towers", nargs="*", help=f"of {', '.join([*GRAFTS, WHOLE_MODEL])}; default: all")
     parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
-    parser.add_argument("--speech", type=Path, help="30 s of it, in a folder of sounds to calibrate on")
+    parser.add_argument("--speech", type=Path, help="30 s of it, in a folder of audio files to calibrate on")
     parser.add_argument("--sample", action="store_true")
     parser.add_argument("--converter", action="store_true")
     args = parser.parse_args()

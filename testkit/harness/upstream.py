@@ -105,7 +105,7 @@ class UpstreamChecks:
 
     @pytest.fixture
     def recorded(self, case):
-        assert case.record.exists(), f"run python -m tools.record_peer --llama-cpp PATH {case.name}"
+        assert case.record.exists(), f"run python -m tools.record_upstream --llama-cpp PATH {case.name}"
         return json.loads(case.record.read_text())
 
     def test_keys_and_tensors_equal_upstreams(self, bench, case, recorded):

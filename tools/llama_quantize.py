@@ -1,6 +1,6 @@
 """What `llama-quantize` does, with the library in llama-cpp-python, and without the time that importing that takes.
 
-python tools/benchmark_peer.py SOURCE.gguf TARGET.gguf Q4_K_M
+python tools/llama_quantize.py SOURCE.gguf TARGET.gguf Q4_K_M
 """
 
 import ctypes

@@ -1,6 +1,6 @@
 """Records what llama.cpp's converter makes of the tests' checkpoints, for the families that have no reference.
 
-    python -m tools.record_peer --llama-cpp PATH/TO/llama.cpp [CASE ...]
+    python -m tools.record_upstream --llama-cpp PATH/TO/llama.cpp [CASE ...]
 
 This Python must have that converter's requirements. It prints how vlmconv's file differs from each recorded one.
 """
@@ -11,16 +11,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tools.compare_converters import THEIRS, peer_file
+from tools.compare_converters import THEIRS, upstream_file
 from vlmconv.verification.metrics import relative_error
 
 
-def record(peer: Path, case: Any, folder: Path) -> str:
+def record(upstream: Path, case: Any, folder: Path) -> str:
     from testkit.harness import Workbench
     from testkit.harness.upstream import describe, rows_of, unequal
 
     bench = Workbench(case, folder)
-    if failure := peer_file(peer, bench.source, folder / THEIRS):
+    if failure := upstream_file(upstream, bench.source, folder / THEIRS):
         raise SystemExit(f"{case.name}: llama.cpp's converter failed: {failure}")
     theirs = describe(folder / THEIRS, case.compared)
     case.record.write_text(_one_entry_a_line(theirs))

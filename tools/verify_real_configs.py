@@ -1,6 +1,6 @@
 """Converts and verifies real models' configs at their real widths, cut to two blocks and with random weights.
 
-python -m tools.verify_stand_ins FOLDER [NAME ...] [--outtype TYPE]
+python -m tools.verify_real_configs FOLDER [NAME ...] [--outtype TYPE]
 
 FOLDER holds a subfolder for each model, with its configs and a `tensors.json`, as for VLMCONV_STAND_INS in the tests.
 """
