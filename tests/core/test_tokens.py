@@ -59,7 +59,7 @@ def test_a_prompt_with_marker_ids(mmproj, tiny):
     added = {"7": {"content": "<img>"}, "9": {"content": "</img>"}}
     (tiny.save() / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
     result = vlmconv.tokens(mmproj, image=[(56, 56), (112, 56)], prompt="<image> or <__media__>?", source=tiny.folder)
-    assert result.prompt == "<img>[4 image rows]</img> or <img>[12 image rows]</img>?"
+    assert result.prompt == "<img>[4 image tokens]</img> or <img>[12 image tokens]</img>?"
     assert result.marker_ids == {"<img>": 7, "</img>": 9}
 
 

@@ -85,7 +85,7 @@ class TestLlava(FamilyChecks):
         old = edited(benches(CASES[1]).file("f16"), tmp_path / "old.gguf", rename)
         tensors = read_mmproj(vlmconv.quantize(old, tmp_path / "q8_0.gguf", outtype="q8_0").path).tensors
         assert [tensors[f"v.blk.{block}.attn_q.weight"].type.name for block in (0, 1)] == ["f16", "q8_0"]
-        assert "with the fault" in requirements(read_mmproj(old).metadata)[0]
+        assert "with the bug" in requirements(read_mmproj(old).metadata)[0]
 
     def test_the_flags_choose_the_file(self, benches, tmp_path):
         for flag, case in (("--exact-clip", CASES[0]), ("--no-exact-clip", CASES[1])):

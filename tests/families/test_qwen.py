@@ -106,8 +106,8 @@ class TestQwen(FamilyChecks):
     def test_the_models_own_placeholders_expand(self, benches):
         prompt = "<|vision_start|><|image_pad|><|vision_end|> and <|vision_start|><|video_pad|><|vision_end|>"
         result = vlmconv.tokens(benches(FIRST).file(), image="84x112", video="84x84:3", prompt=prompt)
-        pair = "<|vision_start|>[9 video rows]<|vision_end|>"
-        assert result.prompt == f"<|vision_start|>[12 image rows]<|vision_end|> and {pair}{pair}"
+        pair = "<|vision_start|>[9 video tokens]<|vision_end|>"
+        assert result.prompt == f"<|vision_start|>[12 image tokens]<|vision_end|> and {pair}{pair}"
 
     def test_a_large_mask_gets_a_warning(self, benches):
         def warnings(max_pixels):

@@ -17,7 +17,7 @@ class TestVoxtral(FamilyChecks):
         Refused(CASES[0], {"projector_hidden_act": "silu"}),
         Refused(CASES[0], {"audio_config.intermediate_size": 650}, "whole number of frames"),
         Refused(VOXTRAL, message="--accept averaged-frames", options={"runtime": "plain"}),
-        Refused(NARROW, message="makes 188 rows of a chunk, but it expects 187", options={"runtime": "plain"}),
+        Refused(NARROW, message="makes 188 tokens per chunk, but it expects 187", options={"runtime": "plain"}),
     ]
 
     def test_every_embedding_of_the_unaltered_model_is_compared(self, benches):

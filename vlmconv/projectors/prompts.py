@@ -45,7 +45,7 @@ def _shown(layouts: Sequence[tuple[str, Layout]], graphs: Sequence[Graph]) -> It
     for kind, layout in layouts:
         graph = next(graph for graph in graphs if (graph.modality == "audio") == (kind == "audio"))
         yield "".join(
-            graph.numbered(part, before[graph.modality]) if isinstance(part, str) else f"[{part} {kind} rows]"
+            graph.numbered(part, before[graph.modality]) if isinstance(part, str) else f"[{part} {kind} tokens]"
             for part in layout.parts
         )
         before[graph.modality] += 1

@@ -21,7 +21,7 @@ def requirements(metadata: Metadata) -> list[str]:
 
     return [
         *(
-            f"{name} is right only in llama.cpp builds with the fault that it makes up for. "
+            f"{name} is correct only in llama.cpp builds with the bug that it works around. "
             "For a build without it, convert with --runtime plain"
             for name in sorted(names(NEEDS_FAULT) | (names(WORKAROUNDS) & KNOWN_TO_NEED_FAULT))
         ),

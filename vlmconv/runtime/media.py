@@ -82,7 +82,7 @@ class Sound:
         return len(self.samples) / self.rate
 
     def __str__(self) -> str:
-        return f"{self.seconds:g} s of sound"
+        return f"{self.seconds:g} s of audio"
 
     @classmethod
     def generate(cls, seconds: float, rate: int = 16000, seed: int = 0) -> Sound:

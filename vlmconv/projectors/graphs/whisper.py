@@ -151,7 +151,7 @@ class Stacking(Whisper):
         if self.stack > 1 and built != self.tokens_per_chunk:
             yield (
                 f"llama.cpp aborts on stacks of {self.stack} frames at a width of {self.width}: its graph makes "
-                f"{built} rows of a chunk, but it expects {self.tokens_per_chunk}"
+                f"{built} tokens per chunk, but it expects {self.tokens_per_chunk}"
             )
 
 
