@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 import vlmconv
 from testkit.families.gemma4 import GEMMA4
+from testkit.families.qwen_audio import CASES as AUDIO_CASES
 from testkit.faults import faulty_converter, small_faults
 from testkit.harness import Case, Workbench, edited
 from testkit.harness.checkpoints import seeded
@@ -139,3 +140,15 @@ def test_a_table_that_the_generated_input_does_not_reach(tmp_path):
     for foreign in (False, True):
         (check,) = bench.checks(edited(bench.file("f16"), tmp_path / "bad.gguf", lambda *both: damage(*both, foreign)))  # noqa: B023
         assert check.status == "wrong_file" and "others can reach" in check.diagnosis.message
+
+
+@pytest.mark.parametrize(("foreign", "status"), [(True, "pass"), (False, "wrong_file")])
+def test_another_converter_may_compute_a_table_less_precisely(tmp_path, foreign, status):
+    def blur(metadata, tensors):
+        tensors["a.position_embd.weight"] *= 1 + 5e-6
+        for key in [key for key in metadata if foreign and key.startswith("vlmconv.")]:
+            del metadata[key]
+
+    bench = Workbench(next(case for case in AUDIO_CASES if case.name == "qwen3-asr"), tmp_path)
+    (check,) = bench.checks(edited(bench.file("f16"), tmp_path / "other.gguf", blur))
+    assert check.status == status and check.correctness.deviations

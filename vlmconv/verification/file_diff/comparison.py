@@ -45,6 +45,8 @@ Conversions = Callable[[], Iterator[Conversion]]
 #: Gives the original model's matrices, among which those are sought that no conversion names.
 Originals = Callable[[], Sequence[Floats]]
 
+#: What tensors that are laid out or computed differently, but mean the same, may change.
+EQUIVALENT = 5e-4
 _PREFIXES = {"vision": ("v.", "clip.vision."), "audio": ("a.", "mm.a.", "clip.audio.")}
 
 
@@ -162,6 +164,7 @@ def diff_file(
     sketches = [(matrix, sketch(matrix)) for matrix in originals()] if sought else []
     calibrated = "vlmconv.calibration" in stored.metadata
     errors: dict[str, float | None] = {}
+    equivalent: set[str] = set()
 
     def exact_values(name: str) -> Floats:
         """Runs on the writer's threads, so that each tensor is read once."""
@@ -171,6 +174,8 @@ def diff_file(
                 return exact
             if fresh:
                 errors[name] = metrics.relative_error(values, exact)
+                if not _is_ours(graph) and np.abs(values - exact).max() <= EQUIVALENT * np.abs(exact).max():
+                    equivalent.add(name)  # Such as sinusoids that another converter computes in float32.
                 return values
         if _is_coarse(tensor.type):
             if (found := _found(values, sketches)) is not None and is_rounding(values, found, tensor.type, calibrated):
@@ -206,7 +211,7 @@ def diff_file(
         resizing=conversion.resizing if conversion and modality == "vision" else {},
         keys=keys,
         tensors=tensors | changed,
-        changed=frozenset(changed),
+        changed=frozenset(changed) - equivalent,
         unknown=tuple(sorted(errors.keys() - changed.keys(), key=natural_key)),
         lost_update=_lost_update(file, own, known, conversion) if conversion and fresh else 0.0,
         conversions=conversions,

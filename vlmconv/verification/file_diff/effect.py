@@ -8,14 +8,12 @@ from vlmconv.core.errors import RunError
 from vlmconv.core.text import natural_key, some
 from vlmconv.formats.types import Role
 from vlmconv.verification import metrics
-from vlmconv.verification.file_diff.comparison import FileDiff
+from vlmconv.verification.file_diff.comparison import EQUIVALENT, FileDiff
 from vlmconv.verification.parity.check import measure_parity
 from vlmconv.verification.parity.diagnosis import diagnose, stages
 from vlmconv.verification.parity.passes import Run, Runners
 from vlmconv.verification.results import Diagnosis
 
-#: What tensors that are laid out differently, but mean the same, may change in the first layer that reads them.
-_EQUIVALENT = 5e-4
 #: Tensors of which one input reads only a part, or nothing: position tables, experts and separators.
 _READ_IN_PART = re.compile(r"pos(?!t)|_exps|newline|sep")
 
@@ -64,7 +62,7 @@ def _tolerance(diff: FileDiff) -> float:
     """Another converter may lay tensors out its own way. A key, or a tensor of vlmconv's, has one right value."""
     if diff.unknown:
         return diff.limit
-    return _EQUIVALENT if diff.tensors and not diff.is_ours else 0
+    return EQUIVALENT if diff.tensors and not diff.is_ours else 0
 
 
 def _within_reach_of_others(diff: FileDiff, identical: bool) -> list[str]:
