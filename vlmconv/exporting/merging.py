@@ -44,7 +44,7 @@ def write_safetensors(
         file.write(_header(entries))
         checkpoint.expect([entry.tensor for entry in entries])
         try:
-            stream(Contents({}, entries), append, threads=threads, ordered=True, report=report)
+            stream(Contents({}, entries), None, [append], threads=threads, report=report)
         except Overflowed as error:
             raise SourceError(f"{some(sorted(error.names))} overflow f16 once merged; training diverged") from None
         finally:

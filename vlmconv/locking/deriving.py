@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from vlmconv import __version__
 from vlmconv.core.findings import ProgressCallback
 from vlmconv.core.privacy import names_a_place
-from vlmconv.core.tensor import Shape
+from vlmconv.core.tensor import Shape, Tensor
 from vlmconv.formats.metadata import Metadata
 from vlmconv.formats.types import TensorType
 from vlmconv.locking.local_files import local_digests
@@ -20,6 +21,7 @@ from vlmconv.locking.recorded_options import as_json, as_text, locked_options, r
 from vlmconv.pipeline.planning import prepare
 from vlmconv.pipeline.recipe import Plan, Recipe
 from vlmconv.quant.policy import type_name
+from vlmconv.writing.pieces import worker_count
 
 _PIECE = 1 << 20
 _REVISED = re.compile(r"@|\.co/.+/(tree|blob|resolve|raw|commit)/")
@@ -41,7 +43,7 @@ def derive(
     locked_type = _locked_type(locked, target) if locked else None
     recipe = prepare(target.source, target.options, progress, pins, locked_type=locked_type)
     plan, digests = recipe.produce(
-        recipe.plan(), path, digest=True, threads=threads or target.threads, progress=progress
+        recipe.plan(), path, digest=True, each_tensor=True, threads=threads or target.threads, progress=progress
     )
     assert digests is not None and recipe.checkpoint is not None
     commits = dict(recipe.checkpoint.commits)
@@ -80,14 +82,17 @@ def weights_digest(derived: DerivedTarget) -> str:
     """A digest of the stored values that were read, whatever their names and order; empty for the hub."""
     if derived.record.commits:
         return ""
-    digests = set()
-    for leaf, start, stop in {part for entry in derived.plan.tensors for part in entry.tensor.leaves()}:
-        digest = hashlib.sha256()
-        step = _PIECE if leaf.streams else max(leaf.size, 1)
-        for first in range(start, stop, step):
-            digest.update(leaf.read(first, min(first + step, stop)).tobytes())
-        digests.add(digest.digest())
+    parts = {part for entry in derived.plan.tensors for part in entry.tensor.leaves()}
+    with ThreadPoolExecutor(worker_count(None)) as pool:
+        digests = set(pool.map(lambda part: _digest(*part), parts))
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def _digest(leaf: Tensor, start: int, stop: int) -> bytes:
+    digest, step = hashlib.sha256(), _PIECE if leaf.streams else max(leaf.size, 1)
+    for first in range(start, stop, step):
+        digest.update(leaf.read(first, min(first + step, stop)).tobytes())
+    return digest.digest()
 
 
 def _same_revision(locked: Locked, target: Target) -> bool:

@@ -77,6 +77,7 @@ class Recipe:
         path: Path | None,
         *,
         digest: bool = False,
+        each_tensor: bool = False,
         threads: int | None = None,
         progress: ProgressCallback | None = None,
     ) -> tuple[Plan, Digests | None]:
@@ -95,7 +96,9 @@ class Recipe:
                 too_large: frozenset[str] = frozenset()
                 try:
                     with self._reading(entry.tensor for entry in contents.entries):
-                        digests = emit(contents, path, digest=digest, threads=workers, progress=progress)
+                        digests = emit(
+                            contents, path, digest=digest, each_tensor=each_tensor, threads=workers, progress=progress
+                        )
                 except Overflowed as error:
                     if (too_large := error.names) <= overflows.weights:
                         problems = [f"{name} fits no tensor type" for name in sorted(too_large)]

@@ -37,7 +37,7 @@ class TextPlan:
         """The result has the file's digest, and none of single tensors."""
         self.checkpoint.expect(entry.tensor for entry in self.contents.entries)
         try:
-            digests = emit(self.contents, path, digest=True, threads=threads, progress=progress, each_tensor=False)
+            digests = emit(self.contents, path, digest=True, threads=threads, progress=progress)
         except Overflowed as error:
             problem = f"{some(sorted(error.names))}: values are too large for {self.type_name}. Use --text-type f32"
             raise PlanError(printable(self.checkpoint.label), [problem]) from None

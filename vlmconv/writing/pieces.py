@@ -1,7 +1,7 @@
 """Encodes a file's tensors in pieces on several threads, in memory that does not grow with the model."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,23 +54,17 @@ def worker_count(threads: int | None) -> int:
 
 
 def stream(
-    contents: Contents,
-    sink: Sink,
-    *,
-    threads: int,
-    ordered: bool,
-    report: Callable[[int], None],
-    early_sink: Sink | None = None,
+    contents: Contents, write: Sink | None, in_order: Sequence[Sink], *, threads: int, report: Callable[[int], None]
 ) -> None:
-    """Hand every piece to `sink`, from worker threads; if `ordered`, one at a time and in file order.
+    """Hand every piece to `write` as soon as it is encoded, and then to each of `in_order` in file order.
 
-    `early_sink` gets each piece before that, as soon as it is encoded. `report` gets the bytes done so far, on the
-    calling thread. No worker touches a sink after this call.
+    These run on worker threads, and on different pieces at once. `report` gets the bytes done so far, on the calling
+    thread. No worker touches a sink after this call.
     """
     grain = max((entry.tensor.grain for entry in contents.entries), default=1)
     threads = min(threads, max(_MOST_VALUES_IN_GRAINS // grain, 2))
     shares = min(max(threads, 2), _MOST_SHARES)
-    run = _Run(_pieces(contents, _VALUES_IN_WORK // shares), sink, ordered, early_sink)
+    run = _Run(_pieces(contents, _VALUES_IN_WORK // shares), write, in_order)
     workers = [threading.Thread(target=run.work, name="vlmconv-writer", daemon=True) for _ in range(threads)]
     try:
         for worker in workers:
@@ -113,16 +107,16 @@ def _encode(piece: Piece) -> Bytes:
 
 
 class _Run:
-    def __init__(self, pieces: Iterator[Piece], sink: Sink, ordered: bool, early_sink: Sink | None) -> None:
+    def __init__(self, pieces: Iterator[Piece], write: Sink | None, in_order: Sequence[Sink]) -> None:
         self.done = 0
         self.errors: dict[int, BaseException] = {}
         self.overflowed: set[str] = set()
         self._pieces = enumerate(pieces)
-        self._sink = sink
-        self._ordered = ordered
-        self._early_sink = early_sink
+        self._write = write
+        self._in_order = in_order
         self._changed = threading.Condition()
-        self._finished = 0
+        #: How many pieces each of `in_order` has had.
+        self._passed = [0] * len(in_order)
         self._sinking = 0
         self._stopped = False
 
@@ -156,15 +150,18 @@ class _Run:
             # Going on finds all such tensors, so that one more pass is enough.
             self.overflowed.add(piece.entry.name)
             data = np.empty(0, np.uint8)
-        if self._early_sink:
-            self._put(self._early_sink, piece, data)
+        if self._write:
+            self._put(self._write, piece, data)
+        for stage, sink in enumerate(self._in_order):
+            with self._changed:
+                while not self._stopped and self._passed[stage] != index:
+                    self._changed.wait()
+            self._put(sink, piece, data)
+            with self._changed:
+                self._passed[stage] += 1
+                self._changed.notify_all()
         with self._changed:
-            self._changed.wait_for(lambda: self._stopped or not self._ordered or self._finished == index)
-        self._put(self._sink, piece, data)
-        with self._changed:
-            self._finished += 1
             self.done += data.size
-            self._changed.notify_all()
 
     def _put(self, sink: Sink, piece: Piece, data: Bytes) -> None:
         with self._changed:

@@ -33,29 +33,22 @@ def emit(
     digest: bool,
     threads: int,
     progress: ProgressCallback | None,
-    each_tensor: bool = True,
+    each_tensor: bool = False,
 ) -> Digests | None:
     """Produce the file's bytes once: write them to `path`, if given, and hash them, if asked.
 
-    The digests of `each_tensor` take as long again as the file's.
+    The digests of `each_tensor` take as much CPU time again as the file's.
     """
     header, size = contents.header(), contents.size
-    hasher = _Hasher(header, each_tensor) if digest else None
+    hasher = _Hasher(header) if digest else None
 
     def report(done: int) -> None:
         if progress:
             progress(Progress("writing" if path else "hashing", done, size))
 
     with _opened(path, header, size) if path else nullcontext() as file:
-        # Only the digest needs the pieces in order, so one piece is written while another is hashed.
-        stream(
-            contents,
-            hasher.put if hasher else lambda piece, data: None,
-            threads=threads,
-            ordered=digest,
-            report=report,
-            early_sink=file.put if file else None,
-        )
+        in_order = [hasher.put, *[hasher.put_tensor] * each_tensor] if hasher else []
+        stream(contents, file.put if file else None, in_order, threads=threads, report=report)
     report(size)
     return hasher.digests(size) if hasher else None
 
@@ -96,8 +89,7 @@ class _File:
 
 
 class _Hasher:
-    def __init__(self, header: bytes, each_tensor: bool) -> None:
-        self._each_tensor = each_tensor
+    def __init__(self, header: bytes) -> None:
         self._file = hashlib.sha256(header)
         self._position = len(header)
         self._tensors: dict[str, hashlib._Hash] = {}
@@ -106,8 +98,9 @@ class _Hasher:
         self._file.update(bytes(piece.offset - self._position))
         self._file.update(data.data)
         self._position = piece.offset + data.size
-        if self._each_tensor:
-            self._tensors.setdefault(piece.entry.name, hashlib.sha256()).update(data.data)
+
+    def put_tensor(self, piece: Piece, data: Bytes) -> None:
+        self._tensors.setdefault(piece.entry.name, hashlib.sha256()).update(data.data)
 
     def digests(self, size: int) -> Digests:
         self._file.update(bytes(size - self._position))
