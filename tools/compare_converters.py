@@ -173,7 +173,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--published", type=Path, action="append", required=True, help=configs)
     parser.add_argument("--results", type=Path, default=RESULTS, help="default: tools/comparison.jsonl")
     parser.add_argument("--new", action="store_true", help="resume: skip the families that have a result")
-    parser.add_argument("--write", action="store_true", help="put the tables into docs/comparison.md and README.md")
+    parser.add_argument("--write", action="store_true", help="put the tables into docs/performance.md and README.md")
     parser.add_argument("families", metavar="FAMILY", nargs="*", help="as `vlmconv models` names them (default: all)")
     return parser.parse_args()
 
@@ -208,7 +208,7 @@ def main() -> None:
     if failed:
         raise SystemExit(f"no result for {', '.join(failed)}; go on with --new")
     if args.write:
-        fill_in("docs/comparison.md", "tools.compare_converters", tables.details(rows))
+        fill_in("docs/performance.md", "tools.compare_converters", tables.details(rows))
         fill_in("README.md", "tools.compare_converters", summary)
 
 

@@ -1,13 +1,11 @@
 """The results of `tools.compare_converters`: their file, and the tables that are made from them."""
 
 import json
-import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
 
-import vlmconv
 from tools.architectures import taken
 from tools.generated_docs import markdown_table
 from vlmconv.projectors import upstream
@@ -59,13 +57,7 @@ def save(path: Path, rows: Iterable[Row]) -> None:
 
 
 def summary(rows: Iterable[Row]) -> str:
-    """A family that only vlmconv converts does not count against the other side.
-
-    Nor does a file that does not run with generated settings: that converter may have the published sizes built in.
-    """
-    judged = [
-        row for row in rows if row.theirs.rank > (Rank.DOES_NOT_RUN if row.settings == GENERATED else Rank.NO_FILE)
-    ]
+    judged = list(filter(_is_counted, rows))
     seeing, hearing = ([row for row in judged if kind in row.modalities] for kind in ("vision", "audio"))
     listed = upstream.ARCHITECTURES
 
@@ -88,18 +80,21 @@ def summary(rows: Iterable[Row]) -> str:
 
 
 def details(rows: Mapping[str, Row]) -> str:
-    header = (
-        "Family",
-        "Settings of",
-        "vlmconv",
-        "With `serve`",
-        "llama.cpp's converter",
-        "Differences between the files",
+    """The families that `summary` counts. The file of results has the others, and how the two files differ."""
+    header = ("Family", "Settings", "vlmconv", "With `serve`", "llama.cpp's converter")
+    lines = (
+        (row.family, "generated" if row.settings == GENERATED else "published", *cells(row)[2:5])
+        for row in _by_name(filter(_is_counted, rows.values()))
     )
-    others = dict.fromkeys(f.name for f in vlmconv.models() if f.runs_in_llama_cpp and f.name not in rows)
-    left_out = f"Not compared, for want of a reference: {', '.join(others)}."
-    table = markdown_table(header, map(cells, _by_name(rows.values())))
-    return f"{table}\n\n{textwrap.fill(left_out, 120, break_on_hyphens=False)}"
+    return markdown_table(header, lines)
+
+
+def _is_counted(row: Row) -> bool:
+    """A family that only vlmconv converts does not count against the other side.
+
+    Nor does a file that does not run with generated settings: that converter may have the published sizes built in.
+    """
+    return row.theirs.rank > (Rank.DOES_NOT_RUN if row.settings == GENERATED else Rank.NO_FILE)
 
 
 def cells(row: Row) -> tuple[str, ...]:
