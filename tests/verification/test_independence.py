@@ -145,7 +145,7 @@ def test_a_table_that_the_generated_input_does_not_reach(tmp_path):
 @pytest.mark.parametrize(("foreign", "status"), [(True, "pass"), (False, "wrong_file")])
 def test_another_converter_may_compute_a_table_less_precisely(tmp_path, foreign, status):
     def blur(metadata, tensors):
-        tensors["a.position_embd.weight"] *= 1 + 5e-6
+        tensors["a.position_embd.weight"][-1] += 1e-4
         for key in [key for key in metadata if foreign and key.startswith("vlmconv.")]:
             del metadata[key]
 
