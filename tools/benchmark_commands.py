@@ -41,7 +41,7 @@ def calls(source: Path, work: Path) -> dict[str, Call]:
     vlmconv.quantize(vlmconv.convert(source, file).path, other)
     manifest.write_text(f'[targets.a]\nsource = {json.dumps(str(source))}\noutfile = "out/a.gguf"\n')
     vlmconv.lock(manifest)
-    locked = {
+    locked: dict[str, Call] = {
         name: ([name, "--manifest", manifest], partial(getattr(vlmconv, name), manifest))
         for name in ("lock", "check", "build")
     }
