@@ -25,6 +25,7 @@ from vlmconv.quant import shrinking
 from vlmconv.quant.encoding import encode, multiply, weighted_squares
 from vlmconv.runtime.encoding import Taps
 from vlmconv.runtime.libmtmd import Mtmd
+from vlmconv.verification.metrics import relative_error
 from vlmconv.writing.sinks import emit
 
 
@@ -92,14 +93,17 @@ def test_no_sum_overflows_and_the_embeddings_stay(tower, command, outtype, tmp_p
 @pytest.mark.skipif(not os.environ.get("VLMCONV_DEVICE"), reason="set VLMCONV_DEVICE and VLMCONV_LLAMA_CPP")
 @pytest.mark.parametrize("outtype", ["f16", "q8_0"])
 def test_a_gpu_gives_the_embeddings_of_the_cpu(tower, outtype, tmp_path):
+    """Beside such outliers q8_0 itself costs up to 0.11, on the CPU too. A GPU must then be no further off."""
     _, folder, exact = tower
     file = vlmconv.convert(folder, tmp_path, outtype=outtype).path
-    build = {"llama_cpp": os.environ["VLMCONV_LLAMA_CPP"]}
-    with vlmconv.load_encoder(file, device=os.environ["VLMCONV_DEVICE"], **build) as gpu:
-        rows = gpu.encode(image=UNSEEN.pixels).rows
-    with vlmconv.load_encoder(exact, **build) as cpu:
-        wanted = cpu.encode(image=UNSEEN.pixels).rows
-    assert np.linalg.norm(rows - wanted) < 0.05 * np.linalg.norm(wanted)
+
+    def embeddings(file, device=None):
+        with vlmconv.load_encoder(file, llama_cpp=os.environ["VLMCONV_LLAMA_CPP"], device=device) as encoder:
+            return encoder.encode(image=UNSEEN.pixels).rows
+
+    wanted = embeddings(exact)
+    gpu, cpu = (relative_error(embeddings(file, device), wanted) for device in (os.environ["VLMCONV_DEVICE"], None))
+    assert gpu < max(0.05, cpu)
 
 
 @pytest.mark.parametrize("tower", ["qwen ffn", "internvl ffn"], indirect=True)
