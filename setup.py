@@ -22,9 +22,9 @@ class BuildExact(build_ext):
 
 
 kernels = Extension(
-    "vlmconv.formats._native",
-    sorted(glob("vlmconv/formats/_kernels/*.c")),
-    depends=sorted(glob("vlmconv/formats/_kernels/*.h")),
+    "vlmconv.mmproj._native",
+    sorted(glob("vlmconv/mmproj/_kernels/*.c")),
+    depends=sorted(glob("vlmconv/mmproj/_kernels/*.h")),
     optional=True,
     py_limited_api=STABLE_ABI,
     define_macros=[("Py_LIMITED_API", "0x030B0000") if STABLE_ABI else ("Py_GIL_DISABLED", "1")],

@@ -11,7 +11,7 @@ import numpy as np
 
 from testkit.harness.editing import swap
 from vlmconv.core.tensor import Tensor, constant
-from vlmconv.formats.metadata import boolean, f32, f32s, u32
+from vlmconv.mmproj.metadata import boolean, f32, f32s, u32
 
 
 class _Arrays(UserDict):

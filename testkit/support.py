@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 
 from testkit.synthetic import PROCESSOR, Synthetic, bf16_values
 from vlmconv.core.tensor import widen
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.writing.sinks import emit
 
 ROOT = Path(__file__).parent.parent

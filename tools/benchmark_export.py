@@ -27,7 +27,7 @@ from typing import Any
 from testkit.synthetic import bf16_values
 from tools import llama_quantize
 from tools.benchmark import ROOT, Command, Cost, Rows, ours
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 
 Shapes = dict[str, tuple[int, ...]]
 VOCABULARY, HEAD, RANK = 151_936, 128, 16

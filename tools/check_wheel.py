@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import vlmconv
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.kernels import LEVELS, backend
-from vlmconv.formats.types import TYPES
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.kernels import LEVELS, backend
+from vlmconv.mmproj.types import TYPES
 from vlmconv.quant.encoding import encode
 
 

@@ -20,7 +20,7 @@ from PIL import ImageOps
 
 import vlmconv
 from vlmconv.exporting.layout import MMPROJ_PREFIX, SUMS, sums_text
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
 from vlmconv.runtime.media import Image, Sound
 from vlmconv.runtime.runner import open_runner

@@ -19,7 +19,7 @@ from skimage import data
 import vlmconv
 from tools.generated_docs import markdown_table
 from vlmconv.core.findings import Findings
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.geometries import geometry_of
 from vlmconv.preprocessing.steps import Filter
 

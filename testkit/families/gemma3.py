@@ -1,5 +1,5 @@
 from testkit.harness import Case, Tiny, as_saved, image, prefixed, renamed
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.projectors.graphs import graphs_of
 
 TOWER = {

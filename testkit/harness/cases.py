@@ -10,7 +10,7 @@ import vlmconv
 from testkit.thorough import THOROUGH
 from vlmconv.api.verify import conversions
 from vlmconv.core.discovery import import_all
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.opening import open_source
 from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.inputs.files import Given

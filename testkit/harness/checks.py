@@ -23,7 +23,7 @@ from testkit.thorough import THOROUGH, thorough
 from vlmconv.conversion.choosing import converters_of
 from vlmconv.conversion.warnings import OTHER_FILTER, OTHER_SIZE
 from vlmconv.core.declaration import Affects
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.opening import open_source
 from vlmconv.pipeline.options import SourceOptions
 from vlmconv.quant.policy import OUTTYPES

@@ -5,9 +5,9 @@ from collections import UserDict
 import numpy as np
 
 from vlmconv.core.tensor import constant
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.reader import ALIGNMENT, GgufTensor, read_mmproj
-from vlmconv.formats.types import F16, F32
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.reader import ALIGNMENT, GgufTensor, read_mmproj
+from vlmconv.mmproj.types import F16, F32
 from vlmconv.quant.encoding import encode
 
 

@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 
 import vlmconv
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.options import SourceOptions
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.runtime.media import Image

@@ -7,7 +7,7 @@ import numpy as np
 import vlmconv
 from testkit.harness.checks import EXACT
 from testkit.support import ROOT
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.metrics import relative_error
 from vlmconv.verification.resizing import width_first

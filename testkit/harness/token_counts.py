@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 import vlmconv
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.runtime.media import Image, Sound

@@ -20,7 +20,7 @@ from testkit.harness.editing import edited, swap
 from testkit.harness.settings import _changes
 from testkit.support import ROOT
 from vlmconv.conversion.converter import CONVERTER_ONLY
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.runtime.runner import open_runner
 from vlmconv.verification.metrics import relative_error
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import vlmconv
 from testkit.support import edited
-from vlmconv.formats.metadata import Kind, Value, boolean, string, u32
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.metadata import Kind, Value, boolean, string, u32
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.projectors.graphs import graph_class
 from vlmconv.projectors.graphs.base import GRAPHS
 from vlmconv.projectors.graphs.header import full_key

@@ -4,7 +4,7 @@ import pytest
 
 import vlmconv
 from testkit.support import BLOCK, Editable, edited
-from vlmconv.formats.metadata import i32
+from vlmconv.mmproj.metadata import i32
 
 
 def test_equal_files(cli, mmproj):

@@ -4,9 +4,9 @@ import pytest
 import vlmconv
 from testkit.support import edited
 from tests.core.text_header import text_model
-from vlmconv.formats.metadata import boolean, f32s, i32, i32s, string, u32
-from vlmconv.formats.reader import read_gguf
-from vlmconv.formats.types import BF16, F16
+from vlmconv.mmproj.metadata import boolean, f32s, i32, i32s, string, u32
+from vlmconv.mmproj.reader import read_gguf
+from vlmconv.mmproj.types import BF16, F16
 
 
 def test_a_right_file(cli, mmproj):

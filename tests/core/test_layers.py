@@ -7,7 +7,7 @@ from testkit.support import ROOT, process
 LAYERS = [
     {"core"},
     {"sources"},
-    {"formats"},
+    {"mmproj"},
     {"projectors", "metadata"},
     {"quant", "preprocessing"},
     {"writing", "conversion"},

@@ -13,9 +13,9 @@ from testkit.harness import Workbench
 from testkit.support import edited
 from tests.core.text_header import text_model
 from vlmconv.core.text import shell_line
-from vlmconv.formats.metadata import u32
-from vlmconv.formats.reader import read_mmproj
-from vlmconv.formats.types import F16, Q8_0
+from vlmconv.mmproj.metadata import u32
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.mmproj.types import F16, Q8_0
 
 PROJECTION = "mm.input_projection.weight"
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 import vlmconv
 from testkit.support import edited
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 from vlmconv.preprocessing.media_sizes import audio_seconds
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import vlmconv
 from testkit.support import BLOCK, ROOT, Editable, process
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.writing import pieces, sinks
 from vlmconv.writing.atomic import Output, write_text
 from vlmconv.writing.temporary import temporary_folder

@@ -10,9 +10,9 @@ import vlmconv
 from testkit import support
 from testkit.faults import zero
 from testkit.harness import edited
-from vlmconv.formats.metadata import i32s, string, u32
-from vlmconv.formats.reader import read_mmproj
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.metadata import i32s, string, u32
+from vlmconv.mmproj.reader import read_mmproj
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import graph_class, graphs_of, roles
 from vlmconv.projectors.graphs.base import GRAPHS
 from vlmconv.runtime.encoding import Taps

@@ -33,7 +33,7 @@ from tests.exporting.fine_tune import (
 from vlmconv.core.text import size_text
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.needs import server_flags
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 
 MMPROJ = "mmproj-tuned-f16.gguf"
 SMALL_FILES = ("Modelfile", "README.md", "SHA256SUMS", "preprocess.json")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import vlmconv
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.pipeline.opening import open_recorded
 
 CARD = """---

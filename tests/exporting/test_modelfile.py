@@ -12,7 +12,7 @@ from vlmconv.exporting.go_template import go_template
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.needs import server_flags
 from vlmconv.exporting.samples import ChatFormat, NoFormat, Samples
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 PARTS_ONLY = (

@@ -10,8 +10,8 @@ from testkit.harness import image
 from testkit.support import edited
 from tests.exporting.fine_tune import assert_sums_are_right
 from tests.verification.generation.pairs import PAIRS
-from vlmconv.formats.metadata import f32, u32
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import f32, u32
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.runtime.runner import open_runner
 
 

@@ -27,7 +27,7 @@ from testkit.released import assert_read_alike, released_file
 from vlmconv.families.deepseek_ocr import convert as deepseek_ocr
 from vlmconv.families.deepseek_ocr import convert_ocr2 as deepseek_ocr2
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_DEFAULTS
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.verification.metrics import USUAL_COSTS, token_errors
 

@@ -2,7 +2,7 @@ import pytest
 
 from testkit.families.gemma3 import CASES, GEMMA3, PALIGEMMA
 from testkit.harness import Case, FamilyChecks, Published, Refused, Tiny, without
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 
 #: The widest text model and small weights: after scaling, most of them lie near the least normal number of F16.
 FAINT = Tiny(

@@ -5,7 +5,7 @@ from testkit.families.gemma4 import CASES, DEAF, GEMMA4
 from testkit.harness import FamilyChecks, Refused, audio, without
 from vlmconv.families.gemma4 import convert as gemma4
 from vlmconv.families.gemma4 import convert_unified as gemma4_unified
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.runtime.libmtmd import Mtmd
 
 

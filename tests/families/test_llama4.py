@@ -9,7 +9,7 @@ from testkit.families.llama4 import CASES
 from testkit.harness import FamilyChecks, Refused, image
 from testkit.processor_rules import functions_of
 from vlmconv.families.llama4.convert import TOWER_DEFAULTS
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.projectors.requirements import requirements
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.verification.metrics import relative_error

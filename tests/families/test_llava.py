@@ -16,8 +16,8 @@ from testkit.harness.editing import edited
 from testkit.harness.published import write_weightless
 from vlmconv.cli import main
 from vlmconv.families.llava import convert as llava
-from vlmconv.formats.metadata import strings
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import strings
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.projectors.requirements import requirements
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.runtime.libmtmd.build import find_build

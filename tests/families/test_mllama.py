@@ -6,7 +6,7 @@ from testkit.families.mllama import CASES, MLLAMA
 from testkit.harness import FamilyChecks, Published, Refused
 from testkit.support import edited
 from vlmconv.families.mllama.convert import TOWER_DEFAULTS
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 
 
 class TestMllama(FamilyChecks):

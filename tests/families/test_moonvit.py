@@ -3,7 +3,7 @@
 from testkit.families.moonvit import GLM5V, KIMI_K31, KIMI_VL, RESIZED
 from testkit.harness import FamilyChecks, Refused, edited, image
 from testkit.harness.recorded import SAME, RecordedChecks, assert_as_recorded
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 
 
 class TestGlm5V(FamilyChecks):

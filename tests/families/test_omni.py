@@ -11,8 +11,8 @@ from testkit.families.qwen import LIMITS, PIXELS, THINKER25
 from testkit.harness import Case, FamilyChecks, Published, Refused, audio, edited
 from testkit.released import assert_read_alike, released_file
 from testkit.sounds import WHISPER, assert_sound_counts, error_with_flash_attention
-from vlmconv.formats.metadata import string
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import string
+from vlmconv.mmproj.reader import read_mmproj
 
 WINDOW = "thinker_config.audio_config.n_window"
 

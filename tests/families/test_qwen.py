@@ -7,8 +7,8 @@ from testkit.dynamic import PIXELS, assert_video_counts, whole_video_count
 from testkit.families.qwen import CASES, FIRST, LIMITS, QWEN2, QWEN3, SECOND, THINKER3, THIRD, VISION
 from testkit.harness import FamilyChecks, Published, Refused, edited, image, video, without
 from vlmconv.families.qwen import convert as qwen
-from vlmconv.formats.metadata import string, u32
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import string, u32
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.projectors.graphs.dynamic import processor_size, runtime_size
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.runtime.media import Image

@@ -2,7 +2,7 @@ from contextlib import closing
 
 from testkit.families.youtu import CASES
 from testkit.harness import FamilyChecks, Refused, UpstreamChecks, image
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.runtime.runner import open_runner
 

@@ -15,7 +15,7 @@ from testkit.families import smolvlm as smolvlm_kit
 from testkit.harness import Case, Workbench, image
 from testkit.support import edited, process
 from vlmconv.exporting.layout import SUMS, sums_text
-from vlmconv.formats.metadata import string, u32
+from vlmconv.mmproj.metadata import string, u32
 from vlmconv.preprocessing import steps
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
 from vlmconv.verification.resizing import width_first

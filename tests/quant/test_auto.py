@@ -9,7 +9,7 @@ from testkit.families.smolvlm import SMOLVLM
 from testkit.harness.checkpoints import write_files
 from tests.quant.hard_rows import noise
 from tests.quant.helpers import by_name
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.auto import stated_type
 
 BF16, F16, F32 = ({"dtype": name} for name in ("bfloat16", "float16", "float32"))

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.types import Q4_K
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.types import Q4_K
 from vlmconv.quant import blocks, priors
 from vlmconv.quant.calibration.activations import summarize
 from vlmconv.quant.encoding import NotFinite, Overflow, encode
@@ -81,7 +81,7 @@ def test_rows_are_independent(inputs):
 def test_another_blas_kernel_gives_the_same_bytes(inputs, tmp_path):
     np.savez(tmp_path / "case.npz", rms=inputs.rms, factors=inputs.factors, weights=WEIGHTS)
     script = (
-        "import sys, numpy; from vlmconv.formats.types import Q4_K; from vlmconv.quant.gptq import *; "
+        "import sys, numpy; from vlmconv.mmproj.types import Q4_K; from vlmconv.quant.gptq import *; "
         "case = numpy.load(sys.argv[1]); "
         "sys.stdout.buffer.write(Rounder(Inputs(case['rms'], case['factors'])).encode(case['weights'], Q4_K).data)"
     )

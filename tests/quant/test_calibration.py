@@ -14,7 +14,7 @@ from testkit.harness import Workbench, audio, edited
 from tests.encoders.files import write_sound
 from tests.quant.helpers import by_name, error
 from vlmconv.cli.console import Console
-from vlmconv.formats.types import Q4_K
+from vlmconv.mmproj.types import Q4_K
 from vlmconv.quant import conditioning
 from vlmconv.quant.calibration import measuring
 from vlmconv.quant.calibration.sensitivity import fit_sensitivity, groups_of

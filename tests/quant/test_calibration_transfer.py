@@ -19,7 +19,7 @@ from testkit.families.omni import OMNI25
 from testkit.harness import audio
 from tests.encoders.files import write_sound
 from tests.quant.helpers import error
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.pipeline.planning import draft_source
 from vlmconv.projectors.graphs import roles
 from vlmconv.quant.blocks import LAYOUTS

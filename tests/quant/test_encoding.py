@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from vlmconv.formats.kernels import LEVELS, backend
-from vlmconv.formats.types import BF16, F16, F32, Q8_0
+from vlmconv.mmproj.kernels import LEVELS, backend
+from vlmconv.mmproj.types import BF16, F16, F32, Q8_0
 from vlmconv.quant.encoding import NotFinite, Overflow, encode
 
 each_type = pytest.mark.parametrize("type", [F32, F16, BF16, Q8_0], ids=lambda type: type.name)

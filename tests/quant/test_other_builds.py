@@ -14,11 +14,11 @@ from testkit.support import ROOT
 from testkit.thorough import thorough
 from tests.quant.hard_rows import hard_rows, importance, noise, quantized_before
 from vlmconv.core.tensor import FLOAT_STORAGE
-from vlmconv.formats.kernels import LEVELS, backend
-from vlmconv.formats.types import F32, TYPES
+from vlmconv.mmproj.kernels import LEVELS, backend
+from vlmconv.mmproj.types import F32, TYPES
 from vlmconv.quant.encoding import compare, encode, multiply, weighted_squares
 
-KERNELS = ROOT / "vlmconv/formats/_kernels"
+KERNELS = ROOT / "vlmconv/mmproj/_kernels"
 FLAGS = ast.literal_eval(re.search(r"^FLAGS = (.*)", (ROOT / "setup.py").read_text(), re.MULTILINE)[1])
 
 

@@ -16,10 +16,10 @@ from testkit.families.smolvlm import SMOLVLM
 from tests.quant.hard_rows import importance, noise
 from tests.quant.helpers import UNSEEN, by_name, error
 from vlmconv.core.tensor import FLOAT_STORAGE, widen
-from vlmconv.formats.contents import Contents, Draft
-from vlmconv.formats.kernels import LEVELS
-from vlmconv.formats.reader import GgufTensor, read_mmproj
-from vlmconv.formats.types import BF16, TYPES
+from vlmconv.mmproj.contents import Contents, Draft
+from vlmconv.mmproj.kernels import LEVELS
+from vlmconv.mmproj.reader import GgufTensor, read_mmproj
+from vlmconv.mmproj.types import BF16, TYPES
 from vlmconv.pipeline import recipe
 from vlmconv.quant import shrinking
 from vlmconv.quant.encoding import encode, multiply, weighted_squares

@@ -13,7 +13,7 @@ from testkit.harness import edited
 from tests.quant.conftest import WIDE
 from tests.quant.helpers import by_name, error
 from vlmconv import PlanError, Policy, UsageError
-from vlmconv.formats.types import TYPES
+from vlmconv.mmproj.types import TYPES
 from vlmconv.quant.budget import Option, spend
 from vlmconv.quant.policy import MIXES, parse_size
 

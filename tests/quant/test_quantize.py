@@ -9,8 +9,8 @@ import vlmconv
 from testkit.harness import edited
 from tests.quant.helpers import by_name, error
 from vlmconv.cli.dispatch import main
-from vlmconv.formats.metadata import string
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import string
+from vlmconv.mmproj.reader import read_mmproj
 
 
 def stored(path):

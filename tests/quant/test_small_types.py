@@ -13,9 +13,9 @@ import vlmconv
 from tests.quant import ggml
 from tests.quant.hard_rows import hard_rows, importance, noise, quantized_before
 from vlmconv.core import extras
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.kernels import LEVELS, backend
-from vlmconv.formats.types import F32, TYPES
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.kernels import LEVELS, backend
+from vlmconv.mmproj.types import F32, TYPES
 from vlmconv.quant.encoding import Overflow, compare, encode, is_small
 
 each_type = pytest.mark.parametrize("type_", list(filter(is_small, TYPES.values())), ids=str)

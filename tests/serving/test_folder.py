@@ -21,7 +21,7 @@ from testkit.support import ROOT, edited
 from tests.exporting.fine_tune import write_text_gguf
 from tests.serving.kit import call, encoded, sideways_jpeg
 from vlmconv.exporting.layout import SUMS, sums_text
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 from vlmconv.preprocessing.saved_settings import SETTINGS_FILE, settings_text
 from vlmconv.serving.llama_server import check_flags
 

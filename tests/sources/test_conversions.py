@@ -20,7 +20,7 @@ from tests.sources import mock_hub
 from tests.sources.kit import INDEX, write_json
 from tests.sources.models import tuned
 from vlmconv.cli import main
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 
 MODELS = {
     "smolvlm": SMOLVLM.laid_out(prefixed("model.")),

@@ -12,7 +12,7 @@ from tests.text_models.checkpoints import PROMPT, edit_config, edit_weights, gen
 from tests.text_models.tokenizers import SIZE, save_tokenizer
 from vlmconv.core.errors import PlanError
 from vlmconv.core.findings import Findings
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.sources import open_checkpoint
 from vlmconv.text_models import plan_text_model
 from vlmconv.writing import pieces

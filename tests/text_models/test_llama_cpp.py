@@ -12,7 +12,7 @@ import torch
 
 from tests.text_models.checkpoints import KINDS, edit_config, edit_weights, generate, planned, written
 from tests.text_models.tokenizers import save_tokenizer, trained_pieces
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.text_models.mixes import MIXES
 
 #: One process for all, since each start imports torch. The converter knows pre-tokenizers only by real vocabularies.

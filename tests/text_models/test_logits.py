@@ -9,7 +9,7 @@ from torch import nn
 from testkit.harness.checkpoints import seeded
 from tests.exporting.text_models import runtime_logits
 from tests.text_models.checkpoints import KINDS, PROMPT, generate, logits, written
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
 #: Of float32 sums in another order. Gemma's GELU is a 16-bit table in ggml.

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 
 from testkit.thorough import thorough
 from tests.text_models.checkpoints import planned
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 
 CHUNKS, LENGTH = 12, 128
 

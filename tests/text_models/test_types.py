@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tests.text_models.checkpoints import edit_config, edit_weights, generate, planned, written
 from vlmconv.core.errors import FormatError, PlanError, UsageError
 from vlmconv.core.findings import Findings
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 
 QUERIES, GATES = "blk.0.attn_q.weight", "blk.0.ffn_gate_exps.weight"
 

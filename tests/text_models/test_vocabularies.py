@@ -22,7 +22,7 @@ from tests.text_models.tokenizers import (
     vocabulary_of,
 )
 from vlmconv.core.errors import SourceError
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.text_models.vocabularies import tokenizer_json
 
 PLAIN = [text for text in AWKWARD if "<defect>" not in text]

@@ -16,8 +16,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unic
 from transformers.tokenization_utils_base import generate_merges
 
 from vlmconv.core.findings import Findings
-from vlmconv.formats.contents import Contents
-from vlmconv.formats.metadata import string
+from vlmconv.mmproj.contents import Contents
+from vlmconv.mmproj.metadata import string
 from vlmconv.sources import open_checkpoint
 from vlmconv.text_models import read_vocabulary
 

@@ -3,7 +3,7 @@
 from testkit.faults import small_faults
 from testkit.harness import edited
 from testkit.harness.checks import explain
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 
 
 def assert_sharp(bench, file, scratch):

@@ -15,7 +15,7 @@ from testkit.harness import Case, Workbench, edited, image
 from testkit.harness.checks import explain
 from testkit.thorough import thorough
 from tests.verification.sharpness import assert_sharp
-from vlmconv.formats.metadata import strings
+from vlmconv.mmproj.metadata import strings
 from vlmconv.quant import assigning
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.verification.parity import passes, requests

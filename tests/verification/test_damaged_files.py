@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from testkit.harness import edited
 from vlmconv import RunError, VlmconvError
-from vlmconv.formats.metadata import u32
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import u32
+from vlmconv.mmproj.reader import read_mmproj
 
 
 @settings(max_examples=60)

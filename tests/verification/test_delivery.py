@@ -13,7 +13,7 @@ from testkit.families.omni import PLAIN25
 from testkit.faults import shift_mean, zero
 from testkit.harness import Case, Workbench, audio, edited, image
 from vlmconv.conversion import hparams
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.runtime.runner import open_runner
 
 PHOTO = PIL.Image.fromarray(image(90, 70).pixels)

@@ -5,7 +5,7 @@ import pytest
 import vlmconv
 from testkit.faults import FAULTS, zero
 from testkit.harness import edited, image
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 
 
 @pytest.mark.parametrize("family", ["smol", "intern"])

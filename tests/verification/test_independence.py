@@ -14,7 +14,7 @@ from testkit.faults import faulty_converter, small_faults
 from testkit.harness import Case, Workbench, edited
 from testkit.harness.checkpoints import seeded
 from vlmconv.core.config import Document
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.opening import open_source
 from vlmconv.sources.documents import Documents
 from vlmconv.verification.references import independent

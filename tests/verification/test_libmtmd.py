@@ -11,8 +11,8 @@ import pytest
 
 from testkit.harness import audio, edited, image, video
 from vlmconv.core.errors import RunError, UsageError
-from vlmconv.formats.metadata import string, u32
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import string, u32
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.runtime.encoding import Taps
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.runtime.media import Image

@@ -7,7 +7,7 @@ import vlmconv
 from testkit.faults import zero
 from testkit.harness import edited
 from vlmconv.families.smolvlm.reference import Idefics3
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 from vlmconv.verification.report.paths import without_paths
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from vlmconv.core.tensor import compute
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.types import F32, TYPES
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.types import F32, TYPES
 from vlmconv.quant.encoding import encode
 from vlmconv.quant.gptq import Inputs, Rounder
 from vlmconv.verification.file_diff.fresh import unit_order

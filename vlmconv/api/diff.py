@@ -12,9 +12,9 @@ from vlmconv.core.errors import FormatError
 from vlmconv.core.findings import Progress, ProgressCallback
 from vlmconv.core.tensor import Bytes, Tensor, same_shape
 from vlmconv.core.text import natural_key
-from vlmconv.formats.metadata import Value
-from vlmconv.formats.reader import GgufFile, GgufTensor, read_mmproj
-from vlmconv.formats.types import F32, TensorType
+from vlmconv.mmproj.metadata import Value
+from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_mmproj
+from vlmconv.mmproj.types import F32, TensorType
 from vlmconv.pipeline.options import Location
 from vlmconv.projectors.rewrites import as_loaded
 from vlmconv.quant.conditioning import unpadded

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from vlmconv.core.errors import RunError, UsageError
 from vlmconv.core.tensor import Floats
 from vlmconv.core.text import shell_line
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.options import Location
 from vlmconv.pipeline.outputs import guard_inputs
 from vlmconv.runtime.media import Image, Media, Sound, Video

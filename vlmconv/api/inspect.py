@@ -11,7 +11,7 @@ from vlmconv.core.errors import FormatError, UsageError
 from vlmconv.core.findings import Findings
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.text_model import read_text_model
-from vlmconv.formats.reader import GgufFile, read_gguf, read_mmproj
+from vlmconv.mmproj.reader import GgufFile, read_gguf, read_mmproj
 from vlmconv.pipeline.options import Location, locations
 from vlmconv.projectors.audit import AuditedEncoder, audit
 from vlmconv.projectors.pairing import check_pair

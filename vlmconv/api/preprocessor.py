@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from vlmconv.core.errors import UsageError
 from vlmconv.core.findings import Findings
 from vlmconv.exporting.layout import read_folder
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.geometries import geometry_of
 from vlmconv.pipeline.opening import Source
 from vlmconv.pipeline.options import Location, SourceOptions, check_options

@@ -9,8 +9,8 @@ from vlmconv.api.convert import ConvertResult
 from vlmconv.core.errors import PlanError
 from vlmconv.core.findings import Findings, ProgressCallback
 from vlmconv.core.text import quoted, some
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.pipeline.options import Location, PolicyOptions, check_options
 from vlmconv.pipeline.outputs import guard_inputs, mmproj_output, origin_of
 from vlmconv.pipeline.policies import policy_of, prepare_policy

@@ -9,7 +9,7 @@ from typing import Any, Unpack, cast
 from vlmconv.core.errors import FormatError, UsageError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import printable, shell_line
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.opening import Source
 from vlmconv.pipeline.options import Location, Options, SourceOptions, check_options
 from vlmconv.pipeline.planning import draft_source

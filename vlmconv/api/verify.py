@@ -21,8 +21,8 @@ from vlmconv.core.extras import repeat_command, require_extra
 from vlmconv.core.findings import Findings, ProgressCallback
 from vlmconv.core.text import counted, some
 from vlmconv.exporting.layout import ExportedFolder, read_folder
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.pipeline.geometries import geometry_of
 from vlmconv.pipeline.opening import Source, open_recorded, open_source
 from vlmconv.pipeline.options import Location, Options, SourceOptions, check_options, locations, texts

@@ -8,7 +8,7 @@ from vlmconv.cli.console import Console
 from vlmconv.cli.llama_cpp_flags import add_llama_cpp_flags, refuse_llama_cpp_flags
 from vlmconv.conversion.warnings import with_serve_command
 from vlmconv.core.errors import UsageError
-from vlmconv.formats.kernels import backend
+from vlmconv.mmproj.kernels import backend
 from vlmconv.pipeline.options import BUILDING, OUTPUT, all_options
 
 

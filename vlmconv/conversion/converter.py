@@ -14,7 +14,7 @@ from vlmconv.core.errors import SourceError
 from vlmconv.core.findings import Findings
 from vlmconv.core.registry import Part
 from vlmconv.core.tensor import Tensor
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 from vlmconv.sources.checkpoint import Checkpoint
 
 H = TypeVar("H", bound=Hparams)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from vlmconv.core.config import Config
 from vlmconv.core.errors import SourceError
 from vlmconv.core.text import quoted
-from vlmconv.formats.metadata import Plain, Value, boolean, f32, f32s, typed, u32
+from vlmconv.mmproj.metadata import Plain, Value, boolean, f32, f32s, typed, u32
 from vlmconv.projectors.graphs.header import MAX_BLOCKS, full_key
 
 Channels = tuple[float, ...]

@@ -13,9 +13,9 @@ from vlmconv.core.errors import SourceError
 from vlmconv.core.option import flag
 from vlmconv.core.tensor import FLOAT_STORAGE, ShapeError, Tensor
 from vlmconv.core.text import natural_key, printable, quoted, some, suggestion
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.metadata import Metadata, Value, boolean, string, u32
-from vlmconv.formats.reader import MAX_DIMENSIONS, MAX_NAME_BYTES
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.metadata import Metadata, Value, boolean, string, u32
+from vlmconv.mmproj.reader import MAX_DIMENSIONS, MAX_NAME_BYTES
 from vlmconv.projectors.conformance import Conformance, check_graph
 from vlmconv.projectors.graphs import Graph, graph_class
 from vlmconv.projectors.graphs.base import OUT

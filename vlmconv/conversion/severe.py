@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from vlmconv.conversion.converter import AnyConverter, Job
 from vlmconv.core.declaration import accept_key
 from vlmconv.core.text import quoted, suggestion
-from vlmconv.formats.metadata import Value, strings
+from vlmconv.mmproj.metadata import Value, strings
 
 ACCEPTED = "vlmconv.accepted"
 

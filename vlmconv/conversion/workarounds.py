@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmconv.core.tensor import Tensor, compute
-from vlmconv.formats.metadata import Value, strings
+from vlmconv.mmproj.metadata import Value, strings
 from vlmconv.projectors.conformance import swapped_blocks
 from vlmconv.projectors.graphs import Graph
 from vlmconv.projectors.requirements import KNOWN_TO_NEED_FAULT, NEEDS_FAULT, NEEDS_NEW_BUILD, WORKAROUNDS

@@ -8,8 +8,8 @@ import yaml
 
 from vlmconv.core.text import printable, size_text
 from vlmconv.exporting.layout import LORA_SUFFIX, MMPROJ_PREFIX, is_ollama_copy
-from vlmconv.formats.metadata import Metadata
 from vlmconv.metadata.authorship import HUB
+from vlmconv.mmproj.metadata import Metadata
 
 
 def card_text(metadata: Metadata, sizes: Mapping[str, int], commands: Sequence[Sequence[str]]) -> str:

@@ -12,7 +12,7 @@ from vlmconv.core.text import quoted
 from vlmconv.exporting.needs import END_TOKEN
 from vlmconv.exporting.samples import Samples
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.formats.metadata import Metadata, Value, f32, i32, string, strings
+from vlmconv.mmproj.metadata import Metadata, Value, f32, i32, string, strings
 from vlmconv.sources import Checkpoint, limits
 from vlmconv.sources.files import Files
 from vlmconv.sources.jsonfile import not_unicode

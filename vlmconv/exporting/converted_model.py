@@ -20,8 +20,8 @@ from vlmconv.exporting.merging import merged_entries, write_safetensors
 from vlmconv.exporting.saved_tokens import saved_tokens
 from vlmconv.exporting.text_model import TextModel, read_text_model
 from vlmconv.exporting.text_writer import TextWriter, text_changes
-from vlmconv.formats.metadata import Metadata
 from vlmconv.metadata.authorship import as_overrides
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.sources import Checkpoint, text_settings, text_tables
 from vlmconv.sources.discovery import MISTRAL_CONFIG, discover
 from vlmconv.sources.files import Folder

@@ -17,8 +17,8 @@ from vlmconv.exporting.lora import lora_contents
 from vlmconv.exporting.saved_tokens import saved_tokens
 from vlmconv.exporting.text_model import TextModel, stem
 from vlmconv.exporting.text_writer import TextWriter, text_changes
-from vlmconv.formats.metadata import Metadata
-from vlmconv.formats.reader import GgufTensor
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.reader import GgufTensor
 from vlmconv.sources import Checkpoint, source_grid, text_settings, text_tables
 from vlmconv.text_models import architectures_for
 from vlmconv.writing.sinks import emit

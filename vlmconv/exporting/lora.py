@@ -12,10 +12,10 @@ from vlmconv.core.findings import Findings
 from vlmconv.core.tensor import Array, ShapeError, Tensor, compute, concat
 from vlmconv.core.text import printable, quoted, shape_text, some
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.metadata import Metadata, f32, string, u32
-from vlmconv.formats.reader import GgufTensor
-from vlmconv.formats.types import F32
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.metadata import Metadata, f32, string, u32
+from vlmconv.mmproj.reader import GgufTensor
+from vlmconv.mmproj.types import F32
 from vlmconv.sources.lora import Adapter
 from vlmconv.text_models.choosing import converters, text_name
 from vlmconv.text_models.converter import TextConverter

@@ -12,8 +12,8 @@ from vlmconv.core.errors import SourceError
 from vlmconv.core.findings import Progress, ProgressCallback
 from vlmconv.core.tensor import Bytes, Tensor
 from vlmconv.core.text import some
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.types import F16, F32, TYPES
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.types import F16, F32, TYPES
 from vlmconv.sources import Checkpoint
 from vlmconv.writing.pieces import Overflowed, stream
 

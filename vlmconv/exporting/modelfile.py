@@ -11,9 +11,9 @@ from vlmconv.exporting.layout import MODELFILE, ExportedFolder, ollama_copy
 from vlmconv.exporting.needs import SAMPLING, Needs
 from vlmconv.exporting.samples import NoFormat
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.metadata import u32
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.metadata import u32
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.projectors.graphs import Graph
 from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS, Dynamic
 

@@ -13,7 +13,7 @@ from vlmconv.core.findings import Findings
 from vlmconv.exporting.layout import ExportedFolder
 from vlmconv.exporting.samples import NoFormat, Samples
 from vlmconv.exporting.text_model import TextModel, read_text_model
-from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.projectors.batches import batch_flags, batch_needed
 from vlmconv.projectors.graphs import Graph, Layout, graphs_of
 from vlmconv.projectors.graphs.dynamic import Dynamic

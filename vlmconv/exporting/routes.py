@@ -12,7 +12,7 @@ from vlmconv.exporting.converted_model import ConvertedModel, Converter, find_co
 from vlmconv.exporting.given_model import GivenModel
 from vlmconv.exporting.text_model import TextModel, read_text_model
 from vlmconv.exporting.text_writer import OwnModel, TextWriter, shared_keys
-from vlmconv.formats.metadata import Metadata
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.sources import Checkpoint
 from vlmconv.text_models import TEXT_TYPES, TextDraft, draft_text_model
 

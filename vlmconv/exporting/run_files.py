@@ -14,8 +14,8 @@ from vlmconv.exporting.layout import CARD, MODELFILE, OVERRIDES, TEMPLATE, Expor
 from vlmconv.exporting.modelfile import write_modelfile
 from vlmconv.exporting.needs import Needs, needs_of, server_flags
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.formats.metadata import Metadata
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.reader import read_mmproj
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmconv.core.errors import FormatError
-from vlmconv.formats.reader import GgufFile, GgufTensor, read_gguf
+from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_gguf
 
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
 _CONTROL, _USER_DEFINED = 3, 4

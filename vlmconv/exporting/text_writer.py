@@ -9,9 +9,9 @@ from vlmconv.core.findings import Findings, ProgressCallback
 from vlmconv.core.text import natural_key
 from vlmconv.exporting.folder import Staging
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.formats.metadata import Metadata
-from vlmconv.formats.reader import GgufFile
 from vlmconv.metadata.provenance import PREFIX
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.sources import Checkpoint
 from vlmconv.sources.lora import Adapter
 from vlmconv.text_models import TextDraft

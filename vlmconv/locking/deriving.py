@@ -12,12 +12,12 @@ from vlmconv import __version__
 from vlmconv.core.findings import ProgressCallback
 from vlmconv.core.privacy import names_a_place
 from vlmconv.core.tensor import Shape, Tensor
-from vlmconv.formats.metadata import Metadata
-from vlmconv.formats.types import TensorType
 from vlmconv.locking.local_files import local_digests
 from vlmconv.locking.lockfile import RELEASE, Locked
 from vlmconv.locking.manifest import Target
 from vlmconv.locking.recorded_options import as_json, as_text, locked_options, recorded_options
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.types import TensorType
 from vlmconv.pipeline.planning import prepare
 from vlmconv.pipeline.recipe import Plan, Recipe
 from vlmconv.quant.policy import type_name

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from vlmconv.core.errors import FormatError
 from vlmconv.core.text import natural_key, shell_line, some
-from vlmconv.formats.reader import GgufTensor, read_mmproj
 from vlmconv.locking.deriving import DerivedTarget, metadata_lines, tensor_line, weights_digest
 from vlmconv.locking.local_files import digest_if_present, input_digests, is_settings, local_file
 from vlmconv.locking.lockfile import RELEASE, Locked
 from vlmconv.locking.manifest import MANIFEST, Target
 from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Cause, TargetResult
+from vlmconv.mmproj.reader import GgufTensor, read_mmproj
 from vlmconv.writing import ledger
 
 DAMAGED_TRANSFER = (

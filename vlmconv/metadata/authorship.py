@@ -10,7 +10,7 @@ from typing import Any
 from vlmconv.core.errors import UsageError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted, some, suggestion
-from vlmconv.formats.metadata import Metadata, Value, string, strings, u32
+from vlmconv.mmproj.metadata import Metadata, Value, string, strings, u32
 
 _RESERVED = ("architecture", "type", "file_type", "quantization_version", "alignment")
 _KEY = re.compile(r"general(\.[a-z0-9_]+)+")

@@ -13,8 +13,8 @@ from vlmconv.core.errors import SourceError, UsageError
 from vlmconv.core.files import decode_text
 from vlmconv.core.findings import Findings
 from vlmconv.core.privacy import is_private
-from vlmconv.formats.metadata import Value
 from vlmconv.metadata.authorship import HUB_ID, authorship, overlaid, work
+from vlmconv.mmproj.metadata import Value
 from vlmconv.sources import Checkpoint, is_known_hub_id, limits
 from vlmconv.sources.files import Files
 

@@ -10,9 +10,9 @@ from typing import Any
 from vlmconv.core.errors import FormatError
 from vlmconv.core.privacy import LOCAL as LOCAL
 from vlmconv.core.privacy import names_a_place
-from vlmconv.formats.metadata import Metadata, Value, string, strings
-from vlmconv.formats.reader import GgufFile
 from vlmconv.metadata.authorship import HUB
+from vlmconv.mmproj.metadata import Metadata, Value, string, strings
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.sources import Checkpoint, is_hub_id
 from vlmconv.sources.address import parse_address
 from vlmconv.sources.files import Files

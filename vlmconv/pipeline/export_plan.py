@@ -15,7 +15,7 @@ from vlmconv.exporting.layout import MMPROJ_PREFIX, SUMS, ExportedFolder
 from vlmconv.exporting.routes import Route
 from vlmconv.exporting.text_model import TextModel, read_text_model
 from vlmconv.exporting.text_writer import TextWriter
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.pipeline.opening import Source, open_source
 from vlmconv.pipeline.options import Options
 from vlmconv.pipeline.outputs import guard_inputs

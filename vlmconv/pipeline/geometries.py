@@ -7,7 +7,7 @@ from vlmconv.core.config import Config, Document, SettingsLog
 from vlmconv.core.errors import FormatError, UsageError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted, shell_line, some
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.pipeline.opening import Source
 from vlmconv.pipeline.options import Options, SourceOptions
 from vlmconv.preprocessing.geometry import ORDINARY, Geometry, geometry_class

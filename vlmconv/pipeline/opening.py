@@ -6,8 +6,8 @@ from vlmconv.conversion.choosing import encoder_roots, name_tables
 from vlmconv.core.config import Document
 from vlmconv.core.errors import UsageError
 from vlmconv.core.text import printable, quoted
-from vlmconv.formats.reader import GgufFile
 from vlmconv.metadata.provenance import LOCAL, read_provenance
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.pipeline.options import SourceOptions, locations, settings
 from vlmconv.sources import Checkpoint, is_hub_id, open_checkpoint
 from vlmconv.sources import Source as Unopened

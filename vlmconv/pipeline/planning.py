@@ -13,10 +13,10 @@ from vlmconv.core.config import SettingsLog
 from vlmconv.core.errors import PlanError
 from vlmconv.core.findings import Findings, ProgressCallback
 from vlmconv.core.text import quoted, suggestion
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.metadata import Metadata
 from vlmconv.metadata.authorship import authorship, overlaid
 from vlmconv.metadata.provenance import provenance_keys
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.pipeline.opening import Source, open_source
 from vlmconv.pipeline.options import Options, check_options, family_options, locations, settings, texts
 from vlmconv.pipeline.policies import policy_of, prepare_policy

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from vlmconv.core.errors import OutputError, UsageError
 from vlmconv.core.findings import Findings, ProgressCallback
 from vlmconv.core.text import some
-from vlmconv.formats.contents import Contents, Draft
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.contents import Contents, Draft
+from vlmconv.mmproj.types import Role
 from vlmconv.pipeline.options import PolicyOptions, pairs
 from vlmconv.projectors.graphs import roles
 from vlmconv.quant.assigning import assign

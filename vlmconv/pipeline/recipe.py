@@ -11,8 +11,8 @@ from typing import Any
 from vlmconv.core.errors import PlanError
 from vlmconv.core.findings import Findings, ProgressCallback
 from vlmconv.core.tensor import Tensor
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.metadata import Metadata
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.pipeline.policies import PreparedPolicy
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.quant.bounds import Bounds, Overflows

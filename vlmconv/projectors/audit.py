@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from vlmconv.core.errors import FormatError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import printable, quoted, shell_line, some
-from vlmconv.formats.reader import MAX_NAME_BYTES, GgufFile, GgufTensor, aligned
-from vlmconv.formats.types import BF16, F32, Role, TensorType
+from vlmconv.mmproj.reader import MAX_NAME_BYTES, GgufFile, GgufTensor, aligned
+from vlmconv.mmproj.types import BF16, F32, Role, TensorType
 from vlmconv.projectors import upstream
 from vlmconv.projectors.conformance import check_graph, swapped_blocks
 from vlmconv.projectors.graphs import Graph, Slot, graphs_of

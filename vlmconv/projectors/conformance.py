@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from vlmconv.core.errors import FormatError
 from vlmconv.core.tensor import Tensor, with_rank
 from vlmconv.core.text import printable, shape_text
-from vlmconv.formats.reader import MAX_DIMENSIONS
+from vlmconv.mmproj.reader import MAX_DIMENSIONS
 from vlmconv.projectors.graphs import Graph, Slot
 from vlmconv.projectors.graphs.base import OUT
 from vlmconv.projectors.graphs.header import full_key

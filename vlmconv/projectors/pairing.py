@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from vlmconv.core.errors import FormatError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import counted, quoted
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.projectors.audit import AuditedEncoder
 
 

@@ -1,6 +1,6 @@
 """Which builds of llama.cpp a file's workarounds need. llama.cpp ignores these keys."""
 
-from vlmconv.formats.metadata import Metadata
+from vlmconv.mmproj.metadata import Metadata
 
 #: The names of all workarounds that were applied.
 WORKAROUNDS = "vlmconv.workarounds"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from vlmconv.core.tensor import Tensor
-from vlmconv.formats.metadata import Metadata
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.projectors.conformance import swapped_blocks
 from vlmconv.projectors.graphs import graphs_of
 

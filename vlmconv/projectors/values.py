@@ -10,7 +10,7 @@ from vlmconv.core.cores import usable_cores
 from vlmconv.core.findings import Findings
 from vlmconv.core.tensor import FLOAT_STORAGE, Array, widen
 from vlmconv.core.text import counted, natural_key, quoted, some
-from vlmconv.formats.reader import GgufFile, GgufTensor
+from vlmconv.mmproj.reader import GgufFile, GgufTensor
 from vlmconv.projectors.requirements import WORKAROUNDS
 
 #: Where a block's F16 scales lie, in bytes.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import Bytes
-from vlmconv.formats.types import BF16, F16, Q8_0, TensorType
+from vlmconv.mmproj.types import BF16, F16, Q8_0, TensorType
 
 _NEARLY_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 

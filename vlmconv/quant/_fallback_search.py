@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import Bytes, Floats
-from vlmconv.formats.types import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, TensorType
+from vlmconv.mmproj.types import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, TensorType
 from vlmconv.quant.blocks import LAYOUTS, with_codes
 
 #: A scale and an offset for each lane.

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from vlmconv.core.findings import Findings
 from vlmconv.core.tensor import Tensor
 from vlmconv.core.text import quoted, some
-from vlmconv.formats.contents import Contents, Draft, Entry
-from vlmconv.formats.metadata import string, u32
-from vlmconv.formats.reader import GgufTensor
-from vlmconv.formats.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
+from vlmconv.mmproj.contents import Contents, Draft, Entry
+from vlmconv.mmproj.metadata import string, u32
+from vlmconv.mmproj.reader import GgufTensor
+from vlmconv.mmproj.types import BF16, F16, F32, Q4_1, Q4_K, Q5_1, Q5_K, Q6_K, Q8_0, TYPES, Role, TensorType
 from vlmconv.projectors.graphs import roles
 from vlmconv.projectors.rewrites import pad_ffn
 from vlmconv.quant.auto import auto_type

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.types import Role
 from vlmconv.quant.policy import type_name
 
 _TOWERS = ("vision_config", "audio_config")

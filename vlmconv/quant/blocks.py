@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vlmconv.core.tensor import Bytes, Floats
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.types import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.types import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
 
 
 class _Plane(NamedTuple):

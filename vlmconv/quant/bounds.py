@@ -21,8 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import Array, Bytes, Floats, Tensor, constant, widen
-from vlmconv.formats.contents import Contents, Draft, Entry
-from vlmconv.formats.types import BF16, F32, Role
+from vlmconv.mmproj.contents import Contents, Draft, Entry
+from vlmconv.mmproj.types import BF16, F32, Role
 from vlmconv.projectors.graphs import graphs_of, roles
 from vlmconv.quant.encoding import encode, weighted_squares
 from vlmconv.quant.gptq import Rounded

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vlmconv.core.findings import Findings
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.reader import GgufTensor, aligned
-from vlmconv.formats.types import F16, TensorType
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.reader import GgufTensor, aligned
+from vlmconv.mmproj.types import F16, TensorType
 from vlmconv.quant.policy import MIXES, Policy
 from vlmconv.quant.priors import expected_errors
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from vlmconv.core.errors import FormatError
 from vlmconv.core.files import file_digest
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.types import TensorType
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.types import TensorType
 from vlmconv.quant import array_file
 from vlmconv.quant.blocks import LAYOUTS
 from vlmconv.quant.conditioning import LARGEST_FOLD, Rewrites, Tensors

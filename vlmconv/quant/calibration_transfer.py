@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import ShapeError, Tensor, concat, constant, full, widen
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.types import BF16, Role, TensorType
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.types import BF16, Role, TensorType
 from vlmconv.projectors.graphs import Graph, graphs_of, roles
 from vlmconv.projectors.graphs.whisper import WINDOWS_IN_BIASES
 from vlmconv.quant.calibration_file import Calibration, fingerprint

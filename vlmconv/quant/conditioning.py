@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import Floats, Tensor, compute
-from vlmconv.formats.metadata import Metadata
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.projectors.rewrites import ffn_input_layers
 

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import FLOAT_STORAGE, Bytes, Floats, widen
-from vlmconv.formats import kernels
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.kernels import FORMATS, LEVELS, backend
-from vlmconv.formats.types import Q8_0, TYPES, TensorType
+from vlmconv.mmproj import kernels
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.kernels import FORMATS, LEVELS, backend
+from vlmconv.mmproj.types import Q8_0, TYPES, TensorType
 from vlmconv.quant import _fallback
 
 #: How a lock names the search for scales that the kernels do.

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import Array, Bytes, Floats, Tensor
-from vlmconv.formats.types import TensorType
+from vlmconv.mmproj.types import TensorType
 from vlmconv.quant import blocks
 from vlmconv.quant.encoding import encode
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlmconv.core.errors import UsageError
 from vlmconv.core.text import quoted, suggestion
-from vlmconv.formats.types import TYPES, TensorType
+from vlmconv.mmproj.types import TYPES, TensorType
 
 #: Each choice of `--outtype`, with llama.cpp's number for `general.file_type`.
 FILE_TYPES = {

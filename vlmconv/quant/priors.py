@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from math import sqrt
 
-from vlmconv.formats.types import F16, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
+from vlmconv.mmproj.types import F16, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
 
 #: The squared relative error of a product with bell-shaped weights: that of rounding them...
 _WEIGHT_ERROR = {

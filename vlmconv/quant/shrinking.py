@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass, replace
 
 from vlmconv.core.tensor import Array, Tensor
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.metadata import Metadata, f32, u32
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.metadata import Metadata, f32, u32
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.quant.encoding import multiply
 

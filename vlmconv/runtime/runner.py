@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from vlmconv.core.errors import FormatError, UsageError
 from vlmconv.core.extras import require_extra
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.runtime.libmtmd import Mtmd
 

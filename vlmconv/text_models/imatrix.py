@@ -10,8 +10,8 @@ import numpy as np
 from vlmconv.core.errors import FormatError
 from vlmconv.core.tensor import Array, Bytes, Floats, Tensor
 from vlmconv.core.text import printable
-from vlmconv.formats.reader import MAGIC, read_gguf
-from vlmconv.formats.types import TensorType
+from vlmconv.mmproj.reader import MAGIC, read_gguf
+from vlmconv.mmproj.types import TensorType
 from vlmconv.quant.encoding import encode
 
 #: Matrices that a converter may have joined: the name of the whole, and how many parts of the same size follow in it.

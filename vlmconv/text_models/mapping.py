@@ -8,7 +8,7 @@ from vlmconv.core.errors import PlanError, SourceError
 from vlmconv.core.findings import Findings
 from vlmconv.core.tensor import Shape, Tensor
 from vlmconv.core.text import natural_key, printable, quoted, shape_text, some
-from vlmconv.formats.metadata import Metadata, string, typed
+from vlmconv.mmproj.metadata import Metadata, string, typed
 from vlmconv.sources import Checkpoint, is_tied
 from vlmconv.sources.names import root, sounds_like_encoder
 from vlmconv.sources.text_model import TIED, states_untied

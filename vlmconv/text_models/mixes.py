@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from vlmconv.core.errors import UsageError
 from vlmconv.core.tensor import Tensor
 from vlmconv.core.text import natural_key, quoted
-from vlmconv.formats.types import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
+from vlmconv.mmproj.types import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, TensorType
 from vlmconv.text_models.hparams import BLOCKS, EXPERTS, HEADS, KV_HEADS, Hparams
 
 

@@ -10,9 +10,9 @@ from vlmconv.core.errors import PlanError
 from vlmconv.core.findings import Findings, ProgressCallback
 from vlmconv.core.tensor import Tensor
 from vlmconv.core.text import counted, printable, some
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.metadata import Metadata, u32
-from vlmconv.formats.types import BF16, F16, Q8_0, TensorType
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.metadata import Metadata, u32
+from vlmconv.mmproj.types import BF16, F16, Q8_0, TensorType
 from vlmconv.quant.encoding import is_small
 from vlmconv.sources import Checkpoint, is_adapted, source_grid
 from vlmconv.text_models.hparams import Hparams

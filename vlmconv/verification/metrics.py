@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmconv.formats.reader import GgufTensor
+from vlmconv.mmproj.reader import GgufTensor
 
 Values = NDArray[np.floating[Any]]
 

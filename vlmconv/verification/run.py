@@ -12,7 +12,7 @@ from vlmconv.core.errors import SourceError, UsageError
 from vlmconv.core.findings import Progress, ProgressCallback
 from vlmconv.core.tensor import Floats
 from vlmconv.core.text import quoted
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.sources.checkpoint import Checkpoint
 from vlmconv.verification.encoder import Comparison, EncoderChecks

@@ -10,8 +10,8 @@ from vlmconv.core.cores import usable_cores
 from vlmconv.core.errors import SourceError, UsageError
 from vlmconv.core.tensor import Bytes
 from vlmconv.core.text import printable
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.reader import aligned
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.reader import aligned
 from vlmconv.quant.encoding import NotFinite, Overflow, encode
 
 #: Values in all workers' pieces together. The file lies idle while one worker wakes the next, so pieces are large.

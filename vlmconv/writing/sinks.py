@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vlmconv.core.findings import Progress, ProgressCallback
 from vlmconv.core.tensor import Bytes
-from vlmconv.formats.contents import Contents
+from vlmconv.mmproj.contents import Contents
 from vlmconv.writing.pieces import Piece, stream
 
 #: Linux caches a longer write in huge pages, which a virtual machine must often get back from its host first.

@@ -19,8 +19,8 @@ from testkit.harness import Tiny
 from testkit.harness.checkpoints import write_files
 from testkit.support import edited
 from tests.exporting.text_models import KINDS, VOCABULARY, WIDTH, Model, write_gguf
-from vlmconv.formats.metadata import boolean, i32s, strings, u32
-from vlmconv.formats.metadata import string as text
+from vlmconv.mmproj.metadata import boolean, i32s, strings, u32
+from vlmconv.mmproj.metadata import string as text
 
 _TEMPLATE = (
     "{{ bos_token }}user {% for part in messages[0].content %}"

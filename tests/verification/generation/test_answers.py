@@ -10,8 +10,8 @@ from testkit.harness import audio
 from testkit.support import edited
 from tests.encoders.files import write_sound
 from tests.verification.generation.pairs import PAIRS
-from vlmconv.formats.metadata import f32s, string
-from vlmconv.formats.reader import read_gguf, read_mmproj
+from vlmconv.mmproj.metadata import f32s, string
+from vlmconv.mmproj.reader import read_gguf, read_mmproj
 from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.generation import original, prompts
 from vlmconv.verification.generation.answers import LIMIT, Answers

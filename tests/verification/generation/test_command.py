@@ -15,10 +15,10 @@ from testkit.harness import image
 from testkit.harness.checkpoints import seeded
 from tests.exporting.text_models import WIDTH
 from vlmconv.cli.verify import result_lines
-from vlmconv.formats.contents import Contents, Entry
-from vlmconv.formats.metadata import u32
-from vlmconv.formats.reader import read_gguf
-from vlmconv.formats.types import F32, Q4_0, Q8_0
+from vlmconv.mmproj.contents import Contents, Entry
+from vlmconv.mmproj.metadata import u32
+from vlmconv.mmproj.reader import read_gguf
+from vlmconv.mmproj.types import F32, Q4_0, Q8_0
 from vlmconv.writing.sinks import emit
 
 QUESTION = ("--prompt", "What is this")

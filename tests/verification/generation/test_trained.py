@@ -8,7 +8,7 @@ import vlmconv
 from testkit.support import located
 from tests.exporting.sailor import QUESTION, adapter, exported  # noqa: F401
 from tests.sources.conftest import bitsandbytes  # noqa: F401
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.pipeline.opening import open_source
 from vlmconv.verification.generation.answers import LIMIT, Answers
 from vlmconv.verification.generation.question import checked_question

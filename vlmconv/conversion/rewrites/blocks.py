@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from vlmconv.core.errors import SourceError
 from vlmconv.core.tensor import Array, Tensor, compute, constant, full
-from vlmconv.formats.metadata import Value, i32s, u32
+from vlmconv.mmproj.metadata import Value, i32s, u32
 
 #: The narrowest FFN that fills a block of a quantized type.
 _FFN = 32

@@ -30,7 +30,7 @@ from vlmconv.conversion.rewrites.blocks import (
 from vlmconv.conversion.rewrites.positions import positions_into_patch_bias
 from vlmconv.core.errors import SourceError
 from vlmconv.core.tensor import Array, Floats, Tensor, compute, constant, full
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 
 #: Makes the marker's variance dwarf any epsilon.
 _LOUD = 2.0**10

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from vlmconv.core.tensor import Floats, Tensor, compute, concat, full
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 
 #: Every back end has fast flash attention kernels for the usual multiples of this.
 _HEAD_STEP = 16

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from vlmconv.conversion.converter import AnyConverter
 from vlmconv.conversion.workarounds import Workaround
-from vlmconv.formats.metadata import Value, i32s
+from vlmconv.mmproj.metadata import Value, i32s
 from vlmconv.projectors.graphs.header import EMPTY_PINPOINT, PINPOINTS, full_key
 
 STRETCHED = Workaround(

@@ -19,7 +19,7 @@ from vlmconv.conversion.hparams import Audio
 from vlmconv.conversion.rewrites.heads import WiderHeads, channel_sum
 from vlmconv.conversion.workarounds import Workaround
 from vlmconv.core.tensor import Floats, Tensor, compute, full
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 from vlmconv.projectors.graphs.whisper import POSITIONS, ROTARY_IN_NORMS, TABLE
 
 ROTARY = Workaround(

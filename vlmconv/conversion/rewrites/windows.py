@@ -16,7 +16,7 @@ from vlmconv.conversion.hparams import Audio
 from vlmconv.conversion.rewrites.heads import WiderHeads, channel_sum
 from vlmconv.conversion.workarounds import Workaround
 from vlmconv.core.tensor import Floats, Tensor, compute, concat, constant
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 from vlmconv.projectors.graphs.whisper import POSITIONS, TABLE, WINDOWS_IN_BIASES
 
 WINDOWS = Workaround(

@@ -12,7 +12,7 @@ from vlmconv.core.tensor import Tensor
 from vlmconv.families.cogvlm import COGVLM
 from vlmconv.families.shared.differences import PLAIN_LETTERBOXING
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 
 _STEM: Table = {
     "patch_embedding.proj": "patch_embd",

@@ -9,7 +9,7 @@ from vlmconv.core.config import Config
 from vlmconv.core.registry import register
 from vlmconv.families.cohere2 import COHERE2_VISION
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_DEFAULTS, siglip_names
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 from vlmconv.projectors.graphs.cohere2v import MOST_TILES
 
 DEFAULTS = {"downsample_factor": 2}

@@ -10,7 +10,7 @@ from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, OnSam
 from vlmconv.families.deepseek_ocr.convert_tiles import LOOKUP, fits, look_up_positions
 from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_PIXELS, clip_names
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 from vlmconv.projectors.graphs import deepseekocr
 
 ENCODER_DEFAULTS = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}

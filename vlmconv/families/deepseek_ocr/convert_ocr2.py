@@ -8,7 +8,7 @@ from vlmconv.core.tensor import Tensor
 from vlmconv.families.deepseek_ocr import DEEPSEEK_OCR2, SAM_POSITIONS
 from vlmconv.families.deepseek_ocr.convert_sam import SAM_NAMES, TWO_SIZES, OnSam
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs import deepseekocr
 
 ENCODER_DEFAULTS = {

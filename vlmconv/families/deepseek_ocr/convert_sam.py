@@ -12,7 +12,7 @@ from vlmconv.core.config import Config
 from vlmconv.core.tensor import Tensor
 from vlmconv.families.shared.towers.resampling import antialiased_matrix, bicubic_matrix
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs.deepseekocr import (
     GLOBAL_BLOCKS,
     MOST_TILES,

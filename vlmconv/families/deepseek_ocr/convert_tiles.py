@@ -27,7 +27,7 @@ from vlmconv.conversion.rewrites.widening import Widening
 from vlmconv.conversion.workarounds import Workaround
 from vlmconv.core.tensor import Array, Floats, Tensor, compute, full
 from vlmconv.families.shared.towers.resampling import antialiased_matrix, bicubic_matrix
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs import deepseekocr
 
 LOOKUP = Workaround(

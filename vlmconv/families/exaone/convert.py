@@ -5,7 +5,7 @@ from vlmconv.conversion.names import Names
 from vlmconv.core.registry import register
 from vlmconv.families.exaone import EXAONE45
 from vlmconv.families.qwen.convert import QWEN25_DEFAULTS, Qwen25VL
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 
 
 @register(EXAONE45)

@@ -9,7 +9,7 @@ from vlmconv.core.config import Config
 from vlmconv.core.registry import register
 from vlmconv.families.gemma3 import GEMMA3, PAN_AND_SCAN
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.formats.metadata import boolean, u32
+from vlmconv.mmproj.metadata import boolean, u32
 from vlmconv.projectors.graphs.gemma3 import PAN_AND_SCAN as PAN_AND_SCAN_KEY
 
 

@@ -19,7 +19,7 @@ from vlmconv.families.gemma4.convert_common import (
     finish_bounds,
 )
 from vlmconv.families.shared.towers.patches import patch_kernel
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 
 VISION_DEFAULTS = {
     "hidden_size": 768,

@@ -9,7 +9,7 @@ from vlmconv.conversion.hparams import Vision
 from vlmconv.conversion.names import Bare, Rule
 from vlmconv.core.config import Config
 from vlmconv.core.tensor import Tensor
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs.gemma4v import BOUNDS, SOFT_TOKENS
 
 #: The runtime needs the key, and does not use it.

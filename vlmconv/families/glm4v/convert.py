@@ -26,7 +26,7 @@ from vlmconv.families.shared.towers.qwen import (
     require_table,
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.formats.metadata import Value, f32, u32
+from vlmconv.mmproj.metadata import Value, f32, u32
 from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS
 
 GLM4V_DEFAULTS = {

@@ -20,7 +20,7 @@ from vlmconv.families.shared.towers.whisper import (
     sinusoids,
     whisper_names,
 )
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 from vlmconv.projectors.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, TABLE
 
 #: The tokens before and after the audio, with their ids in the published vocabulary.

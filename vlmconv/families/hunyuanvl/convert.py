@@ -10,7 +10,7 @@ from vlmconv.families.hunyuanvl import HUNYUAN_VL
 from vlmconv.families.shared.towers.pixel_limits import limit_keys, pixel_limits, require_cells, size_defaults
 from vlmconv.families.shared.towers.qwen import require_table
 from vlmconv.families.shared.towers.siglip import BLOCK, CLIP_PIXELS
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 
 TOWER_DEFAULTS = {
     "hidden_size": 1152,

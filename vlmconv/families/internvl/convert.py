@@ -16,7 +16,7 @@ from vlmconv.core.registry import register
 from vlmconv.core.tensor import Tensor, concat, full
 from vlmconv.families.internvl import INTERNVL, LEAST_TILES, ONE_TILE, THUMBNAIL, TILE_CHOICE, TILES_LETTERBOXED
 from vlmconv.families.shared.towers.resampling import resize_table
-from vlmconv.formats.metadata import Value, boolean, u32
+from vlmconv.mmproj.metadata import Value, boolean, u32
 from vlmconv.projectors.graphs.internvl import POSITIONS_IN_BIAS, RMS_BLOCKS, RMS_WIDTH
 
 ANY_BUILD = Workaround(

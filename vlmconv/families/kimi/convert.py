@@ -15,7 +15,7 @@ from vlmconv.families.shared.towers.attention import fuse_attention
 from vlmconv.families.shared.towers.pixel_limits import limit_keys
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS, SIGLIP_PIXELS
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS
 from vlmconv.projectors.graphs.kimik25 import SIDE_PATCHES, TRAINED_SIDE
 

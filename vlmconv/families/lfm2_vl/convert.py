@@ -13,7 +13,7 @@ from vlmconv.families.lfm2_vl import LFM2_VL, TOKEN_LIMITS
 from vlmconv.families.shared.differences import THUMBNAIL
 from vlmconv.families.shared.towers.patches import patch_kernel
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.formats.metadata import Value, boolean, f32, string, u32
+from vlmconv.mmproj.metadata import Value, boolean, f32, string, u32
 from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS
 from vlmconv.projectors.graphs.geometry import MAX_TILES
 from vlmconv.projectors.graphs.lfm2 import CELLS, FILTERS

@@ -7,7 +7,7 @@ from vlmconv.core.registry import register
 from vlmconv.families.ling import LING3
 from vlmconv.families.qwen.convert import QWEN35_DEFAULTS, Qwen3VL
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 
 
 @register(LING3)

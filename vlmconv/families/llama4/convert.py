@@ -12,7 +12,7 @@ from vlmconv.families.llama4 import LLAMA4, TOKEN_ORDER
 from vlmconv.families.llama4.convert_order import transpose_cells
 from vlmconv.families.shared.towers.qwen import require_rotary
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.formats.metadata import Value, boolean, u32
+from vlmconv.mmproj.metadata import Value, boolean, u32
 from vlmconv.projectors.graphs.geometry import MAX_TILES, tile_grids
 from vlmconv.projectors.graphs.llama4 import FILLS_CANVAS, LONGEST_GRID, MOST_TILES, TRANSPOSING_BLOCK
 

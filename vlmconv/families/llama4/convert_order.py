@@ -13,7 +13,7 @@ from vlmconv.conversion.rewrites.blocks import (
 )
 from vlmconv.core.errors import SourceError
 from vlmconv.core.tensor import Array, Tensor, full
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 
 #: A block can only add to the residual stream. At this gain, the final norm sees only what this one added.
 _GAIN = 2.0**24

@@ -13,7 +13,7 @@ from vlmconv.core.tensor import Tensor
 from vlmconv.families.llava import CROPPING, LLAVA, LLAVA_NEXT, LLAVA_NEXT_VIDEO, VIDEO_LLAVA
 from vlmconv.families.llava.convert_class_token import mend_class_token
 from vlmconv.families.llava.convert_tower import TOWER_TYPES, LlavaTower, add_zero_biases
-from vlmconv.formats.metadata import Value, i32s
+from vlmconv.mmproj.metadata import Value, i32s
 
 DEFAULTS = {"vision_feature_layer": -2, "vision_feature_select_strategy": "default"}
 #: Heights and widths.

@@ -10,7 +10,7 @@ from vlmconv.conversion.workarounds import Workaround, class_row_last
 from vlmconv.core.errors import SourceError
 from vlmconv.core.tensor import Tensor
 from vlmconv.families.llava import CLASS_TOKEN, SHIFT
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 from vlmconv.projectors.graphs import mlp
 
 CLASS_ROW_LAST = Workaround(mlp.CLASS_ROW_LAST, str(SHIFT), needs_the_fault=True)

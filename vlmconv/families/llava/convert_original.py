@@ -12,7 +12,7 @@ from vlmconv.core.text import printable
 from vlmconv.families.llava import LLAVA, LLAVA_NEXT, MARKERS
 from vlmconv.families.llava.convert import UNUSED, Llava, is_original, pinpoints
 from vlmconv.families.llava.convert_tower import LlavaTower
-from vlmconv.formats.metadata import Value, boolean, i32s
+from vlmconv.mmproj.metadata import Value, boolean, i32s
 from vlmconv.projectors.graphs.mlp import STITCHES
 
 DEFAULTS = {"mm_projector_type": "linear", "mm_patch_merge_type": "flat"}

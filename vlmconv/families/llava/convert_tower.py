@@ -20,7 +20,7 @@ from vlmconv.families.shared.towers.siglip import (
     clip_names,
     siglip_names,
 )
-from vlmconv.formats.metadata import Value, i32s
+from vlmconv.mmproj.metadata import Value, i32s
 
 #: The towers by `model_type`, and whether each is CLIP.
 TOWER_TYPES = {"clip_vision_model": True, "siglip_vision_model": False, "clip": True, "siglip": False}

@@ -13,7 +13,7 @@ from vlmconv.families.llava import LLAVA_NEXT_VIDEO, VIDEO_LLAVA
 from vlmconv.families.llava.convert import DEFAULTS, PROJECTOR, Llava
 from vlmconv.families.llava.convert_tower import LlavaTower
 from vlmconv.families.shared.towers.pytorch import activation_name, fixed, tower_keys
-from vlmconv.formats.metadata import Value, string, u32
+from vlmconv.mmproj.metadata import Value, string, u32
 from vlmconv.projectors.graphs.llava_video import POOL_MODE, POOL_MODES, POOL_SIZE, PROJECTOR_ACTIVATION, SHORTER_SIDE
 
 VIDEO_DEFAULTS = {**DEFAULTS, "projector_hidden_act": "gelu", "spatial_pool_mode": "average", "spatial_pool_stride": 2}

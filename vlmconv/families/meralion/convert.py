@@ -14,7 +14,7 @@ from vlmconv.core.registry import register
 from vlmconv.core.tensor import Tensor, compute, full
 from vlmconv.families.meralion import MERALION, STACK_NORM
 from vlmconv.families.shared.towers.whisper import WhisperConverter, whisper_names
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs.meralion import NORM_BLOCK
 from vlmconv.projectors.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, STACK_FACTOR
 

@@ -13,7 +13,7 @@ from vlmconv.core.tensor import Tensor, compute, full
 from vlmconv.families.minicpmv import MINICPM_O, MINICPM_V
 from vlmconv.families.shared.towers.navit import SLICING_DEFAULTS, SlicedSiglip
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, siglip_names
-from vlmconv.formats.metadata import i32, u32
+from vlmconv.mmproj.metadata import i32, u32
 
 #: What OpenBMB's code takes where the whole `vision_config` is absent.
 USUAL_TOWER = SIGLIP_DEFAULTS | {

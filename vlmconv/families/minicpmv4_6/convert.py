@@ -20,7 +20,7 @@ from vlmconv.families.minicpmv4_6 import (
 )
 from vlmconv.families.shared.towers.navit import SLICING_DEFAULTS, SlicedSiglip
 from vlmconv.families.shared.towers.siglip import BLOCK, SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.formats.metadata import Value, i32s, string, u32
+from vlmconv.mmproj.metadata import Value, i32s, string, u32
 from vlmconv.projectors.graphs.minicpmv4_6 import SEPARATORS
 
 OCR_SIZING = Workaround(

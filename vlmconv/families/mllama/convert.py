@@ -11,7 +11,7 @@ from vlmconv.core.tensor import Tensor, compute
 from vlmconv.families.mllama import MLLAMA
 from vlmconv.families.shared.towers.pytorch import fixed, tower_keys
 from vlmconv.families.shared.towers.siglip import SIGLIP_PIXELS
-from vlmconv.formats.metadata import i32s
+from vlmconv.mmproj.metadata import i32s
 from vlmconv.projectors.graphs.mllama import GLOBAL_BLOCKS, MOST_TILES, TILES
 
 #: What transformers' MllamaVisionConfig takes for absent keys.

@@ -12,7 +12,7 @@ from vlmconv.core.tensor import Tensor, full
 from vlmconv.families.nemotron import AUDIO_MARKERS, LAST_FRAME, NANO_VL, OMNI
 from vlmconv.families.shared.towers.conformer import SHARED_BLOCK, per_plane
 from vlmconv.families.shared.towers.spectrogram import require_extractor, spectrogram_tables
-from vlmconv.formats.metadata import Value
+from vlmconv.mmproj.metadata import Value
 from vlmconv.projectors.graphs.lfm2a import SHRINK
 from vlmconv.projectors.graphs.nemotron import VISION_PROJECTOR
 from vlmconv.projectors.graphs.whisper import MAX_MEL_BINS

@@ -14,7 +14,7 @@ from vlmconv.core.tensor import Tensor, compute, full
 from vlmconv.families.paligemma import PALIGEMMA
 from vlmconv.families.shared.differences import PLAIN_LETTERBOXING
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
-from vlmconv.formats.metadata import Value, boolean
+from vlmconv.mmproj.metadata import Value, boolean
 from vlmconv.projectors.graphs.janus_pro import LINEAR_PROJECTOR
 
 

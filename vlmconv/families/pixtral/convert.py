@@ -13,7 +13,7 @@ from vlmconv.core.tensor import Tensor
 from vlmconv.core.text import quoted
 from vlmconv.families.pixtral import LIGHTON_OCR, PIXTRAL
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 from vlmconv.projectors.graphs.pixtral import BREAK_ROW, ROPE_BASE
 
 #: The tower's code fixes it.

@@ -44,7 +44,7 @@ from vlmconv.families.shared.towers.qwen import (
     thinker,
 )
 from vlmconv.families.shared.towers.siglip import CLIP_PIXELS
-from vlmconv.formats.metadata import Value, booleans, u32
+from vlmconv.mmproj.metadata import Value, booleans, u32
 from vlmconv.projectors.graphs.dynamic import Limits
 from vlmconv.projectors.graphs.qwen import WINDOW
 

@@ -19,7 +19,7 @@ from vlmconv.families.shared.towers.whisper import (
     sinusoids,
     whisper_names,
 )
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs.qwen3a import ATTENDED_FRAMES, SHORTEST_SOUND, STEM_FRAMES
 from vlmconv.projectors.graphs.whisper import CHUNK_SECONDS, LONGEST_SOUND, POSITIONS, TABLE
 

@@ -9,7 +9,7 @@ from vlmconv.core.config import Config
 from vlmconv.core.registry import register
 from vlmconv.families.shared.towers.siglip import SIGLIP_DEFAULTS, SIGLIP_PIXELS, siglip_names
 from vlmconv.families.smolvlm import ALWAYS_TILES, SMOLVLM
-from vlmconv.formats.metadata import boolean, u32
+from vlmconv.mmproj.metadata import boolean, u32
 
 TOWER_DEFAULTS = SIGLIP_DEFAULTS | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 

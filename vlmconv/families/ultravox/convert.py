@@ -8,7 +8,7 @@ from vlmconv.core.config import Config
 from vlmconv.core.registry import register
 from vlmconv.families.shared.towers.whisper import WHISPER_DEFAULTS, WhisperConverter, whisper_names
 from vlmconv.families.ultravox import ULTRAVOX
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 from vlmconv.projectors.graphs.whisper import POSITIONS, STACK_FACTOR
 
 _PROJECTOR = Names(

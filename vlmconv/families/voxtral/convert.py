@@ -17,7 +17,7 @@ from vlmconv.core.tensor import ShapeError, Tensor, full
 from vlmconv.core.text import printable
 from vlmconv.families.shared.towers.whisper import TEXT_TABLE, WhisperConverter, whisper_names
 from vlmconv.families.voxtral import AVERAGING, MARKER_TOKENS, VOXTRAL
-from vlmconv.formats.metadata import u32
+from vlmconv.mmproj.metadata import u32
 from vlmconv.projectors.graphs.whisper import FRAME_ROWS, POSITIONS, STACK_FACTOR, VOXTRAL_UNAVERAGED
 
 UNAVERAGED = Workaround(

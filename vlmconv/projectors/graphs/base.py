@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeVar
 
 from vlmconv.core.errors import UsageError
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs.header import EncoderHeader
 
 #: A length; a name, which must mean one length wherever it stands; or None for any.

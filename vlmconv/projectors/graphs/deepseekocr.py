@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Dimension, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.geometry import Size, closest_grid, tile_grids

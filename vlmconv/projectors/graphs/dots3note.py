@@ -5,7 +5,7 @@ llama.cpp: `mtmd_graph_dots3note_a` in models/dots3note.cpp and `mtmd_graph_dots
 
 from collections.abc import Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.dynamic import PIXEL_KEYS, Dynamic

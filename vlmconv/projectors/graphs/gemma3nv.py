@@ -5,7 +5,7 @@ llama.cpp: `mtmd_graph_mobilenetv5` in models/mobilenetv5.cpp.
 
 from collections.abc import Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Dimension, Graph, Layout, Slot, graph
 

@@ -5,7 +5,7 @@ llama.cpp: `mtmd_graph_gemma4a` in models/gemma4a.cpp and `mtmd_graph_gemma4ua` 
 
 from collections.abc import Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.gemma4v import clamped

@@ -6,7 +6,7 @@ llama.cpp: `mtmd_graph_gemma4uv` in models/gemma4uv.cpp and `mtmd_graph_gemma4v`
 import math
 from collections.abc import Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Dimension, Slot, graph
 from vlmconv.projectors.graphs.dynamic import Dynamic

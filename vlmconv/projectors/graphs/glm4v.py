@@ -5,7 +5,7 @@ llama.cpp: `mtmd_graph_glm4v` in models/glm4v.cpp.
 
 from collections.abc import Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Slot, graph
 from vlmconv.projectors.graphs.dynamic import TRAINED_IMAGE_KEYS, Dynamic, at_least, processor_size

@@ -9,7 +9,7 @@ from typing import Any
 from vlmconv.core.errors import FormatError
 from vlmconv.core.tensor import Shape, Tensor, with_rank
 from vlmconv.core.text import quoted
-from vlmconv.formats.metadata import Metadata
+from vlmconv.mmproj.metadata import Metadata
 from vlmconv.projectors.requirements import WORKAROUNDS
 
 MAX_BLOCKS = 1024

@@ -5,7 +5,7 @@ llama.cpp: `mtmd_graph_hunyuanvl` in models/hunyuanvl.cpp.
 
 from collections.abc import Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Slot, graph
 from vlmconv.projectors.graphs.dynamic import PIXEL_KEYS, Dynamic, pixel_fallbacks

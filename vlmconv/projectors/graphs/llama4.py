@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Layout, Slot, graph
 from vlmconv.projectors.graphs.geometry import MAX_TILES, Size, best_fit, tile_grids

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from vlmconv.core.discovery import import_all
 from vlmconv.core.registry import classes_of, known_models
 from vlmconv.core.tensor import Tensor
-from vlmconv.formats.metadata import Metadata
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs.base import GRAPHS, Graph, Slot
 from vlmconv.projectors.graphs.header import EncoderHeader
 

@@ -6,7 +6,7 @@ llama.cpp: `mtmd_graph_mimo_audio` in models/mimo-audio.cpp and `mtmd_graph_mimo
 from collections.abc import Iterator
 
 from vlmconv.core.errors import UsageError
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.dynamic import PIXEL_KEYS, Dynamic

@@ -5,7 +5,7 @@ llama.cpp has no graph for this; it runs in PyTorch.
 
 from collections.abc import Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Layout, Slot, graph
 from vlmconv.projectors.graphs.geometry import Size, tile_grids

@@ -6,7 +6,7 @@ llama.cpp: `mtmd_graph_llava` in models/llava.cpp.
 from collections.abc import Iterator
 
 from vlmconv.core.errors import FormatError
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.geometry import MAX_TILES, Size, best_fit, ceil_div

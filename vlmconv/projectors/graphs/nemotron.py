@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from vlmconv.core.errors import UsageError
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.dynamic import PIXEL_KEYS, Dynamic

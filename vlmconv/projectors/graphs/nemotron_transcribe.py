@@ -6,7 +6,7 @@ llama.cpp: `mtmd_graph_nemotron_transcribe` in models/nemotron-transcribe.cpp.
 from collections.abc import Iterator
 
 from vlmconv.core.errors import UsageError
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.geometry import ceil_div

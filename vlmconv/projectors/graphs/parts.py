@@ -5,7 +5,7 @@ llama.cpp: `mtmd_graph::build_vit` in mtmd-graph.cpp, and the loader in mtmd-mod
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs.base import Dimension, Graph, Slot
 
 

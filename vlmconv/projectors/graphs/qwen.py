@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from math import isqrt
 from typing import ClassVar
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.dynamic import (

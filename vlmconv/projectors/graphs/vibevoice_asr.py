@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import count
 from math import prod
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Dimension, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.geometry import ceil_div

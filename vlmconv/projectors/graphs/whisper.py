@@ -5,7 +5,7 @@ llama.cpp: `mtmd_graph_whisper_enc` in models/whisper-enc.cpp.
 
 from collections.abc import Iterable, Iterator
 
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.projectors.graphs import parts
 from vlmconv.projectors.graphs.base import OUT, Dimension, Graph, Layout, Slot, graph
 from vlmconv.projectors.graphs.geometry import ceil_div

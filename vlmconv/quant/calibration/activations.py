@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vlmconv.core.tensor import Floats, widen
-from vlmconv.formats.types import BF16
+from vlmconv.mmproj.types import BF16
 from vlmconv.quant.calibration.samples import Sample
 from vlmconv.quant.calibration.scratch_model import embed
 from vlmconv.quant.encoding import encode

@@ -10,8 +10,8 @@ from pathlib import Path
 from vlmconv.core.errors import OutputError, UsageError
 from vlmconv.core.extras import require_extra
 from vlmconv.core.findings import ProgressCallback
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.types import Role, TensorType
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.types import Role, TensorType
 from vlmconv.projectors.graphs import graphs_of, roles
 from vlmconv.quant.calibration.activations import ActivationStatistics, InputStatistics, summarize
 from vlmconv.quant.calibration.rewriting import apply_rewrites, rewritten

@@ -7,7 +7,7 @@ from operator import or_
 import numpy as np
 
 from vlmconv.core.tensor import Floats
-from vlmconv.formats.contents import Draft
+from vlmconv.mmproj.contents import Draft
 from vlmconv.quant import conditioning
 from vlmconv.quant.calibration.activations import InputStatistics
 from vlmconv.quant.calibration.samples import Sample

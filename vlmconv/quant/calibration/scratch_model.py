@@ -9,8 +9,8 @@ import numpy as np
 from vlmconv.core.errors import RunError
 from vlmconv.core.findings import Findings
 from vlmconv.core.tensor import Floats, Tensor
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.reader import read_mmproj
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.reader import read_mmproj
 from vlmconv.quant.assigning import assign, unquantized_type
 from vlmconv.quant.bounds import Overflows
 from vlmconv.quant.calibration.samples import Sample

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmconv.core.tensor import Bytes, Floats, Tensor
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.types import Q4_K, TensorType
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.types import Q4_K, TensorType
 from vlmconv.quant.blocks import LAYOUTS
 from vlmconv.quant.calibration.samples import Sample
 from vlmconv.quant.calibration.scratch_model import ScratchModel, distance

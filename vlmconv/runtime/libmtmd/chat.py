@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmconv.core.errors import FormatError
 from vlmconv.core.tensor import Floats
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.runtime.libmtmd.client import Mtmd
 from vlmconv.runtime.media import Media
 

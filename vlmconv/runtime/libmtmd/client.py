@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmconv.core.cores import usable_cores
 from vlmconv.core.errors import UsageError
-from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.runtime.encoding import Encoding, Taps
 from vlmconv.runtime.libmtmd.build import find_build
 from vlmconv.runtime.libmtmd.process import LOG_START, Process

@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 
 from vlmconv.core.errors import FormatError
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.projectors.conformance import check_graph
 from vlmconv.projectors.graphs import Graph, graphs_of
 from vlmconv.projectors.rewrites import as_loaded

@@ -11,7 +11,7 @@ import torch
 from vlmconv.core.errors import FormatError, RunError, UsageError
 from vlmconv.core.registry import classes_of, known_models
 from vlmconv.core.text import printable, quoted, shell_line
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.projectors.conformance import check_graph
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.projectors.graphs.pytorch import TorchGraph

@@ -5,7 +5,7 @@ from typing import Any
 
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted, some
-from vlmconv.formats.metadata import Value, boolean, i32s, u32
+from vlmconv.mmproj.metadata import Value, boolean, i32s, u32
 from vlmconv.sources import Checkpoint, text_settings
 from vlmconv.text_models.vocabularies.tokenizer import Tokenizer, token_text
 

@@ -9,7 +9,7 @@ from typing import Any
 from vlmconv.core.errors import SourceError
 from vlmconv.core.findings import Findings
 from vlmconv.core.text import quoted, some
-from vlmconv.formats.metadata import Kind, Metadata, Value, boolean, string, strings
+from vlmconv.mmproj.metadata import Kind, Metadata, Value, boolean, string, strings
 from vlmconv.sources import Checkpoint, text_tables
 from vlmconv.sources.stored_tensor import StoredTensor
 from vlmconv.sources.tokenizer import TokenIds

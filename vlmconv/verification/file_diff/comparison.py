@@ -16,10 +16,10 @@ from vlmconv.core.declaration import Difference
 from vlmconv.core.errors import FormatError, OutputError
 from vlmconv.core.tensor import FLOAT_STORAGE, Bytes, Floats, Tensor, compute, same_shape
 from vlmconv.core.text import natural_key, printable, quoted, shape_text
-from vlmconv.formats.contents import Contents, Draft, Entry
-from vlmconv.formats.metadata import Metadata
-from vlmconv.formats.reader import GgufFile, GgufTensor, read_mmproj
-from vlmconv.formats.types import BF16, F16, F32, Role, TensorType
+from vlmconv.mmproj.contents import Contents, Draft, Entry
+from vlmconv.mmproj.metadata import Metadata
+from vlmconv.mmproj.reader import GgufFile, GgufTensor, read_mmproj
+from vlmconv.mmproj.types import BF16, F16, F32, Role, TensorType
 from vlmconv.projectors.graphs import Graph, graphs_of, roles
 from vlmconv.projectors.rewrites import as_loaded
 from vlmconv.quant.assigning import unquantized_type

@@ -6,7 +6,7 @@ import numpy as np
 
 from vlmconv.core.errors import RunError
 from vlmconv.core.text import natural_key, some
-from vlmconv.formats.types import Role
+from vlmconv.mmproj.types import Role
 from vlmconv.verification import metrics
 from vlmconv.verification.file_diff.comparison import EQUIVALENT, FileDiff
 from vlmconv.verification.parity.check import measure_parity

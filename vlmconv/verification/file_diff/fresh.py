@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from vlmconv.core.declaration import Difference
 from vlmconv.core.tensor import Floats, Tensor, same_shape
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.metadata import Metadata, Value
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.metadata import Metadata, Value
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.projectors.rewrites import pad_ffn
 from vlmconv.quant import conditioning, shrinking

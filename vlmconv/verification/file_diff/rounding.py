@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlmconv.core.tensor import Floats
-from vlmconv.formats.types import TensorType
+from vlmconv.mmproj.types import TensorType
 
 #: How many values share a scale in the block types, at most.
 _GROUP = 32

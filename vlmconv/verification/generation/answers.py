@@ -10,8 +10,8 @@ from typing import Self
 from vlmconv.core.declaration import Affects, Difference, accept_key
 from vlmconv.core.errors import UsageError, VlmconvError
 from vlmconv.core.findings import Progress, ProgressCallback
-from vlmconv.formats.reader import GgufFile, GgufTensor
-from vlmconv.formats.types import F32, TensorType
+from vlmconv.mmproj.reader import GgufFile, GgufTensor
+from vlmconv.mmproj.types import F32, TensorType
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.runtime.libmtmd.chat import Chat

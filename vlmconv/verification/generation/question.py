@@ -7,7 +7,7 @@ from pathlib import Path
 from vlmconv.core.errors import UsageError
 from vlmconv.core.text import quoted
 from vlmconv.exporting.text_model import TextModel, read_text_model
-from vlmconv.formats.reader import read_gguf
+from vlmconv.mmproj.reader import read_gguf
 from vlmconv.runtime.libmtmd.child.session import MARKER
 
 

@@ -7,7 +7,7 @@ from vlmconv.core.errors import VlmconvError
 from vlmconv.core.tensor import Tensor, same_shape
 from vlmconv.core.text import counted, natural_key, printable, some
 from vlmconv.exporting.text_model import TextModel
-from vlmconv.formats.types import TensorType
+from vlmconv.mmproj.types import TensorType
 from vlmconv.sources import Checkpoint
 from vlmconv.text_models import architecture_of, text_tensors
 from vlmconv.verification.file_diff.updates import Sums, share_of_other, sums_of

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from vlmconv.core.errors import RunError
-from vlmconv.formats.reader import GgufFile
-from vlmconv.formats.types import F32
+from vlmconv.mmproj.reader import GgufFile
+from vlmconv.mmproj.types import F32
 from vlmconv.verification import metrics
 from vlmconv.verification.file_diff.comparison import FileDiff
 from vlmconv.verification.parity.diagnosis import diagnose, stages

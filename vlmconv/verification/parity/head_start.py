@@ -14,7 +14,7 @@ import numpy as np
 
 from vlmconv.core.errors import VlmconvError
 from vlmconv.core.tensor import Floats
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.projectors.graphs import graphs_of
 from vlmconv.runtime.encoding import Encoding, Taps
 from vlmconv.runtime.libmtmd.client import Mtmd, default_threads

@@ -14,8 +14,8 @@ from vlmconv.core.declaration import Difference
 from vlmconv.core.errors import RunError, VlmconvError
 from vlmconv.core.tensor import Floats
 from vlmconv.core.text import printable
-from vlmconv.formats.contents import Draft
-from vlmconv.formats.reader import GgufFile
+from vlmconv.mmproj.contents import Draft
+from vlmconv.mmproj.reader import GgufFile
 from vlmconv.quant.shrinking import stream_divisor
 from vlmconv.runtime.libmtmd import Mtmd
 from vlmconv.runtime.media import Image, Media

@@ -7,7 +7,7 @@ from vlmconv.conversion.converter import Converter
 from vlmconv.conversion.hparams import Vision
 from vlmconv.core.config import Config
 from vlmconv.families.shared.differences import EXTRA_SLICE
-from vlmconv.formats.metadata import Value, u32
+from vlmconv.mmproj.metadata import Value, u32
 from vlmconv.projectors.graphs.geometry import MAX_TILES
 from vlmconv.projectors.graphs.slicing import POSITION_SIDE
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from vlmconv.conversion.converter import Job
 from vlmconv.core.config import Config
-from vlmconv.formats.metadata import Value, boolean, u32
+from vlmconv.mmproj.metadata import Value, boolean, u32
 from vlmconv.projectors.graphs.dynamic import PIXEL_KEYS, TRAINED_VIDEO_KEYS, WHOLE_VIDEO_KEY, Limits
 
 

@@ -1,7 +1,7 @@
 """The settings that only files for vlmconv's own PyTorch encoders carry."""
 
 from vlmconv.core.config import Config
-from vlmconv.formats.metadata import Value, string, u32
+from vlmconv.mmproj.metadata import Value, string, u32
 from vlmconv.projectors.graphs.pytorch import ACTIVATION, ACTIVATIONS, LAST_FILTER, RESAMPLE
 
 _SYNONYMS = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "gelu_python": "gelu", "swish": "silu"}

@@ -2,10 +2,10 @@
 
 import os
 
-from vlmconv.formats.types import TYPES
+from vlmconv.mmproj.types import TYPES
 
 try:
-    from vlmconv.formats._native import BEST_LEVEL, compare, convert, decode, multiply, weighted_squares
+    from vlmconv.mmproj._native import BEST_LEVEL, compare, convert, decode, multiply, weighted_squares
 except ImportError:
     BEST_LEVEL = -1
 

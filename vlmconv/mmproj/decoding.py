@@ -4,8 +4,8 @@ import numpy as np
 
 from vlmconv.core.errors import FormatError
 from vlmconv.core.tensor import FLOAT_STORAGE, Bytes, Floats, widen
-from vlmconv.formats import kernels
-from vlmconv.formats.types import TensorType
+from vlmconv.mmproj import kernels
+from vlmconv.mmproj.types import TensorType
 
 
 def decode(data: Bytes, type_: TensorType) -> Floats:

@@ -17,9 +17,9 @@ import numpy as np
 from vlmconv.core.errors import FormatError
 from vlmconv.core.tensor import FLOAT_STORAGE, Array, Bytes, Tensor
 from vlmconv.core.text import printable, quoted, size_text
-from vlmconv.formats.decoding import decode
-from vlmconv.formats.metadata import CODES, Kind, Metadata, Value
-from vlmconv.formats.types import TensorType, type_by_id
+from vlmconv.mmproj.decoding import decode
+from vlmconv.mmproj.metadata import CODES, Kind, Metadata, Value
+from vlmconv.mmproj.types import TensorType, type_by_id
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32

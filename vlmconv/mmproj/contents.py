@@ -7,9 +7,9 @@ from functools import cached_property
 
 from vlmconv.core.tensor import Bytes, Shape, Tensor
 from vlmconv.core.text import natural_key
-from vlmconv.formats.metadata import CODES, Kind, Metadata, Value
-from vlmconv.formats.reader import ALIGNMENT, MAGIC, aligned
-from vlmconv.formats.types import TensorType
+from vlmconv.mmproj.metadata import CODES, Kind, Metadata, Value
+from vlmconv.mmproj.reader import ALIGNMENT, MAGIC, aligned
+from vlmconv.mmproj.types import TensorType
 
 _VERSION = 3
 _LENGTH = struct.Struct("<Q")
