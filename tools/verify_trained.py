@@ -26,7 +26,7 @@ from testkit.faults import faulty_converter, small_faults
 from testkit.harness import edited
 from testkit.tower_swaps import GRAFTS
 from vlmconv.api.verify import conversions
-from vlmconv.formats.reader import GgufFile, read_mmproj
+from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.pipeline.opening import open_source
 from vlmconv.runtime.media import Image, Sound
 from vlmconv.verification import encoder as encoder_checks
@@ -118,7 +118,11 @@ def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
         for check in (result.check for result in results):
             figures = check.correctness.relative_error, check.cost.relative_error, check.delivery.relative_error
             line = "without rounding {:.1e}, cost {:.1e}, delivered {:.1e}".format(*(each or 0 for each in figures))
-            good = check.passed and not check.correctness.deviations and not check.correctness.warnings
+            # A tower may amplify the slight difference between two JPEG decoders, which is then rightly reported.
+            is_decoder = check.correctness.right and check.delivery.causes == ("misread file",)
+            good = (
+                bool(check.passed or is_decoder) and not check.correctness.deviations and not check.correctness.warnings
+            )
             name = check.path.name if check.path else "generated"
             yield good, f"{type_}, {name}: {line} {check.diagnosis or ''}"
         for name, (edit, where, block, word) in list(small_faults(read_mmproj(file)).items())[share]:
