@@ -42,7 +42,7 @@ class Trained:
         return trained.reshape(tensor.shape)
 
 
-def graft(config, processor, trained):
+def swapped(config, processor, trained):
     return Tiny({"config.json": config, "preprocessor_config.json": processor}, dtype=torch.float32).laid_out(trained)
 
 
@@ -53,7 +53,7 @@ def siglip_in(name, model_type, text_type, **settings):
     pixels = {"image_processor_type": "SiglipImageProcessor", "image_mean": [0.5] * 3, "image_std": [0.5] * 3,
               "size": {"height": 224, "width": 224}, "resample": 2 if name == "Gemma3" else 3}  # fmt: skip
     trained = Trained("google/siglip-base-patch16-224", "vision_tower.", {"^vision_tower": "vision_model"})
-    return graft(config | {"text_config": TEXT | {"model_type": text_type}} | settings, pixels, trained)
+    return swapped(config | {"text_config": TEXT | {"model_type": text_type}} | settings, pixels, trained)
 
 
 def whisper_in_qwen2_audio(size, width, blocks):
@@ -62,7 +62,7 @@ def whisper_in_qwen2_audio(size, width, blocks):
     config = {"architectures": ["Qwen2AudioForConditionalGeneration"], "model_type": "qwen2_audio",
               "audio_config": tower, "text_config": TEXT | {"model_type": "qwen2"}}  # fmt: skip
     trained = Trained(f"openai/whisper-{size}", "audio_tower.", {"^audio_tower": "model.encoder"})
-    return graft(config, {"feature_size": 80, "sampling_rate": 16000}, trained)
+    return swapped(config, {"feature_size": 80, "sampling_rate": 16000}, trained)
 
 
 def in_internvl(width, patch, mean, std, repository, rules):
@@ -75,7 +75,7 @@ def in_internvl(width, patch, mean, std, repository, rules):
               "min_patches": 1, "max_patches": 4}  # fmt: skip
     attention = {"q_proj": "attention.query", "k_proj": "attention.key", "v_proj": "attention.value",
                  "projection_layer": "output.dense"}  # fmt: skip
-    return graft(config, pixels, Trained(repository, "vision_tower.", attention | rules))
+    return swapped(config, pixels, Trained(repository, "vision_tower.", attention | rules))
 
 
 DINOV2_IN_INTERNVL = in_internvl(384, 14, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225], "facebook/dinov2-small", {
@@ -86,7 +86,7 @@ VIT_IN_INTERNVL = in_internvl(768, 16, [0.5] * 3, [0.5] * 3, "google/vit-base-pa
     "^vision_tower": "vit", r"mlp\.fc1": "intermediate.dense", r"mlp\.fc2": "output.dense",
 })  # fmt: skip
 
-GRAFTS = {
+TOWER_SWAPS = {
     "dinov2-in-internvl": DINOV2_IN_INTERNVL,
     "siglip-in-gemma3": siglip_in("Gemma3", "gemma3", "gemma3_text", mm_tokens_per_image=49),
     "siglip-in-llava": siglip_in("Llava", "llava", "llama", vision_feature_select_strategy="full"),

@@ -29,7 +29,7 @@ from vlmconv.runtime.media import Image
 from vlmconv.verification.references import find_references
 
 SIGLIP = "siglip-in-llava"
-PEER, PLAIN, CALIBRATED = "llama.cpp", "vlmconv", "vlmconv, calibrated"
+UPSTREAM, PLAIN, CALIBRATED = "llama.cpp", "vlmconv", "vlmconv, calibrated"
 PEER_TYPES = ("Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 _PER_TILE = ("pixel_values", "pixel_attention_mask")
 
@@ -68,9 +68,9 @@ class Benchmark:
         if self.tower != SIGLIP:
             return SMOLVLM
         if not (folder := self.work / "source").exists():
-            from testkit.tower_swaps import GRAFTS
+            from testkit.tower_swaps import TOWER_SWAPS
 
-            GRAFTS[SIGLIP](folder)
+            TOWER_SWAPS[SIGLIP](folder)
         return folder
 
     @cached_property
@@ -116,7 +116,7 @@ class Benchmark:
         def write(path: Path) -> None:
             subprocess.run(llama_quantize.command(self.f16, path, choice), check=True, capture_output=True)
 
-        return self._row(PEER, choice, write)
+        return self._row(UPSTREAM, choice, write)
 
     def ours(self, tool: str, choice: str | int) -> Row:
         """`choice` is an outtype or a size."""
@@ -149,10 +149,10 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    for tool, colour, marker in ((PEER, "#777777", "s"), (PLAIN, "#0072b2", "o"), (CALIBRATED, "#d55e00", "D")):
+    for tool, colour, marker in ((UPSTREAM, "#777777", "s"), (PLAIN, "#0072b2", "o"), (CALIBRATED, "#d55e00", "D")):
         own = sorted((row for row in rows if row.tool == tool), key=lambda row: row.size)
         axes.plot([row.size / 1e6 for row in own], [row.error for row in own], marker=marker, color=colour, label=tool)
-        for row in own if tool == PEER else ():
+        for row in own if tool == UPSTREAM else ():
             axes.annotate(row.choice, (row.size / 1e6, row.error), (5, 5), textcoords="offset points", color=colour)
     ticks = [0.02, 0.03, 0.05, 0.1, 0.2, 0.3]
     axes.set(yscale="log", xlabel="file size (MB)", ylabel="relative error of the embeddings", title=title)

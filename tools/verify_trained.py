@@ -24,7 +24,7 @@ from huggingface_hub import snapshot_download
 import vlmconv
 from testkit.faults import faulty_converter, small_faults
 from testkit.harness import edited
-from testkit.tower_swaps import GRAFTS
+from testkit.tower_swaps import TOWER_SWAPS
 from vlmconv.api.verify import conversions
 from vlmconv.mmproj.reader import GgufFile, read_mmproj
 from vlmconv.pipeline.opening import open_source
@@ -42,7 +42,7 @@ def checkpoint(tower: str, folder: Path) -> Path:
     if tower == WHOLE_MODEL:
         return Path(snapshot_download(f"HuggingFaceTB/{tower}", allow_patterns=["*.json", "model.safetensors"]))
     if not (folder / "checkpoint/model.safetensors").exists():
-        GRAFTS[tower](folder / "checkpoint")
+        TOWER_SWAPS[tower](folder / "checkpoint")
     return folder / "checkpoint"
 
 
@@ -111,7 +111,7 @@ def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
         if not (file := folder / f"{type_}.gguf").exists():
             calibrate = samples if type_ == "calibrated" else None
             vlmconv.convert(source, file, outtype="q4_k_m" if calibrate else type_, calibrate=calibrate, accept="all")
-        turn = (TYPES.index(type_) + [*GRAFTS, WHOLE_MODEL].index(tower)) % len(TYPES)
+        turn = (TYPES.index(type_) + [*TOWER_SWAPS, WHOLE_MODEL].index(tower)) % len(TYPES)
         share = slice(turn, None, len(TYPES)) if args.sample else slice(None)
         with session(read_mmproj(file)) as right:
             results = [right.compare(encoder), *right.compare_all({encoder: inputs[share]}, [], None)]
@@ -143,13 +143,13 @@ def trials(tower: str, args: argparse.Namespace) -> Iterator[tuple[bool, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("towers", nargs="*", help=f"of {', '.join([*GRAFTS, WHOLE_MODEL])}; default: all")
+    parser.add_argument("towers", nargs="*", help=f"of {', '.join([*TOWER_SWAPS, WHOLE_MODEL])}; default: all")
     parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
     parser.add_argument("--speech", type=Path, help="30 s of it, in a folder of audio files to calibrate on")
     parser.add_argument("--sample", action="store_true")
     parser.add_argument("--converter", action="store_true")
     args = parser.parse_args()
-    towers = args.towers or [*GRAFTS, WHOLE_MODEL]
+    towers = args.towers or [*TOWER_SWAPS, WHOLE_MODEL]
     if args.speech is None and any("whisper" in tower for tower in towers):
         parser.error("Whisper's towers need --speech")
     failures = 0

@@ -7,14 +7,14 @@ import skimage.data
 import vlmconv
 from testkit.harness import Case, Workbench
 from testkit.harness.checks import explain
-from testkit.tower_swaps import GRAFTS
+from testkit.tower_swaps import TOWER_SWAPS
 from tests.verification.sharpness import assert_sharp
 
 pytestmark = pytest.mark.hub
 
 
 def bench_of(name, folder):
-    return Workbench(Case(name, GRAFTS[name]), folder)
+    return Workbench(Case(name, TOWER_SWAPS[name]), folder)
 
 
 def test_a_tower_that_amplifies_rounding_passes_and_its_faults_fail(tmp_path):

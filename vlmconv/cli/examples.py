@@ -6,7 +6,7 @@ EXAMPLES = {
         "./finetune --lora ./adapter --outtype q8_0 -o mmproj.gguf",
         "./finetune --verify",
     ),
-    "export": ("./adapter --text-model base.gguf --output out", "./finetune --llama-cpp ~/llama.cpp --output out"),
+    "export": ("./my-lora --output out --text-type q4_k_m", "./finetune --output out --llama-cpp ~/llama.cpp"),
     "models": ("", "qwen3"),
     "inspect": ("mmproj.gguf --text-model model.gguf",),
     "diff": ("mmproj-f16.gguf mmproj-q8_0.gguf",),
