@@ -219,3 +219,17 @@ def test_the_lock_names_no_path_and_still_notices_another(cli, manifest, tiny, t
     assert cli("lock").status == cli("check").status == 0 and "acme" not in manifest.with_suffix(".lock").read_text()
     manifest.write_text(MANIFEST)
     assert drift(cli)["causes"] == ["options"]
+
+
+def test_build_replaces_its_own_targets_file_and_no_other(cli, locked, manifest, tiny, tmp_path):
+    assert cli("build").status == 0
+    output = tmp_path / "out/mmproj.gguf"
+    first = output.read_bytes()
+    tiny.tensors["mlp1.0.bias"][0] += 1
+    shutil.copytree(tiny.save(), tmp_path / "tuned")
+    (other := tmp_path / "other.toml").write_text(MANIFEST.replace("tower", "second").replace("tiny", "tuned"))
+    assert cli("lock", "--manifest", other).status == 0
+    outcome = cli("build", "--manifest", other)
+    assert outcome.status == 2 and "--force" in outcome.err and output.read_bytes() == first
+    manifest.write_text(MANIFEST.replace("tiny", "tuned"))
+    assert cli("lock").status == cli("build").status == 0 and output.read_bytes() != first

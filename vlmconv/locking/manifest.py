@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,7 +22,7 @@ from vlmconv.pipeline.options import (
     locations,
     settings,
 )
-from vlmconv.pipeline.outputs import mmproj_output, origin_of
+from vlmconv.pipeline.outputs import output_path
 from vlmconv.pipeline.policies import policy_of
 from vlmconv.quant.policy import LOSSLESS, type_name
 from vlmconv.sources import is_hub_id
@@ -65,8 +65,9 @@ class Target:
     def output(self, outtype: str, force: bool = False) -> Output:
         outfile = os.path.join(self.folder, os.path.expanduser(self.outfile or ""))
         name = self.options.get("model_name") or self.group or self.name
-        output = mmproj_output(outfile, name, outtype, force or self.force, origin_of(self.source, self.options))
-        return replace(output, named=True, flag="outfile")  # The manifest assigns this name to the target.
+        # The file is this target's, whatever its source becomes.
+        origin = f"target {self.name} in {os.path.realpath(self.folder)}"
+        return Output(output_path(outfile, name, outtype), force or self.force, origin, named=False, flag="outfile")
 
     @property
     def names_the_hub(self) -> bool:
