@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -52,6 +52,19 @@ class Cost(NamedTuple):
 
 def ours(*arguments: object, label: str = "vlmconv") -> Command:
     return Command(label, [sys.executable, "-m", "vlmconv", *arguments])
+
+
+def take_turns(row: str, sides: Mapping[str, Callable[[], Cost]], runs: int) -> None:
+    """Print a line for each side. They take turns, so that a slow spell of the machine hits all."""
+    columns = list(zip(*[[measure() for measure in sides.values()] for _ in range(runs)], strict=True))
+    medians = [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in columns]
+    for label, costs, median in zip(sides, columns, medians, strict=True):
+        print(
+            f"| {row} | {label} | {median.seconds:.2f} s | {min(costs).seconds:.2f} to {max(costs).seconds:.2f} | "
+            f"{median.seconds / medians[0].seconds:.2f} | {median.cpu_seconds:.2f} s | "
+            f"{max(cost.peak_mib for cost in costs):.0f} MiB |",
+            flush=True,
+        )
 
 
 class Rows:
@@ -148,16 +161,7 @@ class Rows:
             self.measure(self.copy(model))
             return self.measure(command)
 
-        # They take turns, so that a slow spell of the machine hits all.
-        columns = list(zip(*[[primed(command) for command in commands] for _ in range(runs)], strict=True))
-        medians = [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in columns]
-        for command, costs, median in zip(commands, columns, medians, strict=True):
-            print(
-                f"| {name} | {command.label} | {median.seconds:.2f} s | {min(costs).seconds:.2f} to "
-                f"{max(costs).seconds:.2f} | {median.seconds / medians[0].seconds:.2f} | {median.cpu_seconds:.2f} s | "
-                f"{max(cost.peak_mib for cost in costs):.0f} MiB |",
-                flush=True,
-            )
+        take_turns(name, {command.label: partial(primed, command) for command in commands}, runs)
 
 
 def main() -> None:

@@ -13,20 +13,20 @@ import argparse
 import compileall
 import json
 import shutil
-import statistics
 import struct
 import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from testkit.synthetic import bf16_values
 from tools import llama_quantize
-from tools.benchmark import ROOT, Command, Cost, Rows, ours
+from tools.benchmark import ROOT, Command, Cost, Rows, ours, take_turns
 from vlmconv.mmproj.reader import read_gguf
 
 Shapes = dict[str, tuple[int, ...]]
@@ -236,17 +236,7 @@ class Benchmark:
         return Cost(sum(seconds), sum(cpu_seconds), max(peaks))
 
     def compare(self, row: str, runs: int) -> None:
-        sides = self.sides(row)
-        # They take turns, so that a slow spell of the machine hits both.
-        columns = list(zip(*[list(map(self.measure, sides.values())) for _ in range(runs)], strict=True))
-        medians = [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in columns]
-        for label, costs, median in zip(sides, columns, medians, strict=True):
-            print(
-                f"| {row} | {label} | {median.seconds:.1f} s | {min(costs).seconds:.1f} to {max(costs).seconds:.1f} | "
-                f"{median.seconds / medians[0].seconds:.1f} | {median.cpu_seconds:.1f} s | "
-                f"{max(cost.peak_mib for cost in costs):.0f} MiB |",
-                flush=True,
-            )
+        take_turns(row, {label: partial(self.measure, each) for label, each in self.sides(row).items()}, runs)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from vlmconv.core.text import quoted
 from vlmconv.exporting.layout import read_folder
 from vlmconv.exporting.needs import Needs, folder_needs, server_flags
 from vlmconv.pipeline.opening import Source
-from vlmconv.pipeline.options import Location, SourceOptions, check_options
+from vlmconv.pipeline.options import Location, SourceOptions, check_options, texts
 from vlmconv.preprocessing.geometry import Geometry
 from vlmconv.preprocessing.messages import original_of
 from vlmconv.preprocessing.pieces import OVERVIEW, RESIZED_TWICE
@@ -135,8 +135,7 @@ def serve(
             raise UsageError(f"--upstream {url} is the proxy's own address; choose another --port")
         else:
             needed = " ".join(preprocessor.flags if preprocessor else ()).split()
-        models = [model] if isinstance(model, str) else model
-        images = running.enter_context(closing(Images(encode, models, kept, worker_count(threads))))
+        images = running.enter_context(closing(Images(encode, texts(model), kept, worker_count(threads))))
         running.enter_context(proxying(listener, url, images, most))
         warnings = list(_remaining(geometry)) if geometry else []
         if public and not (child and has_key(flags)):

@@ -14,6 +14,7 @@ from vlmconv.locking.manifest import MANIFEST, Target
 from vlmconv.locking.recorded_options import locked_options, recorded_options
 from vlmconv.locking.results import Cause, TargetResult
 from vlmconv.mmproj.reader import GgufTensor, read_mmproj
+from vlmconv.projectors.requirements import WORKAROUNDS
 from vlmconv.writing import ledger
 
 DAMAGED_TRANSFER = (
@@ -21,7 +22,6 @@ DAMAGED_TRANSFER = (
     "`vlmconv check --full` fetches them again"
 )
 _PIECE = 1 << 20
-_WORKAROUNDS = "vlmconv.workarounds"
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Drift:
         self.add("config", *_changes("setting", *settings))
         # Other options may read other tensors, so only a tensor that kept its type and shape points at the weights.
         retyped = [name for name in self.tensors if _form(locked.tensors.get(name)) != _form(now.tensors.get(name))]
-        if _WORKAROUNDS in self.keys:  # These read and add other tensors, so the digests do not compare.
+        if WORKAROUNDS in self.keys:  # These read and add other tensors, so the digests do not compare.
             cause = self.causes[0] if self.causes else "converter"
             self.add(cause, "other workarounds apply, so the weights could not be compared")
         elif (len(retyped) < len(self.tensors) or not self.causes) and weights_digest(derived) != locked.weights:

@@ -21,6 +21,7 @@ from vlmconv.pipeline.options import (
     declared,
     locations,
     settings,
+    texts,
 )
 from vlmconv.pipeline.outputs import output_path
 from vlmconv.pipeline.policies import policy_of
@@ -97,9 +98,7 @@ class Manifest:
 
     def choose(self, names: str | Sequence[str]) -> list[Target]:
         """The named targets, or all. The name of a table with several types stands for them all."""
-        groups = {
-            name: [key for key, target in self.targets.items() if target.group == name] for name in _listed(names)
-        }
+        groups = {name: [key for key, target in self.targets.items() if target.group == name] for name in texts(names)}
         names = [each for name, members in groups.items() for each in members or [name]]
         for name in names:
             if name not in self.targets:
@@ -148,10 +147,6 @@ def _table(value: Any, forms: Mapping[str, Form], where: str) -> dict[str, Any]:
         raise LockError(f"{where} has one key in two spellings; keep the one with underscores")
     _check_keys(table, forms, where)
     return table
-
-
-def _listed(value: str | Sequence[str]) -> Sequence[str]:
-    return [value] if isinstance(value, str) else value
 
 
 def _targets(name: str, value: Any, path: Path) -> list[Target]:

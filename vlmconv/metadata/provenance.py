@@ -8,8 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from vlmconv.core.errors import FormatError
-from vlmconv.core.privacy import LOCAL as LOCAL
-from vlmconv.core.privacy import names_a_place
+from vlmconv.core.privacy import LOCAL, names_a_place
 from vlmconv.metadata.authorship import HUB
 from vlmconv.mmproj.metadata import Metadata, Value, string, strings
 from vlmconv.mmproj.reader import GgufFile

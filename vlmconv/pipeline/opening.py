@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Mapping
 from vlmconv.conversion.choosing import encoder_roots, name_tables
 from vlmconv.core.config import Document
 from vlmconv.core.errors import UsageError
+from vlmconv.core.privacy import LOCAL
 from vlmconv.core.text import printable, quoted
-from vlmconv.metadata.provenance import LOCAL, read_provenance
+from vlmconv.metadata.provenance import read_provenance
 from vlmconv.mmproj.reader import GgufFile
 from vlmconv.pipeline.options import SourceOptions, locations, settings
 from vlmconv.sources import Checkpoint, is_hub_id, open_checkpoint
