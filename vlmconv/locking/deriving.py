@@ -33,6 +33,7 @@ class DerivedTarget:
     plan: Plan
     #: Its `weights` is empty: that digest takes another pass, and is needed only to lock and to explain a drift.
     record: Locked
+    workers: int
 
 
 def derive(
@@ -42,8 +43,9 @@ def derive(
     pins = locked.commits if locked and _same_revision(locked, target) else {}
     locked_type = _locked_type(locked, target) if locked else None
     recipe = prepare(target.source, target.options, progress, pins, locked_type=locked_type)
+    workers = worker_count(threads or target.threads)
     plan, digests = recipe.produce(
-        recipe.plan(), path, digest=True, each_tensor=True, threads=threads or target.threads, progress=progress
+        recipe.plan(), path, digest=True, each_tensor=True, threads=workers, progress=progress
     )
     assert digests is not None and recipe.checkpoint is not None
     commits = dict(recipe.checkpoint.commits)
@@ -60,7 +62,7 @@ def derive(
         metadata=metadata_lines(plan.metadata),
         tensors={e.name: tensor_line(e.type, e.shape, digests.tensors[e.name]) for e in plan.tensors},
     )
-    return DerivedTarget(recipe, plan, record)
+    return DerivedTarget(recipe, plan, record, workers)
 
 
 def _locked_type(locked: Locked, target: Target) -> str | None:
@@ -83,7 +85,7 @@ def weights_digest(derived: DerivedTarget) -> str:
     if derived.record.commits:
         return ""
     parts = {part for entry in derived.plan.tensors for part in entry.tensor.leaves()}
-    with ThreadPoolExecutor(worker_count(None)) as pool:
+    with ThreadPoolExecutor(derived.workers) as pool:
         digests = set(pool.map(lambda part: _digest(*part), parts))
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
