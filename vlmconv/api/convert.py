@@ -14,9 +14,10 @@ from vlmconv.conversion.warnings import require_references
 from vlmconv.core.extras import require_extra
 from vlmconv.core.findings import ProgressCallback
 from vlmconv.pipeline.opening import Source
-from vlmconv.pipeline.options import Location, Options
+from vlmconv.pipeline.options import Location, Options, check_options
 from vlmconv.pipeline.outputs import guard_inputs, mmproj_output, names_a_file, origin_of
 from vlmconv.pipeline.planning import prepare
+from vlmconv.pipeline.policies import policy_of
 from vlmconv.pipeline.recipe import Plan, Recipe
 from vlmconv.sources import keep_downloads
 from vlmconv.writing.depfile import depfile_text, write_depfile
@@ -59,13 +60,11 @@ def convert(
     start = time.perf_counter()
     if verify:
         require_extra("verify", "--verify")
-    reads_twice = verify or options.get("calibrate") or options.get("max_size") or options.get("policy")
-    with keep_downloads() if reads_twice else nullcontext():
-        origin = origin_of(source, options)
-        if os.path.isdir(os.path.expanduser(options.get("calibrate") or "")) and names_a_file(outfile) and not dry_run:
-            mmproj_output(
-                outfile, "", "{ftype}", force, origin
-            ).check()  # Fail before a calibration that takes minutes.
+    check_options(options)
+    policy, origin = policy_of(options), origin_of(source, options)
+    if policy.calibrate and policy.calibrate.is_dir() and names_a_file(outfile) and not dry_run:
+        mmproj_output(outfile, "", "{ftype}", force, origin).check()  # Before minutes of calibrating.
+    with keep_downloads() if verify or policy.calibrate or policy.max_size else nullcontext():
         recipe = prepare(source, options, progress, threads=threads)
         assert recipe.checkpoint is not None
         plan = recipe.plan()
